@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from rayfleet.specs.errors import (
+from rayfleet.errors import (
     ActionTooLarge,
     Conflict,
     FleetError,

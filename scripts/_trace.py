@@ -6,10 +6,10 @@ import random
 from itertools import chain
 from pathlib import Path
 
+from rayfleet.formats.tables import read_actions, read_nodes
 from rayfleet.planning.model import Node, Request
 from rayfleet.planning.needs import need_of
 from rayfleet.planning.simulation import node_of
-from rayfleet.specs.tables import read_actions, read_nodes
 
 NODE_LIST = "openb_node_list_gpu_node.csv"
 CARD_MIB = 16000  # the trace counts thousandths of a card, which this makes exact

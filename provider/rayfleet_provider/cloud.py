@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from rayfleet.specs.catalog import CardOffer, NoticeSource
+from rayfleet.protocol.catalog import CardOffer, NoticeSource
 from rayfleet_provider.errors import BadConfig
-from rayfleet_provider.shell import NodeShell
+from rayfleet_provider.node.shell import NodeShell
 
 Config = dict[str, Any]  # a cluster file, or a part of one
 Tags = Mapping[str, str]

@@ -1,6 +1,6 @@
 """What a cloud can answer. Each cloud translates its own codes once; the type decides what happens next."""
 
-from rayfleet.specs.errors import FleetError
+from rayfleet.errors import FleetError
 
 
 class CloudError(FleetError):

@@ -2,10 +2,11 @@
 
 import sys
 
-from rayfleet.specs import connection
-from rayfleet.specs.errors import FleetError
-from rayfleet_provider import _ray, head, lifecycle, prepare
+from rayfleet.errors import FleetError
+from rayfleet.formats import connection
+from rayfleet_provider import _ray
 from rayfleet_provider.provider import FleetProvider
+from rayfleet_provider.setup import head, lifecycle, prepare
 
 
 def locate(file: str) -> connection.Connection:

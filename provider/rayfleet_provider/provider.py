@@ -11,23 +11,24 @@ from types import ModuleType
 from ray.autoscaler.node_launch_exception import NodeLaunchException
 from ray.autoscaler.node_provider import NodeProvider
 
-from rayfleet.specs import connection
+from rayfleet.errors import FleetError, InvalidInput, NotFound
+from rayfleet.formats import connection
+from rayfleet.protocol.exchange import Holds
 from rayfleet.specs.cluster import shortage_memory
-from rayfleet.specs.errors import FleetError, InvalidInput, NotFound
-from rayfleet.specs.exchange import Holds
-from rayfleet.specs.files import state_folder
 from rayfleet.specs.settings import FleetSettings
-from rayfleet_provider import _ray, head, prepare, shipping
+from rayfleet.storage.files import state_folder
+from rayfleet_provider import _ray
 from rayfleet_provider import tags as tag
+from rayfleet_provider.autoscale.inventory import LIVE, Inventory
+from rayfleet_provider.autoscale.launcher import Launcher
+from rayfleet_provider.autoscale.upkeep import Upkeep
 from rayfleet_provider.cloud import Cloud, Config, Instance, State, Tags
 from rayfleet_provider.clouds import cloud_class
 from rayfleet_provider.errors import CloudError, InstanceNotFound, Throttled, Unreachable
-from rayfleet_provider.inventory import LIVE, Inventory
-from rayfleet_provider.launcher import Launcher
+from rayfleet_provider.node.shell import ON_HEAD
 from rayfleet_provider.notices import warn
-from rayfleet_provider.runner import FleetRunner
-from rayfleet_provider.shell import ON_HEAD
-from rayfleet_provider.upkeep import Upkeep
+from rayfleet_provider.setup import head, prepare, shipping
+from rayfleet_provider.setup.runner import FleetRunner
 
 logger = logging.getLogger(__name__)
 

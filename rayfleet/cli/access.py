@@ -6,8 +6,8 @@ import click
 
 from rayfleet.cli.options import DURATION, cluster_option, connect, json_option
 from rayfleet.cli.output import counted, moment, print_json, print_table, say
-from rayfleet.specs.errors import InvalidInput
-from rayfleet.specs.wire import MOST_SECRET_BYTES, Role
+from rayfleet.errors import InvalidInput
+from rayfleet.protocol.wire import MOST_SECRET_BYTES, Role
 
 
 @click.group()

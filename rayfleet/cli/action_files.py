@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rayfleet.cli.action_flags import flag_of, overlaid
-from rayfleet.specs.errors import InvalidInput
+from rayfleet.errors import InvalidInput
 from rayfleet.specs.spelling import field_name, is_remote
 
 if TYPE_CHECKING:
-    from rayfleet.specs.documents import Document
+    from rayfleet.formats.documents import Document
     from rayfleet.specs.fields import FieldPath
 
 
@@ -67,7 +67,7 @@ def read_entries(
     file: str, fields_of: Callable[[object], dict[str, Any]], flags: Mapping[str, Any]
 ) -> Iterator[Entry]:
     """`fields_of` refuses what is of another kind."""
-    from rayfleet.specs.documents import read_documents
+    from rayfleet.formats.documents import read_documents
 
     for document in read_documents(file):
         many = isinstance(document.data, list)

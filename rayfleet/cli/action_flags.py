@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from rayfleet.specs.errors import InvalidInput
+from rayfleet.errors import InvalidInput
 from rayfleet.specs.spelling import own_variable
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])

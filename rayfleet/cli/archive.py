@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING
 import click
 
 from rayfleet.cli.output import moment, say
-from rayfleet.specs import connection
-from rayfleet.specs.errors import NotFound
+from rayfleet.errors import NotFound
+from rayfleet.formats import connection
+from rayfleet.specs.spelling import CLUSTER_NAME
 
 if TYPE_CHECKING:
-    from rayfleet_actors.scheduler.saved_history import SavedHistory
+    from rayfleet_actors.head.scheduler.views.saved_history import SavedHistory
 
 
 def cluster_named(given: str | None) -> str | None:
@@ -18,7 +19,7 @@ def cluster_named(given: str | None) -> str | None:
     given = given or os.environ.get("RAYFLEET_CLUSTER")
     if not given:
         return None
-    is_name = connection.CLUSTER_NAME.fullmatch(given) and connection.cluster_folder(given).is_dir()
+    is_name = CLUSTER_NAME.fullmatch(given) and connection.cluster_folder(given).is_dir()
     return given if is_name and not os.path.isfile(given) else connection.name_in_file(given)
 
 
@@ -28,7 +29,7 @@ def saved_history(cluster: str | None, down: NotFound) -> "SavedHistory":
     archives = list(connection.clusters_folder().glob(f"{name or '*'}/{connection.HISTORY_FILE}"))
     if not archives:
         raise down
-    from rayfleet_actors.backup import open_history
+    from rayfleet_actors.head.store.backup import open_history
 
     archive = max(archives, key=os.path.getmtime)
     saved = moment(os.path.getmtime(archive))

@@ -10,7 +10,7 @@ from rayfleet.cli.action_flags import typed_command
 from rayfleet.cli.options import cluster_option, connect
 from rayfleet.cli.output import say
 from rayfleet.cli.selection import one_action
-from rayfleet.specs.errors import InvalidInput
+from rayfleet.errors import InvalidInput
 
 
 @click.command("exec")

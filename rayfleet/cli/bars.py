@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from rayfleet.cli.output import Styled, styled
 
 if TYPE_CHECKING:
-    from rayfleet.specs.views import CardView
+    from rayfleet.protocol.views import CardView
 
 _WIDTH = 32
 _BLOCKS, _ASCII = "█▒▓·", "#=x."

@@ -14,9 +14,9 @@ from rayfleet.cli.archive import cluster_named
 from rayfleet.cli.options import cluster_option, confirm, yes_option
 from rayfleet.cli.output import counted, say
 from rayfleet.cli.progress import Progress
-from rayfleet.specs import connection
-from rayfleet.specs.errors import FleetError, InvalidInput, NotFound
-from rayfleet.specs.views import LIVE_STATES
+from rayfleet.errors import FleetError, InvalidInput, NotFound
+from rayfleet.formats import connection
+from rayfleet.protocol.views import LIVE_STATES
 
 _USUAL_FILE = "cluster.yaml"
 _file = click.argument("file", required=False, type=click.Path(readable=False, allow_dash=True))
@@ -33,15 +33,15 @@ def init(file: str | None, source: BinaryIO | None, force: bool) -> None:
     FILE is cluster.yaml by default; with --from, or as -, it is standard output.
     """
     if source:
-        from rayfleet.specs.documents import MOST_BYTES
-        from rayfleet_provider.convert import convert
+        from rayfleet.formats.documents import MOST_BYTES
+        from rayfleet_provider.setup.convert import convert
 
         conversion = convert(source.read(MOST_BYTES + 1), getattr(source, "name", "standard input"))
         text, file = conversion.text, file or "-"
         report = [f"Changed {change}" for change in conversion.changes] or ["Nothing needed a change."]
         report += [f"Note: {note}" for note in conversion.notes]
     else:
-        from rayfleet_provider.lifecycle import example
+        from rayfleet_provider.setup.lifecycle import example
 
         text, file, report = example(), file or _USUAL_FILE, []
     if file == "-":
@@ -76,7 +76,7 @@ def up(file: str | None, no_restart: bool, yes: bool, verbose: bool, cluster: st
 
     Asks first if it would use other machines.
     """
-    from rayfleet_provider import lifecycle
+    from rayfleet_provider.setup import lifecycle
 
     path = _file_named(file or cluster) or _this_machine()
     config = lifecycle.check(path)
@@ -95,9 +95,9 @@ def up(file: str | None, no_restart: bool, yes: bool, verbose: bool, cluster: st
 
 
 def _this_machine() -> Path:
-    from rayfleet.specs.catalog import CardOffer
+    from rayfleet.protocol.catalog import CardOffer
     from rayfleet_actors.agent.tracker import local_cards
-    from rayfleet_provider.lifecycle import this_machine
+    from rayfleet_provider.setup.lifecycle import this_machine
 
     cards, problem = local_cards()
     for fault in (problem, *(card.problem and f"card {card.index}: {card.problem}" for card in cards)):
@@ -121,7 +121,7 @@ def _this_machine() -> Path:
 def down(file: str | None, yes: bool, verbose: bool, cluster: str | None) -> None:
     """End a cluster, with its machines and actions. Its history stays here."""
     from rayfleet.client.tunnel import close_tunnel
-    from rayfleet_provider import lifecycle
+    from rayfleet_provider.setup import lifecycle
 
     path = _file_named(file or cluster) or connection.cluster_file(connection.last().name)
     name = lifecycle.check(path)["cluster_name"]

@@ -13,7 +13,7 @@ from rayfleet.cli.options import DURATION, cluster_option, connect, json_option
 from rayfleet.cli.output import print_json, say
 from rayfleet.cli.selection import handle, require_choice, select, several_actions
 from rayfleet.cli.wording import NONE_MATCH, action_table
-from rayfleet.specs.views import ENDED_STATES, LIVE_STATES, ActionView
+from rayfleet.protocol.views import ENDED_STATES, LIVE_STATES, ActionView
 
 _all_live = click.option("-a", "--all", "every", is_flag=True, help="Every live action.")
 

@@ -9,8 +9,8 @@ import click
 
 from rayfleet.cli.options import cluster_option, connect, json_option
 from rayfleet.cli.output import print_json, say
-from rayfleet.specs.connection import cluster_folder
-from rayfleet.specs.files import replace_file
+from rayfleet.formats.connection import cluster_folder
+from rayfleet.storage.files import replace_file
 
 
 @click.command()

@@ -10,7 +10,7 @@ import click
 
 from rayfleet.cli.options import DURATION, cluster_option, json_option
 from rayfleet.cli.output import clean, counted, print_json, say, styled
-from rayfleet.specs.errors import FleetError, InvalidInput, NotFound
+from rayfleet.errors import FleetError, InvalidInput, NotFound
 
 _Check = dict[str, Any]
 _Config = dict[str, Any]
@@ -64,8 +64,8 @@ def _show(check: _Check, heading: str | None) -> None:
 
 
 def _examine(target: str, timeout: float) -> Iterator[tuple[str, _Check]]:
-    from rayfleet.specs import connection
-    from rayfleet_actors.checks import finding
+    from rayfleet.formats import connection
+    from rayfleet_actors.agent.checks import finding
 
     if not target:
         with suppress(NotFound):
@@ -84,7 +84,7 @@ def _examine(target: str, timeout: float) -> Iterator[tuple[str, _Check]]:
 
 
 def _file_of(target: str) -> str | None:
-    from rayfleet.specs import connection
+    from rayfleet.formats import connection
 
     if not target or "://" in target:
         return None
@@ -96,8 +96,8 @@ def _file_of(target: str) -> str | None:
 
 
 def _cluster_file(file: str) -> tuple[_Config | None, list[_Check]]:
-    from rayfleet_actors.checks import finding
-    from rayfleet_provider import lifecycle
+    from rayfleet_actors.agent.checks import finding
+    from rayfleet_provider.setup import lifecycle
 
     try:
         config = lifecycle.check(file)
@@ -125,7 +125,7 @@ def _cluster_file(file: str) -> tuple[_Config | None, list[_Check]]:
 def _access(config: _Config) -> Iterator[_Check]:
     from shutil import which
 
-    from rayfleet_actors.checks import finding
+    from rayfleet_actors.agent.checks import finding
 
     if (cloud := config["provider"]["cloud"]) == "local":
         yield finding("credentials", "skip", "the local cloud needs none")
@@ -149,8 +149,8 @@ def _access(config: _Config) -> Iterator[_Check]:
 
 
 def _cloud(config: _Config) -> Iterator[_Check]:
-    from rayfleet_actors.checks import finding
-    from rayfleet_provider.prepare import cloud_of, outline
+    from rayfleet_actors.agent.checks import finding
+    from rayfleet_provider.setup.prepare import cloud_of, outline
 
     name = config["provider"]["cloud"]
     try:
@@ -179,9 +179,9 @@ def _hosts(config: _Config) -> Iterator[_Check]:
     from concurrent.futures import ThreadPoolExecutor
 
     from rayfleet.specs.fields import one_or_many
-    from rayfleet_actors.checks import finding
-    from rayfleet_provider.prepare import outline
-    from rayfleet_provider.shell import ACCESS, execute, ssh_access
+    from rayfleet_actors.agent.checks import finding
+    from rayfleet_provider.node.shell import ACCESS, execute, ssh_access
+    from rayfleet_provider.setup.prepare import outline
 
     provider = outline(config)["provider"]
     head = config["available_node_types"][config["head_node_type"]]["node_config"]
@@ -208,10 +208,10 @@ def _settings(config: _Config | None) -> Any:
 
 
 def _this_machine(config: _Config | None, *, runs_actions: bool) -> Iterator[_Check]:
-    from rayfleet.specs import connection
-    from rayfleet.specs.catalog import NodeType
-    from rayfleet_actors.checks import check_node
-    from rayfleet_actors.messages import AgentConfig
+    from rayfleet.formats import connection
+    from rayfleet.protocol.catalog import NodeType
+    from rayfleet_actors.agent.checks import check_node
+    from rayfleet_actors.protocol.messages import AgentConfig
 
     runs_actions = runs_actions and (config is None or config["provider"]["cloud"] == "local")
     kind = NodeType(config["head_node_type"] if config and runs_actions else _HERE, cpus=0, memory_mib=None)
@@ -228,8 +228,8 @@ def _this_machine(config: _Config | None, *, runs_actions: bool) -> Iterator[_Ch
 
 def _nodes(target: str, timeout: float) -> Iterator[tuple[str, _Check]]:
     import rayfleet
-    from rayfleet.specs import connection
-    from rayfleet_actors.checks import finding
+    from rayfleet.formats import connection
+    from rayfleet_actors.agent.checks import finding
 
     try:
         if "://" not in target:

@@ -10,7 +10,7 @@ from rayfleet import Action, Fleet, FleetError
 from rayfleet.cli.output import say
 from rayfleet.cli.progress import Progress
 from rayfleet.cli.wording import standing
-from rayfleet.specs.views import ActionView
+from rayfleet.protocol.views import ActionView
 
 # The escapes that set a terminal's title or clipboard. Colours and progress bars stay.
 _TERMINAL_COMMAND = re.compile(rb"\x1b(?=[\]PX^_]|\x1b|[\x00-\x1f\x7f])")

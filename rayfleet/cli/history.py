@@ -13,12 +13,12 @@ from rayfleet.cli.archive import saved_history
 from rayfleet.cli.options import cluster_option, connect, json_option
 from rayfleet.cli.output import clean, dollars, moment, print_json, print_table, say, styled
 from rayfleet.cli.wording import shortened
-from rayfleet.specs.errors import InvalidInput, NotFound
+from rayfleet.errors import InvalidInput, NotFound
+from rayfleet.protocol.views import ActionView, CostView, EventView
 from rayfleet.specs.units import parse_seconds
-from rayfleet.specs.views import ActionView, CostView, EventView
 
 if TYPE_CHECKING:
-    from rayfleet_actors.scheduler.saved_history import SavedHistory
+    from rayfleet_actors.head.scheduler.views.saved_history import SavedHistory
 
 _MOST_NAMED = 2000
 

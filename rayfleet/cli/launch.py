@@ -17,7 +17,7 @@ from rayfleet.cli.options import cluster_option, connect, json_option
 from rayfleet.cli.output import counted, dollars, duration, print_fields, print_json, say, size
 from rayfleet.cli.progress import Progress
 from rayfleet.cli.wording import place_of, seconds_of
-from rayfleet.specs.views import ActionView, DryRunView
+from rayfleet.protocol.views import ActionView, DryRunView
 
 # All that follows the command's first word is its own.
 _OWN_FLAGS_FIRST = {"allow_interspersed_args": False}

@@ -26,9 +26,9 @@ from rayfleet.cli.output import (
     table,
 )
 from rayfleet.cli.wording import shortened
-from rayfleet.specs.errors import FleetError
-from rayfleet.specs.views import CardView, NodeTypeView, NodeView
-from rayfleet.specs.wire import NodeOperation
+from rayfleet.errors import FleetError
+from rayfleet.protocol.views import CardView, NodeTypeView, NodeView
+from rayfleet.protocol.wire import NodeOperation
 
 _MOST_HOLDERS = 4
 

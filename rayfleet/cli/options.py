@@ -6,7 +6,7 @@ import click
 
 import rayfleet
 from rayfleet.cli.progress import Progress
-from rayfleet.specs.errors import InvalidInput
+from rayfleet.errors import InvalidInput
 from rayfleet.specs.units import parse_seconds
 
 if TYPE_CHECKING:

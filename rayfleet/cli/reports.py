@@ -29,8 +29,8 @@ from rayfleet.cli.wording import (
     progress_of,
     seconds_of,
 )
-from rayfleet.specs.errors import NotFound
-from rayfleet.specs.views import ENDED_STATES, LIVE_STATES, ActionView, AttemptView
+from rayfleet.errors import NotFound
+from rayfleet.protocol.views import ENDED_STATES, LIVE_STATES, ActionView, AttemptView
 
 
 @click.command()

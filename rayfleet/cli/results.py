@@ -13,7 +13,7 @@ from rayfleet.cli.output import clean, counted, print_json, say
 from rayfleet.cli.progress import Progress
 from rayfleet.cli.selection import filters, handle, one_action, select
 from rayfleet.cli.wording import NONE_MATCH, standing
-from rayfleet.specs.views import LIVE_STATES, ActionView
+from rayfleet.protocol.views import LIVE_STATES, ActionView
 
 
 @click.command()

@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
+from rayfleet import errors
 from rayfleet.cli.output import clean_lines
-from rayfleet.specs import errors
 
 INTERRUPTED = 130
 TIMED_OUT = 124

@@ -8,8 +8,8 @@ import click
 from click.shell_completion import CompletionItem
 
 import rayfleet
-from rayfleet.specs.errors import FleetError, InvalidInput
-from rayfleet.specs.views import ENDED_STATES, LIVE_STATES, ActionView
+from rayfleet.errors import FleetError, InvalidInput
+from rayfleet.protocol.views import ENDED_STATES, LIVE_STATES, ActionView
 
 if TYPE_CHECKING:
     from rayfleet import Action, Fleet

@@ -22,13 +22,13 @@ from rayfleet.cli.output import (
 )
 from rayfleet.cli.progress import Progress
 from rayfleet.cli.wording import field_lines
-from rayfleet.specs.errors import InvalidInput
+from rayfleet.errors import InvalidInput
 
 if TYPE_CHECKING:
     from rayfleet.client.services import Service
-    from rayfleet.specs.documents import Document
+    from rayfleet.formats.documents import Document
+    from rayfleet.protocol.service_views import ServicePlanView, ServiceView
     from rayfleet.specs.fields import FieldPath
-    from rayfleet.specs.service_views import ServicePlanView, ServiceView
 
 _COUNT = click.IntRange(min=0)
 

@@ -8,11 +8,11 @@ import click
 
 from rayfleet.cli.options import DURATION, json_option
 from rayfleet.cli.output import clean, dollars, duration, print_fields, print_json, print_table, say, size
-from rayfleet.specs.errors import InvalidInput
+from rayfleet.errors import InvalidInput
 
 if TYPE_CHECKING:
+    from rayfleet.formats.tables import ActionRow
     from rayfleet.planning.model import Placement, Request
-    from rayfleet.specs.tables import ActionRow
 
 _POLICIES = ("least-waste", "best-fit", "spread", "whole-gpu")
 _BOOT_TIME = 90.0
@@ -68,9 +68,9 @@ def simulate(
 
 
 def _pack(nodes_file: Path, actions_file: Path, policy: str | None) -> Report:
+    from rayfleet.formats.tables import read_actions, read_nodes
     from rayfleet.planning.simulation import Packer, node_of
     from rayfleet.specs.settings import FleetSettings
-    from rayfleet.specs.tables import read_actions, read_nodes
 
     listed, actions = read_nodes(nodes_file), read_actions(actions_file)
     _say_all([*listed.notes, *actions.notes])
@@ -103,12 +103,12 @@ def _pack(nodes_file: Path, actions_file: Path, policy: str | None) -> Report:
 def _replay(cluster_file: Path, actions_file: Path, policy: str | None, boot_time: float) -> Report:
     import numpy as np
 
-    from rayfleet.planning.cost import bill
+    from rayfleet.formats.documents import read_document
+    from rayfleet.formats.tables import read_actions
+    from rayfleet.planning.pricing.cost import bill
     from rayfleet.planning.simulation import Job, Replay
-    from rayfleet.specs.documents import read_document
     from rayfleet.specs.settings import FleetSettings
-    from rayfleet.specs.tables import read_actions
-    from rayfleet_provider.prepare import catalog_of
+    from rayfleet_provider.setup.prepare import catalog_of
 
     actions = read_actions(actions_file, timed=True)
     _say_all(actions.notes)

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from rayfleet.cli.output import UNKNOWN, counted, duration, size, state, table
+from rayfleet.protocol.views import ENDED_STATES, ActionView
 from rayfleet.specs.units import format_seconds, parse_seconds
-from rayfleet.specs.views import ENDED_STATES, ActionView
 
 NONE_MATCH = "No action matches. `rayfleet ps -a` lists them."
 _DURATIONS = {

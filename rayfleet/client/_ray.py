@@ -8,8 +8,8 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rayfleet.client.session import Reply, Unreachable
-from rayfleet.specs.catalog import NAMESPACE, SCHEDULER_ACTOR
-from rayfleet.specs.errors import Unavailable
+from rayfleet.errors import Unavailable
+from rayfleet.protocol.catalog import NAMESPACE, SCHEDULER_ACTOR
 
 
 class ActorTransport:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, overload
 
 from rayfleet.client.logs import lines_of, read_log
 from rayfleet.client.session import POLL, Deadline, Session
-from rayfleet.specs.errors import WaitTimeout
+from rayfleet.errors import WaitTimeout
+from rayfleet.protocol.views import ENDED_STATES, ActionView, SampleView, SliceView, State, Usage
+from rayfleet.protocol.wire import MOST_BATCH
 from rayfleet.specs.units import format_seconds
-from rayfleet.specs.views import ENDED_STATES, ActionView, SampleView, SliceView, State, Usage
-from rayfleet.specs.wire import MOST_BATCH
 
 if TYPE_CHECKING:
     from datetime import timedelta

@@ -14,9 +14,9 @@ from typing import NamedTuple
 from pathspec import GitIgnoreSpec
 
 from rayfleet.client.session import Session
-from rayfleet.specs.errors import InvalidInput, LimitExceeded
+from rayfleet.errors import InvalidInput, LimitExceeded
+from rayfleet.protocol.wire import MOST_CODE_BYTES
 from rayfleet.specs.units import MIB
-from rayfleet.specs.wire import MOST_CODE_BYTES
 
 MOST_FILES = 100_000
 _IGNORE_FILES = (".gitignore", ".rayfleetignore")  # the later one wins

@@ -9,9 +9,9 @@ from rayfleet.client.action import Action, Result, wait_for
 from rayfleet.client.http import Endpoint, HttpTransport
 from rayfleet.client.locate import Address, Recorded, find_transport
 from rayfleet.client.session import LONG_PATIENCE, PATIENCE, POLL, Deadline, Session, segment
-from rayfleet.specs.errors import InvalidInput, NotFound, Unavailable
-from rayfleet.specs.views import ActionView, CostView, DryRunView, EventView, NodeTypeView, NodeView, State
-from rayfleet.specs.wire import (
+from rayfleet.errors import InvalidInput, NotFound, Unavailable
+from rayfleet.protocol.views import ActionView, CostView, DryRunView, EventView, NodeTypeView, NodeView, State
+from rayfleet.protocol.wire import (
     MOST_PAGE,
     ClusterView,
     NewTokenView,

@@ -14,7 +14,7 @@ from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any, NamedTuple, Protocol
 
 from rayfleet.client.session import Reply, Unreachable
-from rayfleet.specs.errors import Unauthorized
+from rayfleet.errors import Unauthorized
 
 _CONNECT_TIME = 10.0
 _MOST_IDLE = 16

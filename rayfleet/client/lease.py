@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any, Self
 
 from rayfleet.client.session import POLL, Deadline, Session, Unreachable
-from rayfleet.specs.errors import Conflict, FleetError, WaitTimeout
-from rayfleet.specs.views import ENDED_STATES, LeaseView
+from rayfleet.errors import Conflict, FleetError, WaitTimeout
+from rayfleet.protocol.views import ENDED_STATES, LeaseView
 
 
 class Lease:

@@ -10,8 +10,9 @@ from urllib.parse import urlsplit
 
 from rayfleet.client.http import Endpoint, HttpTransport
 from rayfleet.client.session import Transport, Unreachable
-from rayfleet.specs import connection
-from rayfleet.specs.errors import FleetError, InvalidInput, NotFound
+from rayfleet.errors import FleetError, InvalidInput, NotFound
+from rayfleet.formats import connection
+from rayfleet.specs.spelling import CLUSTER_NAME
 
 _LOOPBACK = "127.0.0.1"
 _ASK_CLOUD_EVERY = 30.0
@@ -94,7 +95,7 @@ def _own_cluster(token: str | None) -> Transport | None:
 def _name(given: str) -> str:
     """Of a cluster file's cluster. The name of a cluster that is up serves too."""
     file = Path(given).expanduser()
-    is_name = connection.CLUSTER_NAME.fullmatch(given) and connection.cluster_folder(given).is_dir()
+    is_name = CLUSTER_NAME.fullmatch(given) and connection.cluster_folder(given).is_dir()
     if is_name and not os.path.isfile(file):
         return connection.by_name(given).name
     name = connection.name_in_file(file)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from rayfleet.client.session import Session
-from rayfleet.specs.errors import FleetError, InvalidInput
+from rayfleet.errors import FleetError, InvalidInput
 
 
 def download(session: Session, action_path: str, folder: Path) -> list[Path]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from rayfleet.specs.errors import InvalidInput
+from rayfleet.errors import InvalidInput
 
 _MOST_BYTES = 256 * 1024
 _MOST_DEPTH = 8

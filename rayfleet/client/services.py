@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
 from rayfleet.client.session import LONG_PATIENCE, PATIENCE, Deadline, segment
-from rayfleet.specs.errors import Conflict, FleetError, InvalidInput, NotFound, WaitTimeout
-from rayfleet.specs.service_views import ServicePlanView, ServiceView
+from rayfleet.errors import Conflict, FleetError, InvalidInput, NotFound, WaitTimeout
+from rayfleet.protocol.service_views import ServicePlanView, ServiceView
 
 if TYPE_CHECKING:
     from rayfleet.client.action import Duration

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Protocol
 from urllib.parse import quote, urlencode
 
 from rayfleet.client.values import to_json
-from rayfleet.specs.errors import FleetError, InvalidInput, LimitExceeded, Unavailable, WaitTimeout
+from rayfleet.errors import FleetError, InvalidInput, LimitExceeded, Unavailable, WaitTimeout
+from rayfleet.protocol.wire import MOST_BODY_BYTES, rebuild_error
 from rayfleet.specs.units import MIB, parse_seconds
-from rayfleet.specs.wire import MOST_BODY_BYTES, rebuild_error
 
 PATIENCE = 60.0  # outlasts a restart of the scheduler
 LONG_PATIENCE = 30 * 60.0  # outlasts the replacement of a head

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any, BinaryIO, Self
 
 from rayfleet.client.session import POLL, Session
-from rayfleet.specs.errors import Conflict, FleetError, InvalidInput, Unavailable
+from rayfleet.errors import Conflict, FleetError, InvalidInput, Unavailable
 
 _log = logging.getLogger("rayfleet")
 _PART_BYTES = 2**18

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from rayfleet.client.session import Session
-from rayfleet.specs.errors import InvalidInput, LimitExceeded
+from rayfleet.errors import InvalidInput, LimitExceeded
+from rayfleet.protocol.wire import MOST_BATCH
 from rayfleet.specs.spelling import field_name, is_remote, own_variable
-from rayfleet.specs.wire import MOST_BATCH
 
 _ID_LETTERS = "abcdefghjkmnpqrstuvwxyz"
 _ID_SIGNS = _ID_LETTERS + "123456789"

@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from rayfleet.client.session import Unreachable
-from rayfleet.specs.connection import SshAccess
-from rayfleet.specs.errors import InvalidInput
+from rayfleet.errors import InvalidInput
+from rayfleet.formats.connection import SshAccess
 
 _IDLE_TIME = "30m"  # ssh ends by itself once nothing has been connected through it for this long
 

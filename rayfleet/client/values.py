@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from rayfleet.specs.errors import InvalidInput
+from rayfleet.errors import InvalidInput
 
 
 def to_json(value: object) -> bytes:

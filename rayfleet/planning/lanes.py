@@ -8,8 +8,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rayfleet.planning.ledger import Ledger
 from rayfleet.planning.model import Need, Request
+from rayfleet.planning.placement.ledger import Ledger
 
 Rank = tuple[int, int, int, float, int]
 

@@ -5,18 +5,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 
-from rayfleet.planning import admission, explain
-from rayfleet.planning.dispatch import Dispatcher
-from rayfleet.planning.faults import fault_of
+from rayfleet.errors import ActionTooLarge
 from rayfleet.planning.lanes import FRONT
-from rayfleet.planning.ledger import Booking, Host
 from rayfleet.planning.model import Capacity, Claim, Need, Node, Purchase, Request, Round, Slice
-from rayfleet.planning.purchase import Buyer
-from rayfleet.planning.shrink import Shrinker
-from rayfleet.planning.starvation import PATIENCE
+from rayfleet.planning.placement.ledger import Booking, Host
+from rayfleet.planning.pricing.faults import fault_of
+from rayfleet.planning.purchase.claims import Buyer
+from rayfleet.planning.purchase.shrink import Shrinker
+from rayfleet.planning.queue import admission, explain
+from rayfleet.planning.queue.dispatch import Dispatcher
+from rayfleet.planning.queue.starvation import PATIENCE
 from rayfleet.planning.state import Hold, State
-from rayfleet.specs.catalog import NodeType
-from rayfleet.specs.errors import ActionTooLarge
+from rayfleet.protocol.catalog import NodeType
 from rayfleet.specs.settings import FleetSettings
 
 

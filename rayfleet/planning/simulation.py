@@ -8,12 +8,12 @@ from functools import partial
 from itertools import count
 from typing import NamedTuple
 
-from rayfleet.planning.cost import Rental, Stay
+from rayfleet.errors import ActionTooLarge, InvalidInput
 from rayfleet.planning.model import Card, Claim, Node, Placement, Preemption, Request
+from rayfleet.planning.placement.room import UNMEASURED
 from rayfleet.planning.planner import Planner
-from rayfleet.planning.room import UNMEASURED
-from rayfleet.specs.catalog import CardOffer, NodeType
-from rayfleet.specs.errors import ActionTooLarge, InvalidInput
+from rayfleet.planning.pricing.cost import Rental, Stay
+from rayfleet.protocol.catalog import CardOffer, NodeType
 from rayfleet.specs.settings import FleetSettings
 
 _LONGEST_QUIET = 86400.0  # seconds with nothing running or starting, after which what waits is given up

@@ -3,15 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from rayfleet.planning.board import Board, Policy
 from rayfleet.planning.lanes import Lane, Queue, Rank, rank
-from rayfleet.planning.ledger import Booking, Host, Ledger
-from rayfleet.planning.market import Market, Stock
 from rayfleet.planning.model import ALL_CARDS, Need
-from rayfleet.planning.outlook import Outlook
-from rayfleet.planning.policies import BestFit, Spread
-from rayfleet.planning.waste import LeastWaste
-from rayfleet.specs.catalog import NodeType
+from rayfleet.planning.placement.board import Board, Policy
+from rayfleet.planning.placement.ledger import Booking, Host, Ledger
+from rayfleet.planning.placement.policies import BestFit, Spread
+from rayfleet.planning.placement.waste import LeastWaste
+from rayfleet.planning.pricing.market import Market, Stock
+from rayfleet.planning.pricing.outlook import Outlook
+from rayfleet.protocol.catalog import NodeType
 from rayfleet.specs.settings import FleetSettings
 
 POLICIES: dict[str, type[Policy]] = {

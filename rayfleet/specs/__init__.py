@@ -1,1 +1,1 @@
-"""What users write and what the parts tell each other: sizes, actions, cluster files."""
+"""The models of what users write: actions, services and cluster files."""

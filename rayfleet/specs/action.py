@@ -15,8 +15,8 @@ from pydantic import (
     model_validator,
 )
 
+from rayfleet.errors import InvalidInput
 from rayfleet.specs.container import check_port, check_volume
-from rayfleet.specs.errors import InvalidInput
 from rayfleet.specs.fields import AnyCase, InvalidFields, Mib, Seconds, Spec, Text, Texts, one_or_many
 from rayfleet.specs.units import format_mib, parse_mib
 

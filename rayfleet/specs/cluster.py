@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rayfleet.specs.connection import CLUSTER_NAME
-from rayfleet.specs.errors import InvalidInput
+from rayfleet.errors import InvalidInput
 from rayfleet.specs.fields import FieldPath, InvalidFields, suggestion
 from rayfleet.specs.settings import FleetSettings
+from rayfleet.specs.spelling import CLUSTER_NAME
 from rayfleet.specs.units import parse_seconds
 
 PROVIDER_MODULE = "rayfleet_provider.FleetProvider"

@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, model_validator
 
-from rayfleet.specs.errors import InvalidInput
+from rayfleet.errors import InvalidInput
 from rayfleet.specs.fields import Spec, Text
 
 _PORT = re.compile(r"(?:(?:([0-9.]+):)?([0-9]{0,5}):)?([0-9]{1,5})(?:/(tcp|udp))?")

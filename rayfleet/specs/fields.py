@@ -15,7 +15,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails, PydanticCustomError
 
-from rayfleet.specs.errors import InvalidInput
+from rayfleet.errors import InvalidInput
 from rayfleet.specs.spelling import field_name
 from rayfleet.specs.units import format_mib, parse_mib, parse_seconds
 

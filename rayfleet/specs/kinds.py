@@ -9,9 +9,9 @@ from typing import Annotated, Any, Self
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from rayfleet.errors import InvalidInput
 from rayfleet.specs.action import ActionSpec, Id, Variable
 from rayfleet.specs.container import parse_port, parse_volume
-from rayfleet.specs.errors import InvalidInput
 from rayfleet.specs.fields import InvalidFields, Text, one_or_many, suggestion
 
 # These only make sense together, so whoever gives one of the first two decides them all.

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
+from rayfleet.errors import InvalidInput
 from rayfleet.specs.container import parse_port, parse_volume
-from rayfleet.specs.errors import InvalidInput
 from rayfleet.specs.fields import AnyCase, InvalidFields, Spec, Text, one_or_many
 
 if TYPE_CHECKING:

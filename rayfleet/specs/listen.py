@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from rayfleet.specs.errors import InvalidInput
+from rayfleet.errors import InvalidInput
 from rayfleet.specs.fields import Spec, Text
 
 

@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from rayfleet.errors import InvalidInput
 from rayfleet.specs.action import Id
-from rayfleet.specs.errors import InvalidInput
 from rayfleet.specs.fields import Seconds, Spec, Text
 
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from rayfleet.errors import InvalidInput
 from rayfleet.specs.action import ActionSpec, Label
-from rayfleet.specs.errors import InvalidInput
 from rayfleet.specs.fields import AnyCase, Seconds, Spec, Text, lowered
 from rayfleet.specs.units import parse_mib
 

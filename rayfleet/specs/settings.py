@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from rayfleet.errors import InvalidInput
 from rayfleet.specs.container import PortSettings
-from rayfleet.specs.errors import InvalidInput
 from rayfleet.specs.fields import Mib, Seconds, Spec, Text, one_or_many
 from rayfleet.specs.kinds import Kinds
 from rayfleet.specs.kubernetes import KubernetesSettings

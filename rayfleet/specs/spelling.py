@@ -3,8 +3,9 @@
 import os
 import re
 
-from rayfleet.specs.errors import InvalidInput
+from rayfleet.errors import InvalidInput
 
+CLUSTER_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,62}")
 _REMOTE = re.compile(r"[A-Za-z][A-Za-z0-9+]*://|sha256:[0-9a-f]{64}$")
 
 

@@ -4,7 +4,7 @@ import math
 import re
 from fractions import Fraction
 
-from rayfleet.specs.errors import InvalidInput
+from rayfleet.errors import InvalidInput
 
 MIB = 2**20
 _LARGEST_MIB = 2**40

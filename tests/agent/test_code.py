@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from rayfleet_actors.agent import downloads
-from rayfleet_actors.messages import Submitter
+from rayfleet_actors.agent.workspace import downloads
+from rayfleet_actors.protocol.messages import Submitter
 from rigs.agent import Node, tar_of, web_server
 from rigs.gcs import FakeGcs
 from rigs.images import docker, image, libraries_of

@@ -16,13 +16,13 @@ import pytest
 from docker import APIClient
 
 from rayfleet_actors.agent import cleanup
-from rayfleet_actors.agent.containers import engine, launcher
-from rayfleet_actors.agent.containers.creation import container_config
-from rayfleet_actors.agent.folders import NodeFolder
-from rayfleet_actors.agent.launcher import Job
+from rayfleet_actors.agent.launchers.containers import engine, launcher
+from rayfleet_actors.agent.launchers.containers.creation import container_config
+from rayfleet_actors.agent.launchers.launcher import Job
+from rayfleet_actors.agent.supervisor.folders import NodeFolder
 from rayfleet_actors.agent.teardown import teardown
-from rayfleet_actors.agent.workspaces import Workspace
-from rayfleet_actors.messages import AttemptKey
+from rayfleet_actors.agent.workspace.workspaces import Workspace
+from rayfleet_actors.protocol.messages import AttemptKey
 from rigs.agent import Node, free_port, pids_of, unique_sleep
 from rigs.images import docker, image
 from rigs.registry import PASSWORD, USER, registry

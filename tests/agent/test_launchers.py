@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from rayfleet.specs.errors import Conflict
+from rayfleet.errors import Conflict
 from rayfleet_actors.agent import node as node_module
-from rayfleet_actors.agent.folders import NodeFolder
+from rayfleet_actors.agent.supervisor.folders import NodeFolder
 from rayfleet_actors.agent.teardown import supervisor_pid, teardown
-from rayfleet_actors.messages import AttemptKey, StreamTarget
+from rayfleet_actors.protocol.messages import AttemptKey, StreamTarget
 from rigs.agent import Node, free_port, pids_of, unique_sleep
 from rigs.waiting import until
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pytest
 
-from rayfleet.specs.catalog import NoticeSource
+from rayfleet.protocol.catalog import NoticeSource
 from rayfleet_actors.agent import spot
 from rigs.agent import SIMULATED, Node, web_server
 from rigs.waiting import until

@@ -12,18 +12,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rayfleet
+from rayfleet.errors import InvalidInput
 from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.container import Port, PortSettings, Volume, parse_port, parse_volume
-from rayfleet.specs.errors import InvalidInput
 from rayfleet.specs.settings import FleetSettings
-from rayfleet_actors.agent.archives import pack, unpack
-from rayfleet_actors.agent.downloads import bucket_address
-from rayfleet_actors.agent.folders import add_to_record, begin_record, read_record
-from rayfleet_actors.agent.frames import Frames
-from rayfleet_actors.agent.launcher import LaunchFailed
-from rayfleet_actors.agent.logs import Masker, masked
-from rayfleet_actors.agent.ports import Ports
-from rayfleet_actors.messages import AgentConfig, AttemptKey, Launch
+from rayfleet_actors.agent.launchers.launcher import LaunchFailed
+from rayfleet_actors.agent.launchers.ports import Ports
+from rayfleet_actors.agent.supervisor.folders import add_to_record, begin_record, read_record
+from rayfleet_actors.agent.supervisor.frames import Frames
+from rayfleet_actors.agent.supervisor.logs import Masker, masked
+from rayfleet_actors.agent.workspace.archives import pack, unpack
+from rayfleet_actors.agent.workspace.downloads import bucket_address
+from rayfleet_actors.protocol.messages import AgentConfig, AttemptKey, Launch
 from rigs.agent import SIMULATED, tar_of
 
 

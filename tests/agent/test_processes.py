@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from rayfleet.specs.errors import NotFound, StoreError
-from rayfleet_actors.agent import transfers
-from rayfleet_actors.agent.family import TAG_LIMIT
-from rayfleet_actors.agent.folders import NodeFolder
+from rayfleet.errors import NotFound, StoreError
+from rayfleet_actors.agent.supervisor.family import TAG_LIMIT
+from rayfleet_actors.agent.supervisor.folders import NodeFolder
 from rayfleet_actors.agent.teardown import supervisor_pid
-from rayfleet_actors.messages import Orders, StaleSession, StreamTarget, Submitter
+from rayfleet_actors.agent.workspace import transfers
+from rayfleet_actors.protocol.messages import Orders, StaleSession, StreamTarget, Submitter
 from rigs.agent import Node, pids_of, unique_sleep
 from rigs.waiting import until
 
@@ -263,7 +263,8 @@ WITHOUT_ROOT = """
 import os, pathlib, resource, sys, tempfile
 resource.setrlimit(resource.RLIMIT_RTTIME, (200_000, 200_000))
 from rigs.agent import *
-import rayfleet_actors.agent.supervision as supervision, rayfleet_actors.agent.supervisor as supervisor
+import rayfleet_actors.agent.supervisor.supervision as supervision
+import rayfleet_actors.agent.supervisor.daemon as supervisor
 with tempfile.TemporaryDirectory() as warm, Node(pathlib.Path(warm)) as node:
     node.run("true")  # loads every module while this Python can still be read
 def start(self):

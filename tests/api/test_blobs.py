@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from rayfleet.specs.errors import Conflict, StoreError
+from rayfleet.errors import Conflict, StoreError
 from rayfleet.specs.settings import FleetSettings
-from rayfleet_actors.messages import CHUNK_BYTES, AttemptKey
-from rayfleet_actors.scheduler.blobs import Blobs
+from rayfleet_actors.head.artifacts.blobs import Blobs
+from rayfleet_actors.protocol.messages import CHUNK_BYTES, AttemptKey
 
 FIRST, SECOND = AttemptKey("train", 1), AttemptKey("train", 2)
 

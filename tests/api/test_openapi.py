@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rayfleet.specs.action import ActionSpec
-from rayfleet_actors.scheduler.api.app import build_app, document
+from rayfleet_actors.head.api.app import build_app, document
 
 pytestmark = pytest.mark.slow
 PUBLISHED = Path(__file__).parents[2] / "docs/openapi.json"
-WRITE_IT = "python -m rayfleet_actors.scheduler.api.app > docs/openapi.json"
+WRITE_IT = "python -m rayfleet_actors.head.api.app > docs/openapi.json"
 
 
 def outline(schema):

@@ -1,8 +1,8 @@
 import pytest
 
-from rayfleet.specs.errors import Conflict, FleetError, NotFound
-from rayfleet_actors.scheduler.secrets import Secrets
-from rayfleet_actors.scheduler.store import Store
+from rayfleet.errors import Conflict, FleetError, NotFound
+from rayfleet_actors.head.access.secrets import Secrets
+from rayfleet_actors.head.store.database import Store
 
 
 @pytest.fixture

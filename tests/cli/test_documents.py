@@ -6,9 +6,9 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rayfleet.errors import InvalidInput
+from rayfleet.formats.documents import MOST_BYTES, parse_documents, read_document
 from rayfleet.specs.action import ActionSpec
-from rayfleet.specs.documents import MOST_BYTES, parse_documents, read_document
-from rayfleet.specs.errors import InvalidInput
 
 ACTION = "name: café\ncommand:\n  - echo\nenv:\n  A: b\n"
 READ = {"name": "café", "command": ["echo"], "env": {"A": "b"}}

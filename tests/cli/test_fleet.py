@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from rayfleet.specs import connection
-from rayfleet.specs.files import private_folder
-from rayfleet_actors import backup
+from rayfleet.formats import connection
+from rayfleet.storage.files import private_folder
+from rayfleet_actors.head.store import backup
 from rigs.fleet import InProcessFleet
 from rigs.waiting import until
 

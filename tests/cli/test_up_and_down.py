@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from rayfleet.specs import connection
-from rayfleet_provider import lifecycle
+from rayfleet.formats import connection
+from rayfleet_provider.setup import lifecycle
 from rigs.nvml import FakeCard, FakeNvml
 
 pytestmark = pytest.mark.slow

@@ -10,7 +10,7 @@ import pytest
 
 import rayfleet
 from rayfleet.client import tunnel
-from rayfleet.specs import connection
+from rayfleet.formats import connection
 from rigs.fleet import free_port
 from rigs.needs import need
 from rigs.waiting import until

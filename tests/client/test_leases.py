@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import rayfleet
-from rayfleet_actors.scheduler import core
+from rayfleet_actors.head.scheduler import core
 from rigs.waiting import until
 
 pytestmark = pytest.mark.slow

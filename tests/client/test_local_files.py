@@ -12,7 +12,7 @@ from rayfleet.client.logs import lines_of
 from rayfleet.client.outputs import download
 from rayfleet.client.requirements import inline_requirements
 from rayfleet.client.session import Reply
-from rayfleet.specs.errors import InvalidInput, LimitExceeded
+from rayfleet.errors import InvalidInput, LimitExceeded
 
 
 def write(folder, files):

@@ -4,7 +4,7 @@ from unittest import mock
 import pytest
 from ray.autoscaler.node_launch_exception import NodeLaunchException
 
-from rayfleet.specs.catalog import CardOffer, NoticeSource, read_catalog
+from rayfleet.protocol.catalog import CardOffer, NoticeSource, read_catalog
 from rayfleet_provider.clouds.aws import AwsCloud
 from rayfleet_provider.errors import BadConfig, Denied, NoCapacity, QuotaExceeded
 from rigs.aws import aws_rig

@@ -3,9 +3,9 @@
 import pytest
 import yaml
 
-from rayfleet.specs.catalog import read_catalog
+from rayfleet.protocol.catalog import read_catalog
 from rayfleet.specs.fields import InvalidFields
-from rayfleet_provider import prepare
+from rayfleet_provider.setup import prepare
 from rigs.aws import aws_rig
 from rigs.ec2_gce_fleet import EXAMPLES, Head, prepared
 from rigs.gcp import gcp_rig

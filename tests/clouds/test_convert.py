@@ -6,9 +6,9 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rayfleet.specs.catalog import read_catalog
-from rayfleet.specs.errors import InvalidInput
-from rayfleet_provider.convert import MOST_BYTES, convert
+from rayfleet.errors import InvalidInput
+from rayfleet.protocol.catalog import read_catalog
+from rayfleet_provider.setup.convert import MOST_BYTES, convert
 from rigs.ec2_gce_fleet import Head, prepared
 
 pytestmark = pytest.mark.slow

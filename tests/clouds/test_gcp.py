@@ -9,7 +9,7 @@ import google.auth.exceptions
 import pytest
 from ray.autoscaler.node_launch_exception import NodeLaunchException
 
-from rayfleet.specs.catalog import CardOffer, NoticeSource, read_catalog
+from rayfleet.protocol.catalog import CardOffer, NoticeSource, read_catalog
 from rayfleet_provider.clouds.gcp import GcpCloud
 from rayfleet_provider.errors import BadConfig, Denied, Unreachable
 from rigs.ec2_gce_fleet import CLUSTER, Head, cluster_file, down, prepared

@@ -3,7 +3,7 @@ import subprocess
 import pytest
 from ray.autoscaler.node_launch_exception import NodeLaunchException
 
-from rayfleet.specs.catalog import read_catalog
+from rayfleet.protocol.catalog import read_catalog
 from rayfleet_provider.clouds.gcp import GcpCloud
 from rigs.ec2_gce_fleet import CLUSTER, Head, cluster_file, down, prepared, worker_tags
 

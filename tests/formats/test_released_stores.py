@@ -13,15 +13,15 @@ import httpx
 import pytest
 
 import rayfleet
-from rayfleet.specs import connection
-from rayfleet_actors import backup
+from rayfleet.formats import connection
 from rayfleet_actors.gateway.server import Gateway
-from rayfleet_actors.messages import AttemptKey
-from rayfleet_actors.scheduler.kubernetes.jobs import record_of
-from rayfleet_actors.scheduler.kubernetes.ownership import Owner
-from rayfleet_actors.scheduler.secrets import Secrets
-from rayfleet_actors.scheduler.store import STORE_FILE
-from rayfleet_actors.scheduler.tokens import Tokens
+from rayfleet_actors.head.access.secrets import Secrets
+from rayfleet_actors.head.access.tokens import Tokens
+from rayfleet_actors.head.pools.kubernetes.jobs import record_of
+from rayfleet_actors.head.pools.kubernetes.ownership import Owner
+from rayfleet_actors.head.store import backup
+from rayfleet_actors.head.store.database import STORE_FILE
+from rayfleet_actors.protocol.messages import AttemptKey
 from rayfleet_provider.cloud import State
 from rayfleet_provider.clouds.local import LocalCloud
 from rayfleet_provider.clouds.ssh import SshCloud

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import pytest
 
 import rayfleet
-from rayfleet.specs.catalog import CardOffer, NodeType
+from rayfleet.protocol.catalog import CardOffer, NodeType
 from rayfleet_actors.agent.tracker import local_cards
 from rigs.waiting import until
 

@@ -1,7 +1,7 @@
 import pytest
 
+from rayfleet.errors import InvalidInput
 from rayfleet.specs.action import ActionSpec
-from rayfleet.specs.errors import InvalidInput
 from rayfleet.specs.kinds import apply_kind, built_in_kinds, generate_secrets
 from rayfleet.specs.settings import FleetSettings
 

@@ -12,7 +12,7 @@ import pytest
 
 import rayfleet
 from rayfleet.specs.kinds import built_in_kinds
-from rayfleet_provider import lifecycle
+from rayfleet_provider.setup import lifecycle
 from rigs.catalog import HEAD, worker_type
 from rigs.fleet import InProcessFleet, free_port
 from rigs.images import docker, image

@@ -6,15 +6,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rayfleet.errors import InvalidInput
 from rayfleet.specs.action import ActionSpec
-from rayfleet.specs.errors import InvalidInput
 from rayfleet.specs.kubernetes import KubernetesSettings, check, label_value, leftovers_advice
 from rayfleet.specs.service import ServiceSpec
-from rayfleet_actors.messages import AttemptKey, Launch
-from rayfleet_actors.scheduler.kubernetes import workloads
-from rayfleet_actors.scheduler.kubernetes.api import DEPLOYMENT, KNATIVE
-from rayfleet_actors.scheduler.kubernetes.jobs import job_manifests, job_name, record_of
-from rayfleet_actors.scheduler.kubernetes.ownership import Owner
+from rayfleet_actors.head.pools.kubernetes import workloads
+from rayfleet_actors.head.pools.kubernetes.api import DEPLOYMENT, KNATIVE
+from rayfleet_actors.head.pools.kubernetes.jobs import job_manifests, job_name, record_of
+from rayfleet_actors.head.pools.kubernetes.ownership import Owner
+from rayfleet_actors.protocol.messages import AttemptKey, Launch
 
 OWNER = Owner("demo", "0123")
 POD = {"pool": "kubernetes", "image": "train"}

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
-from rayfleet.specs.errors import Conflict, FleetError, InvalidInput, NotFound
-from rayfleet_actors.scheduler.kubernetes import mirror
+from rayfleet.errors import Conflict, FleetError, InvalidInput, NotFound
+from rayfleet_actors.head.pools.kubernetes import mirror
 from rigs.k8s_node import IMAGE
 from rigs.waiting import until
 

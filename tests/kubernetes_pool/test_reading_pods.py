@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rayfleet_actors.scheduler.kubernetes import causes
-from rayfleet_actors.scheduler.kubernetes.logs import Cursor, Reading
+from rayfleet_actors.head.pools.kubernetes import causes
+from rayfleet_actors.head.pools.kubernetes.logs import Cursor, Reading
 from rigs.sdk import one_node_fleet
 from rigs.waiting import until
 

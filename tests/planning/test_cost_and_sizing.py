@@ -3,9 +3,9 @@ import random
 import pytest
 from pytest import approx
 
-from rayfleet.planning.cost import Rental, Stay, attempt_cost, bill
-from rayfleet.planning.sizing import advice, auto_size, larger_size
-from rayfleet.specs.errors import InvalidInput
+from rayfleet.errors import InvalidInput
+from rayfleet.planning.placement.sizing import advice, auto_size, larger_size
+from rayfleet.planning.pricing.cost import Rental, Stay, attempt_cost, bill
 from rigs.planning import GIB, Fleet, node
 
 HOUR = 3600

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from rayfleet.planning.faults import FIRST_PAUSE, GRACE
+from rayfleet.planning.pricing.faults import FIRST_PAUSE, GRACE
 from rigs.planning import GIB, Fleet, kind, node
 
 T4 = kind("t4", 16, 16, price=1, simulated=False)

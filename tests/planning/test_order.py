@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
+from rayfleet.errors import ActionTooLarge
 from rayfleet.planning.model import Slice
-from rayfleet.planning.starvation import PATIENCE
-from rayfleet.specs.errors import ActionTooLarge
+from rayfleet.planning.queue.starvation import PATIENCE
 from rigs.planning import Fleet, kind, node
 
 

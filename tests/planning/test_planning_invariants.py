@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
+from rayfleet.errors import ActionTooLarge
 from rayfleet.planning.state import POLICIES
-from rayfleet.specs.errors import ActionTooLarge
 from rigs.planning import GIB, Fleet, kind
 
 QUOTA, CAP, MAX_WORKERS = 40, 6, 4

@@ -4,9 +4,9 @@ from functools import cache
 
 import pytest
 
+from rayfleet.errors import ActionTooLarge
 from rayfleet.planning.model import Capacity, Claim, Purchase
-from rayfleet.planning.shrink import SETTLING
-from rayfleet.specs.errors import ActionTooLarge
+from rayfleet.planning.purchase.shrink import SETTLING
 from rigs.planning import GIB, Fleet, kind, node
 
 SMALL, BIG = kind("small", 16, price=0.53), kind("big", 24, 24, price=1.5)

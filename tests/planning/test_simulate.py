@@ -5,8 +5,8 @@ from click.testing import CliRunner
 from pytest import approx
 
 from rayfleet.cli.root import root
-from rayfleet.specs.errors import InvalidInput
-from rayfleet.specs.tables import read_actions, read_nodes
+from rayfleet.errors import InvalidInput
+from rayfleet.formats.tables import read_actions, read_nodes
 
 HEADER = "name,cpus,memory,gpus,gpu_memory,gpu_model"
 TIMED = "name,gpu_memory,submit_at,duration,priority,preemptible"

@@ -1,8 +1,8 @@
 import pytest
 
-from rayfleet.planning.dispatch import LONGEST_DECLINE
 from rayfleet.planning.model import Purchase
-from rayfleet.planning.replacement import LEAST_AGE
+from rayfleet.planning.purchase.replacement import LEAST_AGE
+from rayfleet.planning.queue.dispatch import LONGEST_DECLINE
 from rigs.planning import Fleet, kind, node
 
 ONE, EIGHT = kind("one", 16, price=1), kind("eight", *[16] * 8, price=8, cpus=64)

@@ -6,7 +6,7 @@ import pytest
 from ray.autoscaler import tags as ray_tags
 from ray.autoscaler.node_launch_exception import NodeLaunchException
 
-from rayfleet.specs.exchange import CloudReport, Holds
+from rayfleet.protocol.exchange import CloudReport, Holds
 from rayfleet_provider import FleetProvider, tags
 from rayfleet_provider.cloud import CLUSTER_TAG, State
 from rayfleet_provider.errors import Denied, NoCapacity, Throttled, Unreachable

@@ -7,11 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from ray.autoscaler._private.util import prepare_config, validate_config
 
-from rayfleet.specs import connection
-from rayfleet.specs.catalog import CardOffer, read_catalog
-from rayfleet.specs.errors import InvalidInput, NotFound
-from rayfleet_provider import FleetProvider, lifecycle, prepare, shipping
-from rayfleet_provider.head import START_COMMAND
+from rayfleet.errors import InvalidInput, NotFound
+from rayfleet.formats import connection
+from rayfleet.protocol.catalog import CardOffer, read_catalog
+from rayfleet_provider import FleetProvider
+from rayfleet_provider.setup import lifecycle, prepare, shipping
+from rayfleet_provider.setup.head import START_COMMAND
 from rigs.cluster import example
 
 CONFIGS = Path(__file__).parents[2] / "cluster_configs"
@@ -95,9 +96,11 @@ def test_the_shipped_wheel_holds_all_three_packages_and_does_not_change_by_itsel
     [wheel] = tmp_path.glob("clusters/demo/dist/*.whl")
 
     names = zipfile.ZipFile(wheel).namelist()
-    assert {"rayfleet/specs/units.py", "rayfleet_provider/install.sh", "rayfleet_actors/__init__.py"} <= {
-        *names
-    }
+    assert {
+        "rayfleet/specs/units.py",
+        "rayfleet_provider/setup/install.sh",
+        "rayfleet_actors/__init__.py",
+    } <= {*names}
     assert not [name for name in names if name.endswith(".pyc")]
     assert {entry.date_time for entry in zipfile.ZipFile(wheel).infolist()} == {(1980, 1, 1, 0, 0, 0)}
     assert ".whl[aws,gcp]\nray[default]==2." in wheel.with_name("requirements.txt").read_text()

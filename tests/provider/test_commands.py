@@ -9,11 +9,12 @@ import psutil
 import pytest
 import yaml
 
-from rayfleet_provider import FleetProvider, head, lifecycle
+from rayfleet_provider import FleetProvider
 from rayfleet_provider.cloud import Instance, State
 from rayfleet_provider.clouds.local import LocalCloud
-from rayfleet_provider.processes import kill_all, marked_processes, marking
-from rayfleet_provider.runner import FleetRunner
+from rayfleet_provider.node.processes import kill_all, marked_processes, marking
+from rayfleet_provider.setup import head, lifecycle
+from rayfleet_provider.setup.runner import FleetRunner
 from rigs.cluster import example
 from rigs.memory_cloud import MemoryCloud, worker_tags
 from rigs.waiting import until

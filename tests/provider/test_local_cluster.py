@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import rayfleet
-from rayfleet.specs.errors import NotFound
+from rayfleet.errors import NotFound
 from rigs.cluster import example, local_cluster, temporary_home
 from rigs.waiting import until
 

@@ -1,8 +1,8 @@
 import pytest
 
-from rayfleet.specs.catalog import CardOffer
-from rayfleet_provider import prepare
+from rayfleet.protocol.catalog import CardOffer
 from rayfleet_provider.cloud import CLUSTER_TAG
+from rayfleet_provider.setup import prepare
 from rigs import hosts
 from rigs.cluster import example
 from rigs.memory_cloud import worker_tags

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rayfleet.specs.errors import InvalidInput, StoreError
+from rayfleet.errors import InvalidInput, StoreError
 from rayfleet.specs.settings import FleetSettings
-from rayfleet_actors.scheduler.publishing.operations import Received, carry_out
+from rayfleet_actors.head.publishing.operations import Received, carry_out
 from rigs.simulation import FailingDisk
 from rigs.world import World
 

@@ -15,14 +15,21 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import psutil
 import uvloop
 
+from rayfleet.errors import NotFound, Unavailable
+from rayfleet.protocol.catalog import CardOffer, NodeType
+from rayfleet.protocol.views import SliceView
 from rayfleet.specs.action import ActionSpec
-from rayfleet.specs.catalog import CardOffer, NodeType
-from rayfleet.specs.errors import NotFound, Unavailable
 from rayfleet.specs.settings import FleetSettings
-from rayfleet.specs.views import SliceView
 from rayfleet_actors.agent.node import NodeAgent
 from rayfleet_actors.agent.teardown import teardown
-from rayfleet_actors.messages import AgentConfig, AttemptKey, Launch, Orders, StaleSession, StreamTarget
+from rayfleet_actors.protocol.messages import (
+    AgentConfig,
+    AttemptKey,
+    Launch,
+    Orders,
+    StaleSession,
+    StreamTarget,
+)
 from rigs.waiting import until
 
 SIMULATED = NodeType("test", 8, 16384, (CardOffer("T4", 16384),) * 2, simulated=True)

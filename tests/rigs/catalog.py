@@ -1,6 +1,6 @@
 """Cluster files as the scheduler finds them on the head, with the catalog filled in."""
 
-from rayfleet.specs.catalog import CATALOG_KEY, CardOffer, NodeType
+from rayfleet.protocol.catalog import CATALOG_KEY, CardOffer, NodeType
 
 
 def worker_type(name, cards=(), price=1.0, max_workers=2, cpus=8, memory_gib=32, **more):

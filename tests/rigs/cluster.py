@@ -13,9 +13,9 @@ from unittest import mock
 
 import yaml
 
-from rayfleet.specs import connection
-from rayfleet_provider import lifecycle
-from rayfleet_provider.processes import kill_all, mark_of, marked_processes
+from rayfleet.formats import connection
+from rayfleet_provider.node.processes import kill_all, mark_of, marked_processes
+from rayfleet_provider.setup import lifecycle
 
 
 def example(name="demo", *, fleet=None, types=None, **fields):

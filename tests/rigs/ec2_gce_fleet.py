@@ -3,10 +3,11 @@
 import copy
 from pathlib import Path
 
-from rayfleet.specs.exchange import CloudReport, Holds
-from rayfleet.specs.files import state_folder
-from rayfleet_provider import FleetProvider, prepare
-from rayfleet_provider.shell import ON_HEAD
+from rayfleet.protocol.exchange import CloudReport, Holds
+from rayfleet.storage.files import state_folder
+from rayfleet_provider import FleetProvider
+from rayfleet_provider.node.shell import ON_HEAD
+from rayfleet_provider.setup import prepare
 
 CLUSTER = "team_a"
 EXAMPLES = Path(__file__).parents[2] / "cluster_configs"

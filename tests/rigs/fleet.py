@@ -18,13 +18,13 @@ import sys
 import threading
 import time
 
-from rayfleet.specs.errors import Unavailable
-from rayfleet.specs.exchange import CloudReport, Holds, Machine, Shortage
+from rayfleet.errors import Unavailable
+from rayfleet.protocol.exchange import CloudReport, Holds, Machine, Shortage
+from rayfleet_actors.agent.checks import check_node
 from rayfleet_actors.agent.node import NodeAgent
-from rayfleet_actors.checks import check_node
-from rayfleet_actors.scheduler.assembly import assemble
-from rayfleet_actors.scheduler.cluster import ClusterView, PlacedClaim, RayNode
-from rayfleet_actors.scheduler.config import FleetConfig
+from rayfleet_actors.head.assembly import assemble
+from rayfleet_actors.head.config import FleetConfig
+from rayfleet_actors.head.scheduler.cluster import ClusterView, PlacedClaim, RayNode
 from rigs.catalog import TYPES, cluster_config
 
 

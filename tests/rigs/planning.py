@@ -6,8 +6,8 @@ from itertools import count
 from rayfleet.planning.model import Card, Claim, Node, Placement, Purchase, Request, Round
 from rayfleet.planning.needs import need_of
 from rayfleet.planning.planner import Planner
+from rayfleet.protocol.catalog import CardOffer, NodeType
 from rayfleet.specs.action import ActionSpec
-from rayfleet.specs.catalog import CardOffer, NodeType
 from rayfleet.specs.settings import FleetSettings
 
 GIB = 1024

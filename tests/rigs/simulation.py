@@ -5,9 +5,9 @@ import sqlite3
 from collections import Counter
 from contextlib import suppress
 
-from rayfleet.specs.errors import Conflict, InvalidInput, NotFound, StoreError
-from rayfleet.specs.views import LIVE_STATES
-from rayfleet_actors.messages import StaleSession
+from rayfleet.errors import Conflict, InvalidInput, NotFound, StoreError
+from rayfleet.protocol.views import LIVE_STATES
+from rayfleet_actors.protocol.messages import StaleSession
 from rigs.catalog import HEAD, worker_type
 from rigs.world import World
 

@@ -8,13 +8,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rayfleet.specs.exchange import CloudReport, Holds, Machine, Shortage
-from rayfleet_actors.messages import AttemptStatus, CardStatus, NodeStatus, Report, StaleSession
-from rayfleet_actors.scheduler.cluster import ClusterView, PlacedClaim, RayNode
-from rayfleet_actors.scheduler.config import FleetConfig
-from rayfleet_actors.scheduler.core import Scheduler
-from rayfleet_actors.scheduler.logs import Logs
-from rayfleet_actors.scheduler.store import Store
+from rayfleet.protocol.exchange import CloudReport, Holds, Machine, Shortage
+from rayfleet_actors.head.artifacts.logs import Logs
+from rayfleet_actors.head.config import FleetConfig
+from rayfleet_actors.head.scheduler.cluster import ClusterView, PlacedClaim, RayNode
+from rayfleet_actors.head.scheduler.core import Scheduler
+from rayfleet_actors.head.store.database import Store
+from rayfleet_actors.protocol.messages import AttemptStatus, CardStatus, NodeStatus, Report, StaleSession
 from rigs.catalog import TYPES, cluster_config
 
 BOOT_SECONDS = 5

@@ -1,8 +1,8 @@
 import pytest
 
-from rayfleet.specs.errors import ActionTooLarge, Conflict, InvalidInput, LimitExceeded, NotFound
-from rayfleet_actors.messages import LogChunk
-from rayfleet_actors.scheduler import intake
+from rayfleet.errors import ActionTooLarge, Conflict, InvalidInput, LimitExceeded, NotFound
+from rayfleet_actors.head.scheduler.actions import intake
+from rayfleet_actors.protocol.messages import LogChunk
 from rigs.catalog import HEAD, worker_type
 from rigs.world import World
 

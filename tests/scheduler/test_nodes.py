@@ -1,6 +1,6 @@
 import pytest
 
-from rayfleet.specs.errors import Conflict, InvalidInput
+from rayfleet.errors import Conflict, InvalidInput
 from rigs.catalog import HEAD, TYPES, worker_type
 from rigs.world import World
 

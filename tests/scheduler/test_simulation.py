@@ -1,7 +1,7 @@
 import pytest
 
-from rayfleet_actors.scheduler.dispatch import Dispatch
-from rayfleet_actors.scheduler.supply import Supply
+from rayfleet_actors.head.scheduler.actions.dispatch import Dispatch
+from rayfleet_actors.head.scheduler.nodes.supply import Supply
 from rigs.simulation import BrokenPromise, Simulation
 
 

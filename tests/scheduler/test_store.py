@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rayfleet.specs.errors import StoreError
-from rayfleet_actors import backup
-from rayfleet_actors.messages import AttemptKey
-from rayfleet_actors.scheduler.logs import Logs
-from rayfleet_actors.scheduler.store import HEAD_FOLDER, STORE_FILE, Store
+from rayfleet.errors import StoreError
+from rayfleet_actors.head.artifacts.logs import Logs
+from rayfleet_actors.head.store import backup
+from rayfleet_actors.head.store.database import HEAD_FOLDER, STORE_FILE, Store
+from rayfleet_actors.protocol.messages import AttemptKey
 from rigs.catalog import TYPES
 from rigs.world import World
 

@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import rayfleet
-from rayfleet.specs.catalog import NoticeSource
+from rayfleet.protocol.catalog import NoticeSource
 from rigs.catalog import HEAD, worker_type
 from rigs.fleet import InProcessFleet
 from rigs.waiting import until

@@ -13,10 +13,10 @@ import aiohttp
 import pytest
 import uvloop
 
-from rayfleet.specs.errors import Unavailable
+from rayfleet.errors import Unavailable
 from rayfleet_actors.gateway import replica, server
-from rayfleet_actors.gateway.routes import Endpoint, Route, Routes, token_digest
 from rayfleet_actors.gateway.server import Gateway
+from rayfleet_actors.protocol.gateway import Endpoint, Route, Routes, token_digest
 from rigs.web_app import WebApp
 
 pytestmark = pytest.mark.slow

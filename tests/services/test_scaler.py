@@ -1,6 +1,6 @@
 from rayfleet.specs.service import ServiceSpec
-from rayfleet_actors.gateway.routes import Load, Traffic
-from rayfleet_actors.scheduler.services.scaling import Scaler
+from rayfleet_actors.head.services.scaling import Scaler
+from rayfleet_actors.protocol.gateway import Load, Traffic
 
 
 def scaler(replicas, cpus=1, **autoscaling):

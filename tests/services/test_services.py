@@ -15,7 +15,7 @@ from click.testing import CliRunner
 
 import rayfleet
 from rayfleet.cli.root import root
-from rayfleet.specs.errors import (
+from rayfleet.errors import (
     ActionTooLarge,
     Conflict,
     FleetError,
@@ -25,12 +25,12 @@ from rayfleet.specs.errors import (
     Unauthorized,
     WaitTimeout,
 )
+from rayfleet.protocol.views import LIVE_STATES
 from rayfleet.specs.listen import ListenSettings
-from rayfleet.specs.views import LIVE_STATES
 from rayfleet_actors.gateway.server import Gateway
-from rayfleet_actors.scheduler.api.tls import certificate
-from rayfleet_actors.scheduler.services import controller
-from rayfleet_actors.scheduler.services.address import Address
+from rayfleet_actors.head.access.tls import certificate
+from rayfleet_actors.head.services import controller
+from rayfleet_actors.head.services.address import Address
 from rigs.catalog import HEAD, worker_type
 from rigs.fleet import InProcessFleet, free_port
 from rigs.images import docker, image

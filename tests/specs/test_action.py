@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rayfleet.errors import InvalidInput
 from rayfleet.specs.action import ActionSpec
-from rayfleet.specs.errors import InvalidInput
 from rayfleet.specs.settings import FleetSettings
 
 JSON = st.recursive(

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rayfleet.specs.errors import InvalidInput
+from rayfleet.errors import InvalidInput
 from rayfleet.specs.units import format_mib, format_seconds, parse_mib, parse_seconds
 
 

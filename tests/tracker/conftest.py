@@ -5,10 +5,10 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from rayfleet.specs.catalog import CardOffer, NodeType
+from rayfleet.protocol.catalog import CardOffer, NodeType
 from rayfleet.specs.settings import FleetSettings
 from rayfleet_actors.agent.tracker import Tracker
-from rayfleet_actors.messages import AgentConfig
+from rayfleet_actors.protocol.messages import AgentConfig
 from rigs.nvml import FakeNvml
 
 

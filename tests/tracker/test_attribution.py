@@ -10,7 +10,7 @@ from rayfleet_actors.agent.tracker import Verdict, Watch, judge
 from rayfleet_actors.agent.tracker.attribution import share_out
 from rayfleet_actors.agent.tracker.cards import Card
 from rayfleet_actors.agent.tracker.nvml import DeviceReading
-from rayfleet_actors.messages import AttemptKey
+from rayfleet_actors.protocol.messages import AttemptKey
 from rigs.nvml import FakeCard
 from rigs.waiting import until
 

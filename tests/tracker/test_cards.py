@@ -5,9 +5,9 @@ import psutil
 import pynvml
 import pytest
 
-from rayfleet.specs.errors import InvalidInput
+from rayfleet.errors import InvalidInput
 from rayfleet_actors.agent.tracker import Watch, local_cards
-from rayfleet_actors.messages import AttemptKey
+from rayfleet_actors.protocol.messages import AttemptKey
 from rigs.nvml import FakeCard
 
 A, B = AttemptKey("a", 1), AttemptKey("b", 1)

@@ -8,7 +8,7 @@ import pytest
 
 from rayfleet.specs.settings import FleetSettings
 from rayfleet_actors.agent.tracker import Container, Verdict, Watch, judge
-from rayfleet_actors.messages import AttemptKey
+from rayfleet_actors.protocol.messages import AttemptKey
 from rigs.images import docker, image
 from rigs.waiting import until
 

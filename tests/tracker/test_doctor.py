@@ -12,8 +12,8 @@ import yaml
 from click.testing import CliRunner
 
 from rayfleet.cli.root import root
-from rayfleet.specs.connection import Connection
-from rayfleet_actors import checks
+from rayfleet.formats.connection import Connection
+from rayfleet_actors.agent import checks
 from rigs.images import need_docker
 from rigs.needs import need
 from rigs.nvml import FakeCard

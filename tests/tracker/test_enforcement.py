@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rayfleet.planning.sizing import with_margin
+from rayfleet.planning.placement.sizing import with_margin
 from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.settings import FleetSettings
 from rayfleet_actors.agent.tracker import Reading, Verdict, Watch, installed_torch, judge
 from rayfleet_actors.agent.tracker.caps import cap_environment
-from rayfleet_actors.messages import AttemptKey, Launch
+from rayfleet_actors.protocol.messages import AttemptKey, Launch
 
 A = AttemptKey("a", 1)
 SLICE = {"uuid": "GPU-0", "index": 0, "memory_mib": 4096}

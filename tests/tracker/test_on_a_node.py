@@ -4,8 +4,8 @@ from functools import partial
 
 import pytest
 
-from rayfleet.specs.catalog import CardOffer, NodeType
-from rayfleet_actors.agent.containers import creation
+from rayfleet.protocol.catalog import CardOffer, NodeType
+from rayfleet_actors.agent.launchers.containers import creation
 from rigs.agent import Node
 from rigs.images import docker, image
 from rigs.nvml import FakeCard

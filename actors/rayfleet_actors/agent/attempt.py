@@ -11,21 +11,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rayfleet.errors import FleetError
+from rayfleet.protocol.views import Usage
 from rayfleet.specs.action import UPLOADED_CODE, ActionSpec
-from rayfleet.specs.errors import FleetError
-from rayfleet.specs.files import replace_file
 from rayfleet.specs.units import format_seconds
-from rayfleet.specs.views import Usage
-from rayfleet_actors.agent import transfers
-from rayfleet_actors.agent.cache import Cache
-from rayfleet_actors.agent.folders import NodeFolder, add_to_record, attempt_name
+from rayfleet.storage.files import replace_file
 from rayfleet_actors.agent.health import until_unhealthy
-from rayfleet_actors.agent.launcher import Binding, Exit, Job, Launcher, LaunchFailed, Running
-from rayfleet_actors.agent.logs import log_size, masked, read_log
-from rayfleet_actors.agent.ports import Ports
-from rayfleet_actors.agent.process import submitters_folder
-from rayfleet_actors.agent.workspaces import Workspace, Workspaces
-from rayfleet_actors.messages import AgentConfig, AttemptKey, AttemptStatus, Head, Launch, Outcome
+from rayfleet_actors.agent.launchers.launcher import Binding, Exit, Job, Launcher, LaunchFailed, Running
+from rayfleet_actors.agent.launchers.ports import Ports
+from rayfleet_actors.agent.launchers.process import submitters_folder
+from rayfleet_actors.agent.supervisor.folders import NodeFolder, add_to_record, attempt_name
+from rayfleet_actors.agent.supervisor.logs import log_size, masked, read_log
+from rayfleet_actors.agent.workspace import transfers
+from rayfleet_actors.agent.workspace.cache import Cache
+from rayfleet_actors.agent.workspace.workspaces import Workspace, Workspaces
+from rayfleet_actors.protocol.messages import AgentConfig, AttemptKey, AttemptStatus, Head, Launch, Outcome
 
 _log = logging.getLogger(__name__)
 _GPU_FULL = re.compile(
@@ -208,7 +208,9 @@ class Attempt:
                 if UPLOADED_CODE.fullmatch(code):
                     await transfers.fetch_code(node.head, node.cache, code, job.workspace.work)
                 else:
-                    from rayfleet_actors.agent.downloads import fetch_archive  # loads an HTTP client
+                    from rayfleet_actors.agent.workspace.downloads import (
+                        fetch_archive,  # loads an HTTP client
+                    )
 
                     await fetch_archive(job, node.config.settings.code_signer)
             except (FleetError, OSError) as error:

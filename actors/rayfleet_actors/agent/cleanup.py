@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from rayfleet.specs.settings import FleetSettings
 from rayfleet_actors.agent.attempt import Attempt
-from rayfleet_actors.agent.cache import Cache
 from rayfleet_actors.agent.tracker.machine import read_disks, share_used
-from rayfleet_actors.agent.workspaces import Workspaces, remove
-from rayfleet_actors.messages import AttemptKey
+from rayfleet_actors.agent.workspace.cache import Cache
+from rayfleet_actors.agent.workspace.workspaces import Workspaces, remove
+from rayfleet_actors.protocol.messages import AttemptKey
 
 if TYPE_CHECKING:
-    from rayfleet_actors.agent.containers.launcher import DockerLauncher
+    from rayfleet_actors.agent.launchers.containers.launcher import DockerLauncher
 
 _MARGIN = 0.05  # tidying begins this far below the level at which the node takes no new action
 _CACHE_SECONDS = 7 * 86400

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from rayfleet.specs.files import replace_file
+from rayfleet.storage.files import replace_file
 
 _REWRITE_AFTER = 1000
 

@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable
 from urllib.parse import quote
 
+from rayfleet.errors import FleetError
 from rayfleet.specs.action import HealthCheck
-from rayfleet.specs.errors import FleetError
-from rayfleet_actors.agent.launcher import Running
-from rayfleet_actors.agent.process import words
-from rayfleet_actors.agent.streams import run_to_end
+from rayfleet_actors.agent.launchers.launcher import Running
+from rayfleet_actors.agent.launchers.process import words
+from rayfleet_actors.agent.launchers.streams import run_to_end
 
 _SHORTEST_PATIENCE = 5.0
 

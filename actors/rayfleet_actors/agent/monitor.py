@@ -5,14 +5,14 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
+from rayfleet.protocol.views import Progress
 from rayfleet.specs.settings import FleetSettings
-from rayfleet.specs.views import Progress
 from rayfleet_actors.agent.attempt import Attempt
-from rayfleet_actors.agent.logs import masked
 from rayfleet_actors.agent.progress import merged
 from rayfleet_actors.agent.reports import Reports
+from rayfleet_actors.agent.supervisor.logs import masked
 from rayfleet_actors.agent.tracker import Container, Tracker, Verdict, Watch, judge
-from rayfleet_actors.messages import AttemptKey, NodeStatus
+from rayfleet_actors.protocol.messages import AttemptKey, NodeStatus
 
 _OVER = "over its slice: "
 

@@ -9,27 +9,35 @@ from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rayfleet.errors import Conflict, InvalidInput
 from rayfleet.specs.action import ActionSpec
-from rayfleet.specs.errors import Conflict, InvalidInput
-from rayfleet_actors.agent import streams
 from rayfleet_actors.agent.attempt import Attempt, Surroundings
-from rayfleet_actors.agent.cache import Cache
 from rayfleet_actors.agent.cleanup import Cleaner
-from rayfleet_actors.agent.folders import FORMAT, NodeFolder, attempt_name, read_record
 from rayfleet_actors.agent.forgotten import Forgotten
-from rayfleet_actors.agent.launcher import Launcher
+from rayfleet_actors.agent.launchers import streams
+from rayfleet_actors.agent.launchers.launcher import Launcher
+from rayfleet_actors.agent.launchers.ports import Ports
+from rayfleet_actors.agent.launchers.process import ProcessLauncher
 from rayfleet_actors.agent.monitor import Monitor
-from rayfleet_actors.agent.ports import Ports
-from rayfleet_actors.agent.process import ProcessLauncher
 from rayfleet_actors.agent.progress import ProgressServer
 from rayfleet_actors.agent.reports import Reports
-from rayfleet_actors.agent.supervision import Supervision
+from rayfleet_actors.agent.supervisor.folders import FORMAT, NodeFolder, attempt_name, read_record
+from rayfleet_actors.agent.supervisor.supervision import Supervision
 from rayfleet_actors.agent.tracker import Container, Tracker
-from rayfleet_actors.agent.workspaces import Workspaces, data_disks, remove_tree
-from rayfleet_actors.messages import AgentConfig, AttemptKey, Head, Orders, Report, StreamData, StreamTarget
+from rayfleet_actors.agent.workspace.cache import Cache
+from rayfleet_actors.agent.workspace.workspaces import Workspaces, data_disks, remove_tree
+from rayfleet_actors.protocol.messages import (
+    AgentConfig,
+    AttemptKey,
+    Head,
+    Orders,
+    Report,
+    StreamData,
+    StreamTarget,
+)
 
 if TYPE_CHECKING:
-    from rayfleet_actors.agent.containers.launcher import DockerLauncher
+    from rayfleet_actors.agent.launchers.containers.launcher import DockerLauncher
 
 _log = logging.getLogger(__name__)
 SAMPLE_SECONDS = 1.0
@@ -201,7 +209,7 @@ class NodeAgent:
     async def _load_docker(self) -> "DockerLauncher":
         async with self._loading_docker:
             if self._docker is None:
-                name = "rayfleet_actors.agent.containers.launcher"
+                name = "rayfleet_actors.agent.launchers.containers.launcher"
                 module = await asyncio.to_thread(importlib.import_module, name)
                 self._docker = module.DockerLauncher(self._shared, self._supervision, self._tracker)
         assert self._docker

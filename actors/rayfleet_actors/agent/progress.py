@@ -9,8 +9,8 @@ from contextlib import suppress
 from http import HTTPStatus
 from typing import Any, cast
 
-from rayfleet.specs.views import Progress
-from rayfleet_actors.agent.folders import NodeFolder, listen_at
+from rayfleet.protocol.views import Progress
+from rayfleet_actors.agent.supervisor.folders import NodeFolder, listen_at
 
 MOST_BYTES = 16 * 1024
 MOST_METRICS = 100

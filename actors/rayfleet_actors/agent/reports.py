@@ -4,8 +4,15 @@ import asyncio
 from dataclasses import replace
 
 from rayfleet_actors.agent.attempt import Attempt
-from rayfleet_actors.agent.logs import read_log
-from rayfleet_actors.messages import CHUNK_BYTES, AttemptKey, LogChunk, NodeStatus, Report, StaleSession
+from rayfleet_actors.agent.supervisor.logs import read_log
+from rayfleet_actors.protocol.messages import (
+    CHUNK_BYTES,
+    AttemptKey,
+    LogChunk,
+    NodeStatus,
+    Report,
+    StaleSession,
+)
 from rayfleet_actors.waiting import happened
 
 _SMALLEST_SHARE = 2**16

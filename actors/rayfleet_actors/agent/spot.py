@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import httpx
 
-from rayfleet.specs.catalog import NoticeSource
+from rayfleet.protocol.catalog import NoticeSource
 
 # EC2 gives two minutes; GCE gives 30 seconds, during which the machine is already shutting down.
 SECONDS_BETWEEN = {"aws": 5.0, "gcp": 1.0}

@@ -9,9 +9,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from rayfleet.specs.files import state_folder
-from rayfleet_actors.agent.family import Families, signal_all
-from rayfleet_actors.agent.folders import NodeFolder
+from rayfleet.storage.files import state_folder
+from rayfleet_actors.agent.supervisor.family import Families, signal_all
+from rayfleet_actors.agent.supervisor.folders import NodeFolder
 
 _PATIENCE = 20
 
@@ -43,7 +43,7 @@ def teardown(state: Path) -> list[str]:
             break
         time.sleep(0.01)
     if os.path.exists(folder.used_docker):
-        from rayfleet_actors.agent.containers.leftovers import remove_everything  # slow to import
+        from rayfleet_actors.agent.launchers.containers.leftovers import remove_everything  # slow to import
 
         problems += remove_everything(folder)
     for link in Path(folder.other_disks).glob("*"):

@@ -15,9 +15,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rayfleet.specs.files import replace_file, state_folder
-from rayfleet_actors.agent.family import Families
-from rayfleet_actors.agent.folders import FORMAT, NodeFolder
+from rayfleet.storage.files import replace_file, state_folder
+from rayfleet_actors.agent.supervisor.family import Families
+from rayfleet_actors.agent.supervisor.folders import FORMAT, NodeFolder
 from rayfleet_actors.agent.teardown import supervisor_pid
 
 _LONGEST_PAUSE = 15.0
@@ -37,7 +37,7 @@ def _busy(folder: NodeFolder) -> bool:
         if Families(folder.mark, supervisor_pid(folder)).scan():
             return True
     if os.path.exists(folder.used_docker):
-        from rayfleet_actors.agent.containers.leftovers import any_running  # slow to import
+        from rayfleet_actors.agent.launchers.containers.leftovers import any_running  # slow to import
 
         return any_running(folder)
     return False

@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from rayfleet.specs.units import format_seconds
 from rayfleet_actors.gateway.replica import Replica
-from rayfleet_actors.gateway.routes import Load, Route, Traffic
+from rayfleet_actors.protocol.gateway import Load, Route, Traffic
 
 
 class Refusal(Exception):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from urllib.parse import unquote_to_bytes
 
-from rayfleet_actors.gateway.routes import token_digest
 from rayfleet_actors.gateway.wire import Head, Headers
+from rayfleet_actors.protocol.gateway import token_digest
 
 _TARGET = re.compile(rb"(?:https?://[^/]*)?/([^/?]*)/?([^?]*)\??(.*)", re.DOTALL)
 _OF_ONE_HOP = frozenset(

@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import httptools
 
-from rayfleet_actors.gateway.routes import Endpoint, EndpointStatus
 from rayfleet_actors.gateway.wire import Broken, Wire
+from rayfleet_actors.protocol.gateway import Endpoint, EndpointStatus
 from rayfleet_actors.waiting import happened
 
 _CONNECT_SECONDS = 5

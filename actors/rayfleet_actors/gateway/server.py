@@ -12,12 +12,12 @@ from pathlib import Path
 
 import httptools
 
-from rayfleet.specs.errors import Unavailable
+from rayfleet.errors import Unavailable
 from rayfleet_actors.gateway.balancer import Balancer, Refusal
 from rayfleet_actors.gateway.headers import Request, own_response, read_request
 from rayfleet_actors.gateway.proxy import Exchange
-from rayfleet_actors.gateway.routes import PublicListener, Routes, Traffic
 from rayfleet_actors.gateway.wire import Broken, Wire
+from rayfleet_actors.protocol.gateway import PublicListener, Routes, Traffic
 from rayfleet_actors.waiting import happened
 
 MOST_CONNECTIONS = 20_000

@@ -1,1 +1,1 @@
-"""The scheduler: it observes, plans, writes to its store, then acts."""
+"""Keeps an entry point at the path by which other releases call it."""

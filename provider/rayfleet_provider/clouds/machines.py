@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from rayfleet.specs.catalog import CardOffer
+from rayfleet.protocol.catalog import CardOffer
 from rayfleet.specs.fields import Mib, Spec, Text
 
 

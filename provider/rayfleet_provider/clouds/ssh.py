@@ -15,14 +15,14 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from rayfleet.specs.catalog import CardOffer
+from rayfleet.protocol.catalog import CardOffer
 from rayfleet.specs.fields import FieldPath, InvalidFields, Texts
 from rayfleet_provider import tags as tag
 from rayfleet_provider.cloud import CLUSTER_TAG, Cloud, Config, Instance, Offering, State, Tags
 from rayfleet_provider.clouds.machines import MachineConfig
 from rayfleet_provider.errors import CloudError, InstanceNotFound, NoCapacity, Unreachable
+from rayfleet_provider.node.shell import ACCESS, ON_HEAD, execute, ssh_access
 from rayfleet_provider.notices import warn
-from rayfleet_provider.shell import ACCESS, ON_HEAD, execute, ssh_access
 
 _FORMAT = 1
 _RESCAN_SECONDS = 30

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from rayfleet_actors.agent.tracker.cards import Card
 from rayfleet_actors.agent.tracker.model import Watch
-from rayfleet_actors.messages import AttemptKey
+from rayfleet_actors.protocol.messages import AttemptKey
 
 
 @dataclass(frozen=True)

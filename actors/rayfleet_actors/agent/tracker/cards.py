@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from rayfleet.specs.catalog import CardOffer, NodeType
-from rayfleet.specs.errors import InvalidInput
+from rayfleet.errors import InvalidInput
+from rayfleet.protocol.catalog import CardOffer, NodeType
 from rayfleet.specs.settings import FleetSettings
 from rayfleet.specs.units import MIB
 from rayfleet_actors.agent.tracker.nvml import Device, DeviceReading, Driver, DriverProblem
-from rayfleet_actors.messages import AgentConfig, CardStatus
+from rayfleet_actors.protocol.messages import AgentConfig, CardStatus
 
 HEADROOM_MIB = 64  # never handed out: it absorbs what the driver charges to no process
 UNIFIED_SHARE = 0.75  # of the machine's memory goes to cards that have none; the rest is the node's

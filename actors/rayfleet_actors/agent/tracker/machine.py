@@ -5,9 +5,9 @@ import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from rayfleet.protocol.views import DiskView
 from rayfleet.specs.settings import FleetSettings
 from rayfleet.specs.units import MIB, format_mib
-from rayfleet.specs.views import DiskView
 
 
 def read_disks(paths: Iterable[Path]) -> list[DiskView]:

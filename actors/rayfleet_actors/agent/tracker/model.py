@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rayfleet.specs.views import SliceView, Usage
-from rayfleet_actors.messages import AttemptKey, NodeStatus
+from rayfleet.protocol.views import SliceView, Usage
+from rayfleet_actors.protocol.messages import AttemptKey, NodeStatus
 
 
 class Container(NamedTuple):

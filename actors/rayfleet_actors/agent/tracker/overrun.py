@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from rayfleet.specs.settings import FleetSettings
 from rayfleet.specs.units import format_mib, format_seconds
 from rayfleet_actors.agent.tracker.model import Reading, Watch
-from rayfleet_actors.messages import AttemptKey
+from rayfleet_actors.protocol.messages import AttemptKey
 
 # OpenGL and EGL ignore CUDA_VISIBLE_DEVICES, and leave a few MiB on cards that they only list.
 STRAY_MIB = 32

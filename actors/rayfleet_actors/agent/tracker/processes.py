@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import psutil
 
 from rayfleet_actors.agent.tracker.model import Watch
-from rayfleet_actors.messages import AttemptKey
+from rayfleet_actors.protocol.messages import AttemptKey
 
 _SHARED_EVERY = 10.0  # seconds; finding a process's shared pages walks all of its page tables
 

@@ -11,8 +11,8 @@ from typing import Any, cast
 
 import psutil
 
+from rayfleet.protocol.views import Usage
 from rayfleet.specs.units import MIB
-from rayfleet.specs.views import Usage
 from rayfleet_actors.agent.tracker.attribution import Shares, share_out
 from rayfleet_actors.agent.tracker.caps import cap_environment
 from rayfleet_actors.agent.tracker.cards import HEADROOM_MIB, Card, Cards
@@ -20,7 +20,7 @@ from rayfleet_actors.agent.tracker.cgroups import Cgroup, Cgroups
 from rayfleet_actors.agent.tracker.machine import node_problem, read_disks
 from rayfleet_actors.agent.tracker.model import Reading, Sample, Watch
 from rayfleet_actors.agent.tracker.processes import Processes
-from rayfleet_actors.messages import AgentConfig, AttemptKey, CardStatus, Launch, NodeStatus
+from rayfleet_actors.protocol.messages import AgentConfig, AttemptKey, CardStatus, Launch, NodeStatus
 
 _SHORTEST_INTERVAL = 0.2  # seconds; CPU time comes in ticks of 10 ms, so a shorter one gives noise
 _PROCESSES = "processes"  # the source of CPU time that is no container

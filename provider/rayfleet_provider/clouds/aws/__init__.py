@@ -1,6 +1,6 @@
 """`cloud: aws`: EC2."""
 
-from rayfleet.specs.errors import require_extra
+from rayfleet.errors import require_extra
 
 require_extra("boto3", "aws")
 

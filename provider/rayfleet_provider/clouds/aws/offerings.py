@@ -6,7 +6,7 @@ import os
 import time
 from dataclasses import replace
 
-from rayfleet.specs.catalog import CardOffer, NoticeSource
+from rayfleet.protocol.catalog import CardOffer, NoticeSource
 from rayfleet_provider.cloud import Config, Offering
 from rayfleet_provider.clouds.aws.api import Api
 from rayfleet_provider.clouds.rented import listed_zones

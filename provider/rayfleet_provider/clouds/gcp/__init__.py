@@ -1,6 +1,6 @@
 """`cloud: gcp`: Compute Engine and Cloud TPU."""
 
-from rayfleet.specs.errors import require_extra
+from rayfleet.errors import require_extra
 
 require_extra("googleapiclient", "gcp")
 

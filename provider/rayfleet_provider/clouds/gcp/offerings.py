@@ -3,7 +3,7 @@
 import os
 import re
 
-from rayfleet.specs.catalog import CardOffer, NoticeSource
+from rayfleet.protocol.catalog import CardOffer, NoticeSource
 from rayfleet_provider.cloud import Config, Offering
 from rayfleet_provider.clouds.gcp import bodies
 from rayfleet_provider.clouds.gcp._ray import chips_per_host

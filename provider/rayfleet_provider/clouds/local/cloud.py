@@ -12,10 +12,10 @@ from pathlib import Path
 
 import psutil
 
-from rayfleet.specs.connection import cluster_folder
+from rayfleet.formats.connection import cluster_folder
 from rayfleet.specs.fields import FieldPath, InvalidFields
-from rayfleet.specs.files import private_folder, replace_file
 from rayfleet.specs.units import MIB
+from rayfleet.storage.files import private_folder, replace_file
 from rayfleet_provider import tags as tag
 from rayfleet_provider.cloud import Cloud, Config, Instance, Offering, State, Tags
 from rayfleet_provider.clouds.local import ports
@@ -23,8 +23,8 @@ from rayfleet_provider.clouds.local.runner import LocalRunner
 from rayfleet_provider.clouds.local.shell import LOOPBACK, LocalShell
 from rayfleet_provider.clouds.machines import MachineConfig
 from rayfleet_provider.errors import BadConfig, CloudError, InstanceNotFound, NoCapacity
-from rayfleet_provider.on_node import end_node
-from rayfleet_provider.processes import bears, mark_of
+from rayfleet_provider.node.commands import end_node
+from rayfleet_provider.node.processes import bears, mark_of
 
 _FORMAT = 1
 _FILES_ON_THE_HEAD = {"kubernetes": ["kubeconfig"], "listen": ["cert", "key"]}  # under `fleet`

@@ -5,9 +5,9 @@ import random
 import socket
 from pathlib import Path
 
-from rayfleet.specs.files import replace_file
+from rayfleet.storage.files import replace_file
 from rayfleet_provider.errors import NoCapacity
-from rayfleet_provider.shell import Ports
+from rayfleet_provider.node.shell import Ports
 
 _FILE = "ports.json"
 _FORMAT = 1

@@ -15,9 +15,9 @@ from typing import Any
 
 import click
 
-from rayfleet.specs.files import private_folder
+from rayfleet.storage.files import private_folder
 from rayfleet_provider.clouds.local.shell import LOOPBACK, LocalShell
-from rayfleet_provider.shell import Ports
+from rayfleet_provider.node.shell import Ports
 
 
 class LocalRunner:

@@ -7,12 +7,12 @@ import sys
 from pathlib import Path
 from typing import IO
 
-from rayfleet.specs.files import private_folder, replace_file
+from rayfleet.storage.files import private_folder, replace_file
 from rayfleet_provider.cloud import Config, Instance
 from rayfleet_provider.clouds.local import ports
 from rayfleet_provider.errors import Denied
-from rayfleet_provider.on_node import START_OPTIONS_VARIABLE, ray_script
-from rayfleet_provider.shell import NodeShell, Ports, execute
+from rayfleet_provider.node.commands import START_OPTIONS_VARIABLE, ray_script
+from rayfleet_provider.node.shell import NodeShell, Ports, execute
 
 LOOPBACK = "127.0.0.1"
 

@@ -1,0 +1,129 @@
+"""What `rayfleet doctor` checks on a machine. Nothing is changed, and no other host is contacted."""
+
+import os
+import socket
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from shutil import which
+from typing import Any, Literal
+
+import docker
+import requests
+
+from rayfleet.specs.settings import FleetSettings
+from rayfleet.specs.units import format_mib
+from rayfleet_actors.agent.tracker.cards import Cards
+from rayfleet_actors.agent.tracker.machine import disk_problem, read_disks
+from rayfleet_actors.agent.tracker.nvml import DriverProblem
+from rayfleet_actors.protocol.messages import AgentConfig
+
+Check = dict[str, Any]  # check, status, detail, fix
+Status = Literal["ok", "skip", "warn", "fail"]
+
+_DOCKER_TIMEOUT = 10
+_HOST_PID_NAMESPACE = "pid:[4026531836]"  # the kernel gives the first one this fixed number
+_PORTS_TRIED = 200
+_ROOM_FOR_AN_IMAGE_MIB = 10 * 1024
+
+
+def finding(check: str, status: Status, detail: str, fix: str | None = None) -> Check:
+    return {"check": check, "status": status, "detail": detail, "fix": fix}
+
+
+def _failure(check: str, problem: str, prefix: str = "") -> Check:
+    """From one of the tracker's messages, which are written as `cause; fix`."""
+    cause, _, fix = problem.partition("; ")
+    return finding(check, "fail", prefix + cause, fix)
+
+
+def check_node(config: AgentConfig, state: Path) -> list[Check]:
+    """Blocks, for as long as Docker takes to answer."""
+    with closing(Cards(config)) as cards:
+        found = list(_cards(cards, expected=bool(config.node_type.cards)))
+        has_driver = cards.driver_version is not None
+    if has_driver and os.readlink("/proc/self/ns/pid") != _HOST_PID_NAMESPACE:
+        detail = "this is a container with its own process ids, so GPU use cannot be traced to actions"
+        found.append(finding("tracking", "warn", detail, "start the container with --pid=host"))
+    engine, folders = _docker(has_driver)
+    return [*found, *engine, *_disks(state, folders, config.settings), _ports(config.settings)]
+
+
+def _cards(cards: Cards, *, expected: bool) -> Iterator[Check]:
+    offered, problem = cards.read(), cards.problem
+    if problem and (expected or not (isinstance(problem, DriverProblem) and problem.absent)):
+        yield _failure("cards", str(problem))
+        return
+    if not offered:
+        yield finding("cards", "ok", "none; actions that need no GPU can run")
+    for card in offered:
+        if card.reading.problem:
+            yield _failure("cards", card.reading.problem, f"card {card.index}: ")
+        else:
+            origin = "simulated" if card.simulated else f"driver {cards.driver_version}"
+            size = format_mib(card.capacity)
+            yield finding("cards", "ok", f"card {card.index}: {card.model}, {size} allocatable ({origin})")
+
+
+def _docker(has_driver: bool) -> tuple[list[Check], list[Path]]:
+    """The checks, and the folder of its images where that can be seen."""
+    try:
+        with closing(docker.from_env(timeout=_DOCKER_TIMEOUT)) as client:
+            info = client.info()
+    except (docker.errors.DockerException, requests.RequestException) as error:
+        if "Permission denied" in str(error):
+            cause, fix = "this user may not use Docker", "run `sudo usermod -aG docker $USER`; log in again"
+        else:
+            cause, fix = "Docker does not answer", "install and start Docker Engine, or correct DOCKER_HOST"
+        return [finding("docker", "warn", f"{cause}, so actions with an image cannot run", fix)], []
+    found = [
+        finding("docker", "ok", f"version {info['ServerVersion']}, cgroup v{info.get('CgroupVersion', 1)}")
+    ]
+    if not has_driver:
+        found.append(finding("nvidia runtime", "skip", "there is no real card to pass to a container"))
+    elif "nvidia" in info.get("Runtimes", {}) or which("nvidia-container-runtime-hook"):
+        found.append(finding("nvidia runtime", "ok", "the NVIDIA Container Toolkit is installed"))
+    else:
+        fix = (
+            "install the NVIDIA Container Toolkit, run `sudo nvidia-ctk runtime configure --runtime=docker`, "
+            "and restart Docker"
+        )
+        found.append(finding("nvidia runtime", "fail", "Docker cannot give a card to a container", fix))
+    folder = info.get("DockerRootDir", "")
+    return found, [Path(folder)] if os.path.isdir(folder) else []
+
+
+def _disks(state: Path, others: Sequence[Path], settings: FleetSettings) -> Iterator[Check]:
+    existing = next(folder for folder in (state, *state.parents) if os.path.exists(folder))
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        fix = "make it a folder that this user can write to"
+        yield finding("disk", "fail", f"cannot write in {existing}: {error.strerror}", fix)
+    for disk in read_disks([state, *others]):
+        detail = f"{disk['free_mib'] / 1024:.1f}GiB free for {disk['path']}"
+        if problem := disk_problem(disk, settings):
+            yield _failure("disk", problem)
+        elif disk["free_mib"] < _ROOM_FOR_AN_IMAGE_MIB:
+            yield finding("disk", "warn", detail, "use a larger disk: one CUDA image can take 10GiB")
+        else:
+            yield finding("disk", "ok", detail)
+
+
+def _ports(settings: FleetSettings) -> Check:
+    first, last = settings.ports.bounds
+    tried = range(first, last + 1, (last - first) // _PORTS_TRIED + 1)
+    free = sum(map(_is_free, tried))
+    detail = f"{free} of the {len(tried)} tried in {first}-{last} are free"
+    if free * 2 > len(tried):
+        return finding("ports", "ok", detail)
+    return finding("ports", "warn" if free else "fail", detail, "choose another provider.fleet.ports.range")
+
+
+def _is_free(port: int) -> bool:
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        return False
+    return True

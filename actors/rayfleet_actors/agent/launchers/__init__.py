@@ -1,0 +1,1 @@
+"""Starts an attempt as a process or as a container."""

@@ -1,0 +1,185 @@
+"""An attempt's container, from its start to its end."""
+
+import asyncio
+import os
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from rayfleet.errors import Unavailable
+from rayfleet.specs.units import format_mib
+from rayfleet_actors.agent.launchers.containers.commands import ContainerCommand, runs_in
+from rayfleet_actors.agent.launchers.containers.engine import NODE, Engine, EngineError, upgrade_request
+from rayfleet_actors.agent.launchers.launcher import Exit, Job, Stream
+from rayfleet_actors.agent.launchers.ports import LOOPBACK
+from rayfleet_actors.agent.supervisor.supervision import Supervision
+from rayfleet_actors.agent.tracker import Container
+from rayfleet_actors.waiting import happened
+
+NEVER = "0001-01-01T00:00:00Z"  # the StartedAt of a new container
+_LOOK_SECONDS = 5.0
+_SILENT_TRIES = 60
+
+
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def variables(config: dict[str, Any]) -> dict[str, str]:
+    return dict(line.partition("=")[::2] for line in config.get("Env") or ())
+
+
+def _seconds(time: str) -> float:
+    return datetime.fromisoformat(time).timestamp()
+
+
+class RunningContainer:
+    pid: int | None = None  # its cgroup is measured, and not its processes
+
+    def __init__(self, job: Job, engine: Engine, supervision: Supervision, log_bytes: int) -> None:
+        self._job, self._engine, self._supervision, self._log_bytes = job, engine, supervision, log_bytes
+        self._id: str = job.facts["container"]
+        self._watch = supervision.watching(job.name, job.on_log)
+        self._facts: dict[str, Any] | None = None
+        self._ender: asyncio.Task[None] | None = None
+        self.container: Container | None = Container(self._id)
+        self.started_at: float | None = None
+
+    async def start_once(self) -> None:
+        """Starts it, unless an earlier agent has."""
+        facts = await self._inspect()
+        self._job.env = variables(facts["Config"]) if facts else {}
+        if facts and facts["State"]["StartedAt"] == self._job.facts["started_before"]:
+            await self._attach()
+            try:
+                await self._engine.call("start", self._id)
+            except EngineError:
+                self._supervision.end(self._job.name, 0)
+                with suppress(EngineError):  # it may have started, if only the answer was lost
+                    await self._engine.remove(self._id)
+                raise
+            facts = await self._inspect()
+        if facts:
+            self.container = Container(self._id, facts["State"]["Pid"] or None)
+            self.started_at = _seconds(facts["State"]["StartedAt"])
+
+    async def _inspect(self) -> dict[str, Any] | None:
+        """None once it is gone. While Docker restarts, its containers may well run on."""
+        tries = 0
+        while True:
+            try:
+                facts: dict[str, Any] | None = await self._engine.unless_gone("inspect_container", self._id)
+                self._facts = facts
+                return facts
+            except EngineError:
+                tries += 1
+                if tries >= _SILENT_TRIES and not runs_in(self.container and self.container.pid, self._id):
+                    return None
+            await asyncio.sleep(1)
+
+    async def _attach(self) -> None:
+        self._watch = await self._supervision.begin(
+            self._job.name,
+            self._job.on_log,
+            do="attach",
+            socket=self._engine.socket,
+            request=upgrade_request(f"/containers/{self._id}/attach?stream=1&stdout=1&stderr=1"),
+            secrets=self._job.secret_values,
+            log_bytes=self._log_bytes,
+        )
+
+    async def wait(self) -> Exit:
+        try:
+            facts = await self._until_stopped()
+        finally:
+            if self._ender:
+                self._ender.cancel()
+        if not facts:
+            return Exit(None, "lost", "its container was removed, or Docker stopped")
+        await self._take_files_back(facts["Image"])
+        return self._exit(facts["State"])
+
+    async def _until_stopped(self) -> dict[str, Any] | None:
+        patience = _LOOK_SECONDS
+        while True:
+            if self._watch:
+                await happened(self._watch.over, patience)
+            facts = await self._inspect()
+            if not (facts and facts["State"]["Running"]):
+                break
+            patience = _LOOK_SECONDS
+            if not self._watch or self._watch.over.is_set():
+                self._job.notice("a part of its log may be missing, as Docker or the supervisor restarted")
+                with suppress(Unavailable):
+                    await self._attach()
+                await asyncio.sleep(patience := 0.2)
+        if self._watch and not await happened(self._watch.over, patience):
+            self._supervision.end(self._job.name, 0)  # it attached just too late, and would wait for ever
+            await self._watch.over.wait()
+        return facts
+
+    def _exit(self, state: dict[str, Any]) -> Exit:
+        code, memory = state["ExitCode"], self._job.launch.spec.memory
+        if code and self._job.facts["boot"] != boot_id():
+            return Exit(None, "lost", "the node restarted")
+        at = _seconds(state["FinishedAt"])
+        if state["OOMKilled"] and code:
+            limit = f"its memory of {format_mib(memory)}; raise memory" if memory else "the node's memory"
+            return Exit(code, "out_of_memory", f"it ran out of {limit}", at)
+        if state["OOMKilled"]:
+            self._job.notice("one of its processes was killed for lack of memory")
+        if code == 127 and isinstance(command := self._job.launch.spec.command, list):
+            return Exit(code, reason=f"exit code 127; is {command[0][:200]!r} in the image?", at=at)
+        return Exit(code, at=at)
+
+    async def _take_files_back(self, image: str) -> None:
+        """An agent that is not root could neither read nor remove what the container's user wrote."""
+        user, workspace = os.geteuid(), self._job.workspace
+        folders = [folder for folder in (workspace.outputs, workspace.work) if os.path.isdir(folder)]
+        if user == 0 or not any(map(os.listdir, folders)):
+            return
+        helper = {
+            "Image": image,
+            "User": "0",
+            "Entrypoint": ["chown", "-Rh", str(user), "/rayfleet/files"],
+            "Labels": {NODE: self._supervision.folder.mark},
+            "HostConfig": {
+                "Binds": [f"{folder}:/rayfleet/files/{index}" for index, folder in enumerate(folders)],
+                "NetworkMode": "none",
+            },
+        }
+        with suppress(EngineError):  # as with an image that has no chown; what cannot be read is reported
+            if "name=rootless" in (await self._engine.call("info")).get("SecurityOptions", ()):
+                helper["Entrypoint"] = ["chown", "-Rh", "0", "/rayfleet/files"]  # its root is this user
+            name = self._job.facts["helper"] = (
+                await self._engine.call("create_container_from_config", helper)
+            )["Id"]
+            try:
+                await self._engine.call("start", name)
+                await self._engine.call("wait", name)
+            finally:
+                await self._engine.remove(name)
+
+    def end(self, grace: float) -> None:
+        async def signal(name: str) -> None:
+            with suppress(EngineError):  # it has just ended, or Docker is restarting
+                await self._engine.call("kill", self._id, name)
+
+        async def end() -> None:
+            if grace > 0:
+                await signal("SIGTERM")
+                await asyncio.sleep(grace)
+            while True:
+                await signal("SIGKILL")
+                await asyncio.sleep(1)
+
+        self._ender = self._ender or asyncio.create_task(end())
+
+    async def exec(self, command: list[str]) -> Stream:
+        return await ContainerCommand.start(self._engine, self._id, command)
+
+    async def address(self, port: int) -> tuple[str, int]:
+        # Its own address rather than the published port, on which Docker accepts what nobody will answer.
+        networks = self._facts["NetworkSettings"]["Networks"] if self._facts else {}
+        return networks.get("bridge", {}).get("IPAddress") or LOOPBACK, port

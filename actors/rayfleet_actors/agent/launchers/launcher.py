@@ -1,0 +1,94 @@
+"""What the process launcher and the Docker launcher have in common."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from rayfleet.errors import FleetError
+from rayfleet_actors.agent.tracker import Container
+from rayfleet_actors.agent.workspace.workspaces import Workspace
+from rayfleet_actors.protocol.messages import Launch, Outcome, StreamData
+
+
+class LaunchFailed(FleetError):
+    """The attempt cannot start; the message is its reason."""
+
+
+class Binding(NamedTuple):
+    port: int  # as the action sees it
+    host_port: int
+    address: str  # on which the node listens
+    protocol: str = "tcp"
+
+
+@dataclass
+class Job:
+    """One attempt, as a launcher sees it."""
+
+    name: str
+    launch: Launch  # without its secrets, once the agent has restarted
+    workspace: Workspace
+    on_log: Callable[[int], None]  # the log has grown to this size
+    say: Callable[[str], None]  # what the start is waiting for
+    notice: Callable[[str], None]
+    ports: list[Binding] = field(default_factory=list)
+    env: dict[str, str] = field(default_factory=dict, repr=False)
+    facts: dict[str, Any] = field(default_factory=dict)  # the launcher's own, kept in the record
+
+    @property
+    def known_as(self) -> str:
+        """The name in its token and its label, which a restarted container keeps from its first attempt."""
+        return str(self.facts.get("made_for", self.name))
+
+    @property
+    def secret_values(self) -> list[str]:
+        known = self.env | self.launch.secrets  # a later agent finds them in the environment
+        return [known[name] for name in self.facts["secrets"] if name in known]
+
+
+@dataclass(frozen=True)
+class Exit:
+    code: int | None
+    outcome: Outcome = "exited"
+    reason: str | None = None
+    at: float | None = None
+
+
+class Stream(Protocol):
+    """A command beside an attempt, or a connection to it."""
+
+    async def write(self, data: bytes) -> None:
+        """Empty data ends the input."""
+
+    async def read(self) -> StreamData:
+        """Waits for something. Cancelling it loses nothing."""
+
+    async def close(self) -> None: ...
+
+
+class Running(Protocol):
+    started_at: float | None  # None if it failed to start, which `wait` then explains
+    pid: int | None
+    container: Container | None
+
+    async def wait(self) -> Exit:
+        """Returns once all that the attempt started is gone, and its log is whole."""
+
+    def end(self, grace: float) -> None:
+        """TERM now, and KILL after the grace."""
+
+    async def exec(self, command: list[str]) -> Stream: ...
+
+    async def address(self, port: int) -> tuple[str, int]:
+        """Where this node reaches one of the attempt's ports."""
+
+
+class Launcher(Protocol):
+    async def prepare(self, job: Job) -> None:
+        """All that may take long, such as a pull. It may be cancelled, and leaves nothing running."""
+
+    async def start(self, job: Job, record: dict[str, Any]) -> Running:
+        """Writes the record before anything runs."""
+
+    async def find(self, job: Job, record: dict[str, Any]) -> Running:
+        """What an earlier agent started, whether or not it has ended since."""

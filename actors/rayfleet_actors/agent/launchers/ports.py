@@ -1,0 +1,94 @@
+"""Gives each attempt ports of the node that nobody else has."""
+
+import random
+import socket
+from collections.abc import Iterable
+
+from rayfleet.protocol.views import PortView
+from rayfleet.specs.container import Port, parse_port
+from rayfleet_actors.agent.launchers.launcher import Binding, LaunchFailed
+from rayfleet_actors.protocol.messages import AgentConfig, Launch
+
+LOOPBACK, EVERYWHERE = "127.0.0.1", "0.0.0.0"
+
+
+def is_free(number: int, protocol: str) -> bool:
+    with socket.socket(type=socket.SOCK_DGRAM if protocol == "udp" else socket.SOCK_STREAM) as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, protocol == "tcp")
+        try:
+            probe.bind((EVERYWHERE, number))  # it never listens
+        except PermissionError:
+            return True  # below 1024, which Docker can still publish
+        except OSError:
+            return False
+    return True
+
+
+class Ports:
+    def __init__(self, config: AgentConfig) -> None:
+        self._config, self._settings = config, config.settings.ports
+        self._holders: dict[tuple[int, str], str] = {}
+
+    def hold(self, name: str, bindings: Iterable[Binding]) -> None:
+        self._holders |= {(binding.host_port, binding.protocol): name for binding in bindings}
+
+    def release(self, name: str) -> None:
+        self._holders = {port: holder for port, holder in self._holders.items() if holder != name}
+
+    def available(self, number: int, protocol: str) -> bool:
+        return (number, protocol) not in self._holders and is_free(number, protocol)
+
+    def assign(self, name: str, launch: Launch) -> list[Binding]:
+        """A replica's port comes first."""
+        bindings = []
+        if launch.replica:
+            number = self._from_range("tcp")
+            bindings.append(Binding(number, number, self._config.private_ip or LOOPBACK))
+            self.hold(name, bindings)
+        mapped = launch.spec.image is not None and launch.spec.network == "bridge"
+        for port in dict.fromkeys(map(parse_port, launch.spec.ports)):
+            bindings.append(
+                Binding(port.port, self._number(port, mapped), self._address(port), port.protocol)
+            )
+            self.hold(name, bindings)
+        return bindings
+
+    def _number(self, port: Port, mapped: bool) -> int:
+        if mapped and port.host_port is None:
+            return self._from_range(port.protocol)
+        if not mapped and port.host_port not in (None, port.port):
+            raise LaunchFailed(
+                f"ports: only a container on the bridge network can map {port.host_port} to {port.port}; "
+                f"give {port.port} alone"
+            )
+        number = port.host_port or port.port
+        if not self.available(number, port.protocol):
+            fix = f"give {port.port} alone, to get a free one" if mapped else "choose another"
+            raise LaunchFailed(f"ports: {number} is in use on node {self._config.node_id}; {fix}")
+        return number
+
+    def _from_range(self, protocol: str) -> int:
+        first, last = self._settings.bounds
+        # From anywhere in the range, as the local cloud's nodes share one machine and not their tables.
+        count = last - first + 1
+        start = random.randrange(count)
+        for number in (first + (start + step) % count for step in range(count)):
+            if self.available(number, protocol):
+                return number
+        raise LaunchFailed(f"every port of {first}-{last} is in use; widen provider.fleet.ports.range")
+
+    def _address(self, port: Port) -> str:
+        if port.address is None:
+            return EVERYWHERE if self._settings.open else LOOPBACK
+        if not (self._settings.open or port.address.startswith("127.")):
+            raise LaunchFailed(
+                f"ports: publishing on {port.address} needs provider.fleet.ports.open: true in the cluster "
+                "file; or leave the address out and use rayfleet port-forward"
+            )
+        return port.address
+
+    def view(self, binding: Binding) -> PortView:
+        host = binding.address
+        if host == EVERYWHERE:
+            host = self._config.public_ip or self._config.private_ip or LOOPBACK
+        return PortView(port=binding.port, host_port=binding.host_port, address=f"{host}:{binding.host_port}")

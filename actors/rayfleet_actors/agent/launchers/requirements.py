@@ -1,0 +1,102 @@
+"""`requirements`, installed by pip once per content and node."""
+
+import hashlib
+import io
+import json
+import os
+import posixpath
+import re
+import shutil
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from rayfleet.specs.action import UPLOADED_CODE
+from rayfleet.specs.units import MIB
+from rayfleet_actors.agent.launchers import environment
+from rayfleet_actors.agent.launchers.launcher import Job, LaunchFailed, Stream
+from rayfleet_actors.agent.launchers.streams import run_to_end
+from rayfleet_actors.agent.workspace.cache import Cache
+from rayfleet_actors.agent.workspace.downloads import download
+
+PIP_INSTALL = ["-m", "pip", "install", "--no-input", "--disable-pip-version-check", "-r"]
+_LISTS_URL = re.compile(
+    r"(?:-r\s*|--requirement[=\s]+)(https?://\S+)|(https?://[^\s?#]+\.(?:txt|in)(?:\?\S*)?)"
+)
+_OTHER_FILE = re.compile(r"(-[rc]\s*|--(?:requirement|constraint)[=\s]+|(?=[^-]\S*\.(?:txt|in)$))(\S+)")
+_OF_THE_CODE = re.compile(r"[./-]|.*file:|[^@:]*(/|\.whl$|\.tar\.gz$)")
+_INDEX_OPTION = re.compile(r"-i|--(extra-)?index-url|--no-index|--pre|--trusted-host")
+# The environment sees the packages of the Python that it was made from, so PyTorch is not installed twice.
+_MAKE_ENVIRONMENT = """
+import glob, importlib.util, site, sys, venv
+venv.create(sys.argv[1], symlinks=True, with_pip=not importlib.util.find_spec("pip"))
+packages = glob.glob(glob.escape(sys.argv[1]) + "/lib/*/site-packages")[0]
+with open(packages + "/rayfleet-base.pth", "w") as file:
+    for folder in [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE) + site.getsitepackages():
+        print(f"import site; site.addsitedir({folder!r})", file=file)
+"""
+
+
+class Requirements(NamedTuple):
+    text: str
+    digest: str
+
+
+async def resolve(job: Job, base: str, folder: str) -> Requirements:
+    """`base` names what they are installed into, and `folder` is where pip will see the code."""
+    spec, lines = job.launch.spec, []
+    for entry in (line.strip() for text in spec.requirements for line in text.splitlines()):
+        if url := _LISTS_URL.fullmatch(entry):
+            await download(url[1] or url[2], content := io.BytesIO(), MIB)
+            data = content.getvalue()
+            encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+            lines += data.decode(encoding, "replace").splitlines()
+        elif "://" not in entry and (file := _OTHER_FILE.fullmatch(entry)):
+            lines.append(
+                f"{file[1] or '-r '}{json.dumps(posixpath.join(folder, file[2]), ensure_ascii=False)}"
+            )
+        else:
+            lines.append(entry)
+    text = "\n".join(lines) + "\n"
+    identity: list[object] = [
+        base,
+        text.replace(folder, "."),
+        {k: v for k, v in spec.env.items() if k.startswith("PIP_")},
+    ]
+    if any(line.startswith(("-e", "--editable")) for line in lines):
+        identity.append(job.workspace.path)  # it will point into this very workspace
+    elif any(_OF_THE_CODE.match(line) and not _INDEX_OPTION.match(line) for line in lines):
+        identity.append(spec.code if UPLOADED_CODE.fullmatch(spec.code or "") else job.workspace.path)
+    return Requirements(text, hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32])
+
+
+async def run_step(stream: Stream, given: str = "") -> None:
+    code, output = await run_to_end(stream, given.encode())
+    if code != 0:
+        lines = output.splitlines()
+        errors = [line for line in lines if line.lower().startswith("error")] or lines
+        raise LaunchFailed(f"requirements: cannot be installed: {' '.join(errors[-4:])}")
+
+
+async def install_for_process(
+    job: Job, cache: Cache, run: Callable[[list[str], dict[str, str], str], Awaitable[Stream]]
+) -> dict[str, str]:
+    """Returns the variables that put the action in the new virtual environment."""
+    env, workdir = environment.for_pip(os.environ) | job.env, job.facts["workdir"]
+    python = shutil.which("python", path=env["PATH"]) or shutil.which("python3", path=env["PATH"])
+    if python is None:
+        raise LaunchFailed("requirements: there is no python on the action's PATH")
+    job.say("installing its requirements")
+    wanted = await resolve(job, f"{python} {os.stat(python).st_mtime}", workdir)
+
+    async def fill(folder: str) -> None:
+        await run_step(await run([python, "-c", _MAKE_ENVIRONMENT, folder], env, "/"))
+        # Not /dev/stdin, which cannot be opened under uvloop, where it is a socket.
+        (file := Path(folder, "requirements.txt")).write_text(wanted.text, encoding="utf-8")
+        await run_step(await run([f"{folder}/bin/python", *PIP_INSTALL, str(file)], env, workdir))
+
+    async with cache.entry(f"venv-{wanted.digest}", fill) as venv:
+        job.facts["venv"] = venv
+    # Also on PYTHONPATH, for such commands as torchrun, which start the Python that they came with.
+    packages = [*map(str, Path(venv).glob("lib/*/site-packages")), *filter(None, [env.get("PYTHONPATH")])]
+    return {"VIRTUAL_ENV": venv, "PATH": f"{venv}/bin:{env['PATH']}", "PYTHONPATH": ":".join(packages)}

@@ -1,0 +1,1 @@
+"""All that runs in the scheduler's process on the head."""

@@ -1,0 +1,1 @@
+"""Who may use the fleet, and what it keeps secret: tokens, secrets and certificates."""

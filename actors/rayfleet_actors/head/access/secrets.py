@@ -1,0 +1,97 @@
+"""Secrets, encrypted in the store with a key that is kept apart from it."""
+
+import base64
+import os
+import time
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
+
+from rayfleet.errors import Conflict, InvalidInput, LimitExceeded, NotFound
+from rayfleet.protocol.wire import MOST_SECRET_BYTES, SecretView
+from rayfleet.specs.action import check_id
+from rayfleet.storage.files import replace_file
+from rayfleet_actors.head.store.database import Store
+
+_FORMAT = "1"
+_NONCE_BYTES = 12
+_KEY_VARIABLE = "RAYFLEET_SECRET_KEY"
+_KEY_FILE = "~/.rayfleet/secret_key"
+
+
+def keys_folder(state: Path) -> Path:
+    """What the head generated for itself. A head that replaces it needs this folder beside the store."""
+    return state / "keys"
+
+
+class Secrets:
+    def __init__(self, store: Store, state: Path) -> None:
+        self._shelf = store.shelf("secrets")
+        self._salts = store.shelf("secret-salt")
+        self._generated_key = keys_folder(state) / "secrets.key"
+
+    def set(self, name: str, value: str) -> None:
+        check_id(name)
+        if not value or "\0" in value or value.encode(errors="replace").decode() != value:
+            raise InvalidInput("A secret must be text, not empty and without NUL; encode a file as base64.")
+        if len(value.encode()) > MOST_SECRET_BYTES:
+            raise LimitExceeded(f"A secret holds at most {MOST_SECRET_BYTES // 1024} KiB.")
+        record = {"sealed": self.seal(value, name), "updated_at": time.time()}
+        self._shelf.put(name, record)
+
+    def missing(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if self._shelf.get(name) is None]
+
+    def values(self, names: Iterable[str]) -> dict[str, str]:
+        values = {}
+        for name in names:
+            if (record := self._shelf.get(name)) is None:
+                raise NotFound(f"There is no secret {name!r}. Set it with: rayfleet secret set {name}")
+            values[name] = self.unseal(record["sealed"], name)
+        return values
+
+    def delete(self, name: str) -> None:
+        if self.missing([name]):
+            raise NotFound(f"There is no secret {name[:100]!r}. List them with: rayfleet secret ls")
+        self._shelf.delete(name)
+
+    def views(self) -> list[SecretView]:
+        records = sorted(dict(self._shelf.items()).items())
+        return [SecretView(name=name, updated_at=it["updated_at"]) for name, it in records]
+
+    def seal(self, text: str, name: str = "") -> str:
+        """Bound to the name, so that one record cannot be passed off as another."""
+        nonce = os.urandom(_NONCE_BYTES)
+        sealed = nonce + self._cipher.encrypt(nonce, text.encode(), name.encode())
+        return f"{_FORMAT}:{base64.b64encode(sealed).decode()}"
+
+    def unseal(self, sealed: str, name: str = "") -> str:
+        try:
+            data = base64.b64decode(sealed.removeprefix(f"{_FORMAT}:"), validate=True)
+            return self._cipher.decrypt(data[:_NONCE_BYTES], data[_NONCE_BYTES:], name.encode()).decode()
+        except (InvalidTag, ValueError):
+            raise Conflict(
+                f"The secret {name!r} was stored under another key than the head has now. "
+                f"Restore that key ({_KEY_VARIABLE} or {_KEY_FILE}), or set the secret again."
+            ) from None
+
+    @cached_property
+    def _cipher(self) -> AESGCM:
+        if self._salts.get("salt") is None:
+            self._salts.put("salt", {"hex": os.urandom(16).hex()})
+        salt = bytes.fromhex(self._salts.get("salt")["hex"])
+        # Stretched, as a supplied key may be a mere passphrase.
+        return AESGCM(Scrypt(salt, length=32, n=2**14, r=8, p=1).derive(self._key().strip()))
+
+    def _key(self) -> bytes:
+        if supplied := os.environ.get(_KEY_VARIABLE, "").strip():
+            return os.fsencode(supplied)
+        for file in (Path(_KEY_FILE).expanduser(), self._generated_key):
+            if file.exists() and file.read_bytes().strip():
+                return file.read_bytes()
+        replace_file(self._generated_key, os.urandom(32).hex().encode(), durable=True)
+        return self._generated_key.read_bytes()

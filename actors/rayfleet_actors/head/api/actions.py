@@ -1,0 +1,161 @@
+"""Submitting, reading, waiting for, stopping and restarting actions."""
+
+import asyncio
+import time
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import Field, SkipValidation
+from typing_extensions import TypedDict
+
+from rayfleet.errors import InvalidInput
+from rayfleet.protocol.views import ENDED_STATES, ActionView, DryRunView, SampleView, State
+from rayfleet.protocol.wire import MOST_BATCH, MOST_PAGE
+from rayfleet.specs.action import ActionSpec
+from rayfleet.specs.fields import Text
+from rayfleet_actors.head.api.context import (
+    Body,
+    Wait,
+    caller_of,
+    own_action,
+    reply,
+    runtime_of,
+    scheduler_of,
+)
+from rayfleet_actors.protocol.messages import Submitter
+
+router = APIRouter(tags=["actions"])
+_VIEWS_AT_A_TIME = 100  # then others get a turn on the loop
+_MOST_FILTERS = 32
+
+
+class Origin(Body):
+    """Where an action was typed. A process on the local cloud inherits both."""
+
+    folder: Text | None = Field(None, max_length=4096)
+    path: Text | None = Field(None, max_length=65536)
+
+    def submitter(self) -> Submitter:
+        return Submitter(self.folder, self.path)
+
+
+class Submission(Body):
+    actions: list[SkipValidation[ActionSpec]]  # by the scheduler, which every other way in shares
+    submitter: Origin = Origin()
+
+
+class Accepted(TypedDict):
+    ids: list[str]
+
+
+class Awaited(Body):
+    ids: list[Text] = Field(max_length=MOST_BATCH)
+    until: Literal["ended", "running"] = "ended"
+
+
+class Restart(Body):
+    changes: dict[str, Any] = Field({})
+    same_container: bool = False
+
+
+class Why(TypedDict):
+    why: str
+
+
+def accept(request: Request, body: Submission, *, lease: bool) -> Response:
+    user, submitter = caller_of(request).user, body.submitter.submitter()
+    return reply(
+        Accepted(ids=scheduler_of(request).submit(body.actions, user=user, submitter=submitter, lease=lease))
+    )
+
+
+@router.post("/v1/actions", response_model=Accepted)
+async def submit(request: Request, body: Submission) -> Response:
+    """Store all of the actions, or none. Give each an `id`, and the request is safe to repeat."""
+    return accept(request, body, lease=False)
+
+
+@router.post("/v1/wait", response_model=list[ActionView])
+async def wait(request: Request, body: Awaited, wait: Wait = 0) -> Response:
+    """These actions, in this order, as soon as all have ended (or run), or else after `wait` seconds."""
+    runtime, deadline = runtime_of(request), time.monotonic() + wait
+    reached = ENDED_STATES if body.until == "ended" else (*ENDED_STATES, "running")
+    views: list[ActionView] = []
+    for name in body.ids:  # first, so that an unknown one is refused at once
+        views.append(runtime.scheduler.action(name))
+        await _take_turns(len(views))
+    unfinished = [index for index, view in enumerate(views) if view["state"] not in reached]
+    for count, index in enumerate(unfinished if wait else (), 1):
+        id = views[index]["id"]
+        while runtime.scheduler.state(id)[0] not in reached and (left := deadline - time.monotonic()) > 0:
+            await runtime.changed(id, left)
+        views[index] = runtime.scheduler.action(id)
+        await _take_turns(count)
+    return reply(views)
+
+
+async def _take_turns(count: int) -> None:
+    if count % _VIEWS_AT_A_TIME == 0:
+        await asyncio.sleep(0)
+
+
+@router.get("/v1/actions/{id}", response_model=ActionView)
+async def show(request: Request, id: str) -> Response:
+    """Wherever a path has `id`, a unique start of it or a unique name serves too."""
+    return reply(scheduler_of(request).action(id))
+
+
+@router.get("/v1/actions", response_model=list[ActionView])
+async def list_actions(
+    request: Request,
+    state: Annotated[tuple[State, ...], Query(max_length=_MOST_FILTERS)] = (),
+    label: Annotated[tuple[str, ...], Query(max_length=_MOST_FILTERS, description="KEY=VALUE")] = (),
+    name: str | None = None,
+    project: str | None = None,
+    service: str | None = None,
+    limit: Annotated[int, Query(ge=1, le=MOST_PAGE)] = MOST_PAGE,
+    after: Annotated[str | None, Query(description="The last id of the page before")] = None,
+) -> Response:
+    """Oldest first."""
+    if not all("=" in pair for pair in label):
+        raise InvalidInput("label: write it as KEY=VALUE")
+    labels = dict(pair.split("=", 1) for pair in label)
+    return reply(scheduler_of(request).actions(state, labels, name, project, service, limit, after))
+
+
+@router.post("/v1/actions/{id}/stop", response_model=ActionView)
+async def stop(request: Request, id: str) -> Response:
+    id, scheduler, user = own_action(request, id)["id"], scheduler_of(request), caller_of(request).user
+    scheduler.stop(id, f"stopped by {user}" if user else "stopped on request")
+    return reply(scheduler.action(id))
+
+
+@router.post("/v1/actions/{id}/restart", response_model=ActionView)
+async def restart(request: Request, id: str, body: Restart | None = None) -> Response:
+    """Begin a new attempt, with the fields in `changes` replaced."""
+    id, scheduler, body = own_action(request, id)["id"], scheduler_of(request), body or Restart()
+    scheduler.restart(id, body.changes, body.same_container)
+    return reply(scheduler.action(id))
+
+
+@router.get("/v1/actions/{id}/why", response_model=Why)
+async def why(request: Request, id: str) -> Response:
+    return reply(Why(why=scheduler_of(request).why(id)))
+
+
+@router.get("/v1/actions/{id}/samples", response_model=list[SampleView])
+async def samples(request: Request, id: str) -> Response:
+    """Its use of CPU, memory and cards over time."""
+    return reply(scheduler_of(request).samples(id))
+
+
+@router.post("/v1/dry-run", response_model=DryRunView)
+async def dry_run(request: Request, body: Submission) -> Response:
+    """What submitting these would launch and cost."""
+    return reply(scheduler_of(request).dry_run(body.actions))
+
+
+@router.get("/v1/counts", response_model=dict[State, int])
+async def counts(request: Request) -> Response:
+    """The number of actions in each state."""
+    return reply(scheduler_of(request).counts())

@@ -1,0 +1,62 @@
+"""What every route needs. Plain functions, as each FastAPI dependency adds to a request's time."""
+
+import json
+from typing import Annotated
+
+from fastapi import Query, Request, Response
+from pydantic import ConfigDict
+
+from rayfleet.errors import FleetError
+from rayfleet.protocol.views import ActionView
+from rayfleet.protocol.wire import LONGEST_POLL, Forbidden, describe_error
+from rayfleet.specs.fields import Spec
+from rayfleet_actors.head.access.tokens import Caller
+from rayfleet_actors.head.runtime import Runtime
+from rayfleet_actors.head.scheduler.core import Scheduler
+
+LARGEST_NUMBER = 2**53
+Wait = Annotated[float, Query(ge=0, le=LONGEST_POLL, description="Seconds to wait for something to report")]
+Position = Annotated[int, Query(ge=0, le=LARGEST_NUMBER)]
+BYTES = {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
+
+
+class Body(Spec):
+    """A request's JSON."""
+
+    model_config = ConfigDict(defer_build=False)  # FastAPI warns about a model that is built late
+
+
+def runtime_of(request: Request) -> Runtime:
+    runtime: Runtime = request.scope["rayfleet.runtime"]
+    return runtime
+
+
+def scheduler_of(request: Request) -> Scheduler:
+    return runtime_of(request).scheduler
+
+
+def caller_of(request: Request) -> Caller:
+    caller: Caller = request.scope["rayfleet.caller"]
+    return caller
+
+
+def own_action(request: Request, id: str) -> ActionView:
+    """One that the caller may change or enter."""
+    view, caller = scheduler_of(request).action(id), caller_of(request)
+    if caller.role != "admin" and view["user"] != caller.user:
+        owner = view["user"] or "the cluster's owner"
+        raise Forbidden(f"Action {view['id']} belongs to {owner}; only they or an admin may do this.")
+    return view
+
+
+def reply(view: object, status: int = 200) -> Response:
+    """Views are the scheduler's own, so they are not validated again on the way out."""
+    return Response(json.dumps(view, separators=(",", ":")), status, media_type="application/json")
+
+
+def refusal(error: FleetError) -> Response:
+    status, view = describe_error(error)
+    response = reply(view, status)
+    if status == 401:
+        response.headers["www-authenticate"] = "Bearer"
+    return response

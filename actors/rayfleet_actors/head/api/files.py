@@ -1,0 +1,137 @@
+"""Bytes in and out: code, logs and outputs."""
+
+import time
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+from fastapi import APIRouter, Path, Query, Request, Response
+from fastapi.responses import StreamingResponse
+from typing_extensions import TypedDict
+
+from rayfleet.errors import Conflict, NotFound
+from rayfleet.protocol.views import ENDED_STATES, ActionView
+from rayfleet.protocol.wire import MOST_CODE_BYTES
+from rayfleet.specs.action import UPLOADED_CODE
+from rayfleet_actors.head.api.context import BYTES, LARGEST_NUMBER, Position, Wait, reply, runtime_of
+from rayfleet_actors.head.api.guard import limited_body
+from rayfleet_actors.head.artifacts.blobs import Blobs, Outputs
+from rayfleet_actors.head.artifacts.logs import Logs
+from rayfleet_actors.protocol.messages import CHUNK_BYTES, AttemptKey
+
+router = APIRouter(tags=["files"])
+Digest = Annotated[str, Path(pattern=f"^{UPLOADED_CODE.pattern}$", description="Of the tar.gz")]
+_OCTETS = "application/octet-stream"
+_TAIL_STEP = 2**18
+
+
+class Presence(TypedDict):
+    present: bool
+
+
+@router.get("/v1/actions/{id}/logs", response_class=Response, responses={200: BYTES})
+async def logs(
+    request: Request,
+    id: str,
+    attempt: Annotated[int | None, Query(ge=1, le=LARGEST_NUMBER)] = None,
+    offset: Position = 0,
+    tail: Annotated[int | None, Query(ge=0, le=LARGEST_NUMBER)] = None,
+    wait: Wait = 0,
+) -> Response:
+    """Up to 4 MiB of one attempt's log: the first attempt's, or with `tail` the last lines of the latest.
+
+    Go on from the headers `rayfleet-attempt` and `rayfleet-next-offset`. `rayfleet-next` is `more`, `wait`
+    (it may write more), `attempt` (read the next one) or `end`. `rayfleet-skipped` counts bytes that rotation
+    dropped before these.
+    """
+    runtime, deadline = runtime_of(request), time.monotonic() + wait
+    scheduler, view = runtime.scheduler, runtime.scheduler.action(id)
+    if attempt is not None and attempt > view["attempt"]:
+        raise NotFound(f"Action {view['id']} has no attempt {attempt}; its latest is {view['attempt']}.")
+    key = AttemptKey(view["id"], attempt or (1 if tail is None else _latest_logged(scheduler.logs, view)))
+    if tail is not None:
+        offset = _start_of_tail(scheduler.logs, key, tail)
+    while True:
+        start, data = scheduler.logs.read(key, offset, CHUNK_BYTES)
+        state, latest = scheduler.state(key.action)
+        following = "attempt" if key.number < latest else "end" if state in ENDED_STATES else "wait"
+        if data or following != "wait" or (left := deadline - time.monotonic()) <= 0:
+            break
+        await runtime.changed(key.action, left)
+    headers = {
+        "rayfleet-attempt": str(key.number),
+        "rayfleet-skipped": str(start - offset),
+        "rayfleet-next-offset": str(start + len(data)),
+        "rayfleet-next": "more" if data and start + len(data) < scheduler.logs.size(key) else following,
+        "x-content-type-options": "nosniff",
+    }
+    return Response(data, headers=headers, media_type=_OCTETS)
+
+
+def _latest_logged(logs: Logs, view: ActionView) -> int:
+    """While a retry waits, the lines of interest are those of the attempt that failed."""
+    latest = view["attempt"]
+    return latest if latest == 1 or logs.size(AttemptKey(view["id"], latest)) else latest - 1
+
+
+def _start_of_tail(logs: Logs, key: AttemptKey, lines: int) -> int:
+    end = size = logs.size(key)
+    while lines and end:
+        start, data = logs.read(key, max(end - _TAIL_STEP, 0), min(end, _TAIL_STEP))
+        data = data[: max(end - start, 0)]
+        if not data:  # rotation has dropped what came before
+            break
+        parts = (data.removesuffix(b"\n") if end == size else data).rsplit(b"\n", lines)
+        if len(parts) > lines:
+            return start + len(parts[0]) + 1
+        lines, end = lines - len(parts) + 1, start
+    return end
+
+
+@router.get("/v1/actions/{id}/outputs", response_class=Response, responses={200: BYTES})
+async def outputs(
+    request: Request, id: str, offset: Annotated[int | None, Query(ge=0, le=LARGEST_NUMBER)] = None
+) -> Response:
+    """A tar of the latest saved outputs: all of it, or with `offset` up to 4 MiB. 204 if it left none.
+
+    `rayfleet-size` is the size of the whole, and `etag` changes when a later attempt replaces it.
+    """
+    blobs, view = runtime_of(request).blobs, runtime_of(request).scheduler.action(id)
+    if (saved := blobs.outputs(view["id"])) is None:
+        if view["state"] not in ENDED_STATES:
+            raise Conflict(
+                f"Action {view['id']} is {view['state']}; outputs are saved at its end. Wait for it."
+            )
+        return Response(status_code=204)
+    headers = {"rayfleet-size": str(saved.size), "etag": f'"{saved.version}"'}
+    first = await _part(blobs, saved, offset or 0)
+    if offset is not None:
+        return Response(first, headers=headers, media_type=_OCTETS)
+
+    async def whole() -> AsyncIterator[bytes]:
+        part, sent = first, 0
+        while part:
+            yield part
+            part = await _part(blobs, saved, sent := sent + len(part))
+
+    return StreamingResponse(
+        whole(), headers=headers | {"content-length": str(saved.size)}, media_type=_OCTETS
+    )
+
+
+async def _part(blobs: Blobs, saved: Outputs, offset: int) -> bytes:
+    data, now = await blobs.read_outputs(saved.action, offset), blobs.outputs(saved.action)
+    if now is None or now.version != saved.version:
+        raise Conflict(f"The outputs of {saved.action} were replaced meanwhile; fetch them again.")
+    return data
+
+
+@router.get("/v1/code/{digest}", response_model=Presence)
+async def has_code(request: Request, digest: Digest) -> Response:
+    return reply(Presence(present=runtime_of(request).blobs.has_code(digest)))
+
+
+@router.put("/v1/code/{digest}", status_code=204, openapi_extra={"requestBody": BYTES})
+async def upload_code(request: Request, digest: Digest) -> Response:
+    """Store a folder's tar.gz, which an action then names by this digest in `code`."""
+    await runtime_of(request).blobs.write_code(digest, limited_body(request, MOST_CODE_BYTES))
+    return Response(status_code=204)

@@ -1,0 +1,106 @@
+"""The services' part of the HTTP API."""
+
+from contextlib import suppress
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import Field, SkipValidation
+from typing_extensions import TypedDict
+
+from rayfleet.errors import NotFound
+from rayfleet.protocol.service_views import ServiceLogView, ServicePlanView, ServiceView
+from rayfleet.protocol.wire import Forbidden
+from rayfleet.specs.service import ServiceSpec
+from rayfleet_actors.head.api.actions import Origin
+from rayfleet_actors.head.api.context import LARGEST_NUMBER, Body, caller_of, reply, runtime_of
+from rayfleet_actors.head.services.pools import Services
+
+router = APIRouter(tags=["services"])
+
+
+class ServiceRequest(Body):
+    service: SkipValidation[ServiceSpec]  # by the route, so that a problem's path is the one in the file
+    submitter: Origin = Origin()
+    force: bool = False
+    new_token: bool = False
+
+
+class ServiceScale(Body):
+    replicas: int | None = Field(None, ge=0)
+    min_scale: int | None = Field(None, ge=0)
+    max_scale: int | None = Field(None, ge=0)
+
+
+class ServiceToken(TypedDict):
+    token: str
+
+
+def _services(request: Request) -> Services:
+    return runtime_of(request).services
+
+
+async def _check_owner(request: Request, name: str) -> None:
+    if (caller := caller_of(request)).role == "admin":
+        return
+    if (owner := (await _services(request).show(name))["user"]) != caller.user or caller.role != "submit":
+        who = f"an admin, or {owner} with a submit token," if owner else "an admin"
+        raise Forbidden(
+            f"Only {who} may change {name} or read its token. Any submit token opens its address."
+        )
+
+
+@router.get("/v1/services", response_model=list[ServiceView])
+async def services(request: Request) -> Response:
+    return reply(await _services(request).all())
+
+
+@router.post("/v1/services", response_model=ServiceView)
+async def deploy_service(request: Request, body: ServiceRequest) -> Response:
+    """Create or update a service. Without `force`, the request is safe to repeat."""
+    spec, user = ServiceSpec.parse(body.service), caller_of(request).user
+    with suppress(NotFound):
+        await _check_owner(request, spec.name)
+    submitter = body.submitter.submitter()
+    return reply(await _services(request).deploy(spec, user, submitter, body.force, body.new_token))
+
+
+@router.post("/v1/dry-run/service", response_model=ServicePlanView)
+async def plan_service(request: Request, body: ServiceRequest) -> Response:
+    spec, user = ServiceSpec.parse(body.service), caller_of(request).user
+    return reply(await _services(request).plan(spec, user, body.submitter.submitter(), body.force))
+
+
+@router.get("/v1/services/{name}", response_model=ServiceView)
+async def service(request: Request, name: str) -> Response:
+    return reply(await _services(request).show(name))
+
+
+@router.delete("/v1/services/{name}", status_code=204)
+async def delete_service(request: Request, name: str) -> Response:
+    await _check_owner(request, name)
+    await _services(request).delete(name)
+    return Response(status_code=204)
+
+
+@router.get("/v1/services/{name}/token", response_model=ServiceToken)
+async def service_token(request: Request, name: str) -> Response:
+    await _check_owner(request, name)
+    return reply(ServiceToken(token=await _services(request).token(name)))
+
+
+@router.post("/v1/services/{name}/scale", response_model=ServiceView)
+async def scale_service(request: Request, name: str, body: ServiceScale) -> Response:
+    await _check_owner(request, name)
+    return reply(await _services(request).scale(name, body.replicas, body.min_scale, body.max_scale))
+
+
+@router.get("/v1/services/{name}/logs", response_model=list[ServiceLogView])
+async def service_logs(
+    request: Request,
+    name: str,
+    cursor: Annotated[list[str] | None, Query(description="REPLICA=CURSOR, from an earlier answer")] = None,
+    tail: Annotated[int | None, Query(ge=0, le=LARGEST_NUMBER)] = None,
+) -> Response:
+    """More of each replica's log; an empty list once all is read."""
+    cursors = dict(pair.partition("=")[::2] for pair in cursor or ())
+    return reply(await _services(request).logs(name, cursors, tail))

@@ -1,0 +1,114 @@
+"""Byte streams to a running action: a command beside it, or one of its ports."""
+
+import os
+import time
+from collections.abc import Awaitable
+from dataclasses import dataclass
+from typing import Self, TypeVar
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field, model_validator
+from typing_extensions import TypedDict
+
+from rayfleet.errors import FleetError, InvalidInput, LimitExceeded, NotFound, Unavailable
+from rayfleet.specs.action import Command
+from rayfleet_actors.head.api.context import BYTES, Body, Wait, caller_of, own_action, reply, runtime_of
+from rayfleet_actors.head.api.guard import limited_body
+from rayfleet_actors.protocol.messages import CHUNK_BYTES, Agent, StreamTarget
+
+router = APIRouter(tags=["streams"])
+T = TypeVar("T")
+MOST_STREAMS = 256
+_ABANDONED_AFTER = 150.0  # by then the agent has closed its side
+
+
+class Target(Body):
+    command: Command | None = None
+    port: int | None = Field(None, ge=1, le=65535)
+
+    @model_validator(mode="after")
+    def _one_of_them(self) -> Self:
+        if (self.command is None) == (self.port is None):
+            raise InvalidInput("give either command or port")
+        return self
+
+
+class Opened(TypedDict):
+    stream: str
+
+
+@dataclass
+class Stream:
+    agent: Agent
+    name: str  # the agent's
+    user: str | None
+    used_at: float
+
+
+@router.post("/v1/actions/{id}/streams", response_model=Opened)
+async def open_stream(request: Request, id: str, body: Target) -> Response:
+    """A stream that nobody reads for a minute is closed, and none outlives the scheduler."""
+    agent, key = runtime_of(request).agent_of(own_action(request, id)["id"])
+    streams = _streams(request)
+    for old in [name for name, it in streams.items() if time.monotonic() - it.used_at > _ABANDONED_AFTER]:
+        del streams[old]
+    if len(streams) >= MOST_STREAMS:
+        raise LimitExceeded(f"At most {MOST_STREAMS} streams are open at once; close some.")
+    command = ["sh", "-c", body.command] if isinstance(body.command, str) else body.command
+    name = await _ask(agent.open_stream(key, StreamTarget(command, body.port)))
+    streams[stream := os.urandom(16).hex()] = Stream(agent, name, caller_of(request).user, time.monotonic())
+    return reply(Opened(stream=stream))
+
+
+@router.get("/v1/streams/{stream}", response_class=Response, responses={200: BYTES})
+async def read_stream(request: Request, stream: str, wait: Wait = 0) -> Response:
+    """`rayfleet-out` bytes of output, then those of stderr.
+
+    The last answer has the header `rayfleet-closed`, which holds a command's exit code.
+    """
+    found = _find(request, stream)
+    data = await _ask(found.agent.read_stream(found.name, wait))
+    headers = {"rayfleet-out": str(len(data.out))}
+    if data.closed:
+        headers["rayfleet-closed"] = "" if data.exit_code is None else str(data.exit_code)
+    return Response(data.out + data.err, headers=headers, media_type="application/octet-stream")
+
+
+@router.post("/v1/streams/{stream}", status_code=204, openapi_extra={"requestBody": BYTES})
+async def write_stream(request: Request, stream: str) -> Response:
+    """An empty body ends the input."""
+    found = _find(request, stream)
+    data = b"".join([part async for part in limited_body(request, CHUNK_BYTES)])
+    await _ask(found.agent.write_stream(found.name, data))
+    return Response(status_code=204)
+
+
+@router.delete("/v1/streams/{stream}", status_code=204)
+async def close_stream(request: Request, stream: str) -> Response:
+    found = _find(request, stream)
+    del _streams(request)[stream]
+    await _ask(found.agent.close_stream(found.name))
+    return Response(status_code=204)
+
+
+def _streams(request: Request) -> dict[str, Stream]:
+    streams: dict[str, Stream] = request.app.state.streams
+    return streams
+
+
+def _find(request: Request, stream: str) -> Stream:
+    found = _streams(request).get(stream)
+    if found is None or found.user != caller_of(request).user:
+        raise NotFound("The stream is closed, as after a restart of the scheduler; open another.")
+    found.used_at = time.monotonic()
+    return found
+
+
+async def _ask(call: Awaitable[T]) -> T:
+    try:
+        return await call
+    except Exception as error:
+        cause = getattr(error, "cause", error)  # Ray wraps what an actor raises, with its traceback
+        if isinstance(cause, FleetError):
+            raise cause from None
+        raise Unavailable(f"The action's node stopped answering ({type(cause).__name__}).") from None

@@ -1,0 +1,1 @@
+"""The files that the head keeps for actions: code, outputs and logs."""

@@ -1,0 +1,68 @@
+"""The conversation with one agent: attach, then poll and send, and begin again after any error."""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import Awaitable, Callable
+
+from rayfleet_actors.head.scheduler.core import Scheduler
+from rayfleet_actors.protocol.messages import Agent
+
+_POLL_SECONDS = 10
+_ANSWER_SECONDS = 60
+_PAUSE_SECONDS = 0.5
+# Orders to forget are in no hurry, so they wait for a launch to travel with.
+_FORGET_SECONDS = 1
+
+logger = logging.getLogger(__name__)
+
+
+class Link:
+    def __init__(self, scheduler: Scheduler, node: str, connect: Callable[[], Awaitable[Agent]]) -> None:
+        self._scheduler = scheduler
+        self._node = node
+        self._connect = connect
+        self.agent: Agent | None = None  # while attached
+        self.has_orders = asyncio.Event()
+
+    async def run(self) -> None:
+        last_complaint = None
+        while True:
+            try:
+                await self._converse()
+            except Exception as error:
+                cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
+                if repr(cause) != last_complaint:
+                    logger.warning("Attaching to node %s again", self._node, exc_info=cause)
+                last_complaint = repr(cause)
+            finally:
+                self.agent = None
+                self._scheduler.detach(self._node)
+            await asyncio.sleep(_PAUSE_SECONDS)
+
+    async def _converse(self) -> None:
+        session = uuid.uuid4().hex
+        async with asyncio.timeout(_ANSWER_SECONDS):
+            agent = await self._connect()
+            report = await agent.attach(session, self._scheduler.log_offsets(self._node))
+        self._scheduler.hear(self._node, report, attaching=True)
+        self.agent = agent
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._listen(agent, session))
+            tasks.create_task(self._send(agent, session))
+
+    async def _listen(self, agent: Agent, session: str) -> None:
+        while True:
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                report = await agent.poll(session, _POLL_SECONDS)
+            self._scheduler.hear(self._node, report)
+
+    async def _send(self, agent: Agent, session: str) -> None:
+        while True:
+            self.has_orders.clear()
+            if orders := self._scheduler.take_orders(self._node):
+                async with asyncio.timeout(_ANSWER_SECONDS):
+                    await agent.apply(session, orders)
+            timer = asyncio.get_running_loop().call_later(_FORGET_SECONDS, self.has_orders.set)
+            await self.has_orders.wait()
+            timer.cancel()

@@ -1,0 +1,1 @@
+"""Places that take actions but do their own placement."""

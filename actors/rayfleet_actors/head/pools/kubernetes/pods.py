@@ -1,0 +1,197 @@
+"""An action as a pod's template and its Secrets. Pure."""
+
+import base64
+import json
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from rayfleet.planning.needs import need_of
+from rayfleet.specs.action import ActionSpec, HealthCheck
+from rayfleet.specs.container import parse_port, parse_volume
+from rayfleet.specs.kubernetes import KubernetesSettings
+from rayfleet.specs.units import format_mib
+from rayfleet_actors.head.pools.kubernetes.api import SECRET, Object
+
+CONTAINER = "main"
+_GPU = "nvidia.com/gpu"
+_USER, _PASSWORD = "REGISTRY_USER", "REGISTRY_PASSWORD"
+_PULL_POLICIES = {"missing": "IfNotPresent", "always": "Always", "never": "Never"}
+
+
+def pod_template(
+    spec: ActionSpec,
+    settings: KubernetesSettings,
+    labels: Mapping[str, str],
+    env: Mapping[str, str],
+    secret: str,
+    secret_variables: Collection[str],
+) -> Object:
+    """Only what Knative admits too, unless the action or the settings ask for more."""
+    pull_secrets = [*([pull_secret_name(secret)] if _logs_in(spec) else []), *settings.pull_secrets]
+    volumes, mounts = _volumes(spec)
+    container = given(
+        name=CONTAINER,
+        image=spec.image,
+        imagePullPolicy=_PULL_POLICIES[spec.pull],
+        args=spec.command and _words(spec.command),
+        workingDir=spec.workdir,
+        env=_environment(spec, env, secret, secret_variables),
+        resources=_resources(spec, settings),
+        ports=[
+            {"containerPort": p.port, "protocol": p.protocol.upper()} for p in map(parse_port, spec.ports)
+        ],
+        volumeMounts=mounts,
+        livenessProbe=spec.health_check and _probe(spec.health_check),
+    )
+    kai = settings.gpu_sharing == "kai"
+    pod = given(
+        containers=[container],
+        volumes=volumes,
+        imagePullSecrets=[{"name": name} for name in pull_secrets],
+        serviceAccountName=settings.service_account,
+        automountServiceAccountToken=None if settings.service_account else False,
+        enableServiceLinks=False,
+        runtimeClassName=settings.runtime_class if _cards(spec) else None,
+        schedulerName="kai-scheduler" if kai else None,
+    )
+    queue = {"kai.scheduler/queue": settings.queue} if kai else {}
+    return {
+        "metadata": {"labels": {**labels, **queue}, "annotations": _gpu_annotations(spec, settings)},
+        "spec": pod,
+    }
+
+
+def outside_knative(spec: ActionSpec) -> Object:
+    """The rest of a pod's spec, for a Job or a Deployment."""
+    return given(
+        terminationGracePeriodSeconds=math.ceil(spec.stop_grace),
+        # As process 1, a command without a handler of its own would never hear TERM.
+        shareProcessNamespace=True,
+        tolerations=[{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}] if _cards(spec) else None,
+    )
+
+
+def notices(spec: ActionSpec, settings: KubernetesSettings) -> list[str]:
+    if not isinstance(spec.gpu_memory, int) or settings.gpu_sharing:
+        return []
+    return [
+        f"gpu_memory ({format_mib(spec.gpu_memory)}) takes whole cards here, of any size; "
+        "to share cards, set provider.fleet.kubernetes.gpu_sharing to kai or hami"
+    ]
+
+
+def secret_manifests(
+    spec: ActionSpec, name: str, labels: Mapping[str, str], values: Mapping[str, str]
+) -> list[Object]:
+    def secret(name: str, type: str, data: Mapping[str, str]) -> Object:
+        encoded = {key: _base64(value) for key, value in data.items()}
+        return SECRET.manifest({"name": name, "labels": dict(labels)}, type=type, data=encoded)
+
+    secrets = [secret(name, "Opaque", values)] if values else []
+    if _logs_in(spec):
+        user = values.get(_USER) or spec.env[_USER]
+        logins = {"auths": {_registry(spec.image or ""): {"auth": _base64(f"{user}:{values[_PASSWORD]}")}}}
+        data = {".dockerconfigjson": json.dumps(logins)}
+        secrets.append(secret(pull_secret_name(name), "kubernetes.io/dockerconfigjson", data))
+    return secrets
+
+
+def pull_secret_name(secret: str) -> str:
+    return f"{secret}.pull"
+
+
+def given(**fields: Any) -> Object:
+    return {name: value for name, value in fields.items() if value not in (None, [], {})}
+
+
+def _logs_in(spec: ActionSpec) -> bool:
+    return _PASSWORD in spec.secrets and (_USER in spec.secrets or _USER in spec.env)
+
+
+def _registry(image: str) -> str:
+    first, slash, _ = image.partition("/")
+    return first if slash and (first == "localhost" or "." in first or ":" in first) else "docker.io"
+
+
+def _base64(text: str) -> str:
+    return base64.b64encode(text.encode()).decode()
+
+
+def _literal(text: str) -> str:
+    """The kubelet would replace $(NAME), and halve $$."""
+    return text.replace("$", "$$")
+
+
+def _words(command: str | list[str]) -> list[str]:
+    return [_literal(word) for word in (["/bin/sh", "-c", command] if isinstance(command, str) else command)]
+
+
+def _cards(spec: ActionSpec) -> int:
+    return spec.gpus if isinstance(spec.gpus, int) else int(spec.gpu_memory is not None)
+
+
+def _environment(
+    spec: ActionSpec, added: Mapping[str, str], secret: str, secret_variables: Collection[str]
+) -> list[Object]:
+    plain = {**spec.env, **added, "RAYFLEET_NODE_ID": "kubernetes"}
+    if isinstance(spec.gpu_memory, int):
+        plain["RAYFLEET_GPU_MEMORY_MIB"] = str(spec.gpu_memory)
+    if not _cards(spec):
+        plain["CUDA_VISIBLE_DEVICES"] = ""
+    return [
+        *(
+            {"name": name, "value": _literal(text)}
+            for name, text in plain.items()
+            if name not in secret_variables
+        ),
+        *(
+            {"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": name}}}
+            for name in secret_variables
+        ),
+    ]
+
+
+def _resources(spec: ActionSpec, settings: KubernetesSettings) -> Object:
+    limits = {"memory": f"{spec.memory}Mi"} if spec.memory else {}
+    sharing = settings.gpu_sharing if spec.gpu_memory else None
+    if _cards(spec) and sharing != "kai":  # KAI takes a share by annotation, and refuses a count beside it
+        limits[_GPU] = str(_cards(spec))
+    if sharing == "hami":
+        limits["nvidia.com/gpumem"] = str(spec.gpu_memory)  # MiB on each card
+    return given(requests={"cpu": f"{need_of(spec).milli_cpus}m", **limits}, limits=limits)
+
+
+def _gpu_annotations(spec: ActionSpec, settings: KubernetesSettings) -> dict[str, str]:
+    if settings.gpu_sharing == "kai" and spec.gpu_memory:
+        several = {"gpu-fraction-num-devices": str(spec.gpus)} if _cards(spec) > 1 else {}
+        return {"gpu-memory": str(spec.gpu_memory), **several}
+    return {"nvidia.com/use-gputype": ",".join(spec.gpu_model)} if spec.gpu_model else {}
+
+
+def _volumes(spec: ActionSpec) -> tuple[list[Object], list[Object]]:
+    volumes, mounts = dict[str, Object](), list[Object]()
+    for source, target, options in map(parse_volume, spec.volumes):
+        origin = {"persistentVolumeClaim": {"claimName": source}} if source else {"emptyDir": {}}
+        name = volumes.setdefault(source or target, {"name": f"volume-{len(volumes)}", **origin})["name"]
+        mounts.append({"name": name, "mountPath": target, "readOnly": "ro" in options})
+    if all(mount["mountPath"] != "/dev/shm" for mount in mounts):
+        # The runtime's own 64 MiB is too little for PyTorch's data loaders.
+        memory = given(medium="Memory", sizeLimit=f"{spec.shm_size}Mi" if spec.shm_size else None)
+        volumes["/dev/shm"] = {"name": "shm", "emptyDir": memory}
+        mounts.append({"name": "shm", "mountPath": "/dev/shm"})
+    return list(volumes.values()), mounts
+
+
+def _probe(check: HealthCheck) -> Object:
+    way: Object = {"tcpSocket": {"port": check.port}}
+    if check.command:
+        way = {"exec": {"command": _words(check.command)}}
+    elif check.path:
+        way = {"httpGet": {"port": check.port, "path": check.path}}
+    return way | {
+        "periodSeconds": math.ceil(check.interval),
+        "timeoutSeconds": math.ceil(check.interval),
+        "initialDelaySeconds": math.ceil(check.start_period),
+        "failureThreshold": check.failures,
+    }

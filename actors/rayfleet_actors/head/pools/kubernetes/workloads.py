@@ -1,0 +1,180 @@
+"""A service as a Knative Service, or as a Deployment with its Service and autoscaler. Pure."""
+
+import json
+import math
+from typing import NamedTuple
+
+from rayfleet.specs.fields import InvalidFields
+from rayfleet.specs.kubernetes import CLUSTER_LABEL, KubernetesSettings, check, label_value
+from rayfleet.specs.service import Autoscaling, ServiceSpec
+from rayfleet_actors.head.pools.kubernetes import pods
+from rayfleet_actors.head.pools.kubernetes.api import AUTOSCALER, DEPLOYMENT, KNATIVE, SERVICE, Kind, Object
+from rayfleet_actors.head.pools.kubernetes.ownership import (
+    SERVICE_LABEL,
+    USER_LABEL,
+    VERSION_LABEL,
+    Owner,
+    annotations_of,
+)
+
+_FORMAT = 1
+_RECORD = "rayfleet/service"
+_PORT = 8080
+
+
+class Version(NamedTuple):
+    spec: ServiceSpec
+    number: int
+    user: str | None
+    secret_variables: list[str]
+
+    @property
+    def secret(self) -> str:
+        """Each version has its own, as the one before may go on serving."""
+        return f"rayfleet.{self.spec.name}.v{self.number}"
+
+    def labels(self, owner: Owner) -> dict[str, str]:
+        user = {USER_LABEL: label_value(self.user)} if self.user else {}
+        return {**owner.labels, SERVICE_LABEL: self.spec.name, VERSION_LABEL: str(self.number), **user}
+
+
+def version_of(workload: Object) -> Version | None:
+    try:
+        record = json.loads(annotations_of(workload)[_RECORD])
+        return Version(
+            ServiceSpec.parse(record["spec"]), record["version"], record["user"], record["secrets"]
+        )
+    except (KeyError, ValueError, TypeError):
+        return None
+
+
+def check_service(spec: ServiceSpec, settings: KubernetesSettings, kind: Kind) -> None:
+    check(spec, settings)
+    scaling, problems = spec.autoscaling, dict[tuple[str, ...], str]()
+    if spec.auth == "token" and "auth" in spec.model_fields_set:
+        problems["auth",] = "no gateway checks tokens there; leave auth out, and only pods can reach it"
+    if spec.ports:
+        problems["ports",] = "a replica serves on $PORT alone; remove it"
+    if scaling.inactivity_ttl:
+        problems["autoscaling", "inactivity_ttl"] = "the fleet does not see its requests; remove it"
+    if kind == KNATIVE and "stop_grace" in spec.model_fields_set:
+        problems["stop_grace",] = "Knative sets it, from its request timeout; remove it"
+    if kind == DEPLOYMENT and scaling.concurrency:
+        problems["autoscaling", "concurrency"] = "only Knative can hold to it; install Knative, or remove it"
+    if problems:
+        raise InvalidFields([(path, f"with pool: kubernetes, {why}") for path, why in problems.items()])
+
+
+def notices(spec: ServiceSpec, settings: KubernetesSettings, kind: Kind) -> list[str]:
+    scaling, said = spec.autoscaling, pods.notices(spec, settings)
+    if kind == DEPLOYMENT and scaling.follows_requests and _fixed_count(scaling) != scaling.max_scale:
+        said.append(
+            f"without Knative it stays at {_fixed_count(scaling)} whatever its {scaling.metric}; "
+            "install Knative, or use metric cpu or memory"
+        )
+    return said
+
+
+def manifests(
+    version: Version, kind: Kind, owner: Owner, settings: KubernetesSettings
+) -> list[tuple[Kind, Object]]:
+    """The workload first; it owns the others."""
+    spec, labels = version.spec, version.labels(owner)
+    env = {} if kind == KNATIVE else {"PORT": str(_PORT)}  # Knative sets it, and refuses ours
+    template = pods.pod_template(spec, settings, labels, env, version.secret, version.secret_variables)
+    probe = {"httpGet": {"port": _PORT, "path": spec.readiness}} if spec.readiness else None
+    template["spec"]["containers"][0] |= {
+        "ports": [{"containerPort": _PORT}],
+        "readinessProbe": probe or {"tcpSocket": {"port": _PORT}},
+    }
+    annotations = template["metadata"]["annotations"]
+    if kind == KNATIVE:
+        annotations |= _knative_annotations(spec.autoscaling)
+    if clashes := sorted(annotations.keys() & spec.annotations.keys()):
+        raise InvalidFields(
+            [(("annotations", clashes[0]), "follows from the service's own fields; set those")]
+        )
+    annotations |= spec.annotations
+    record = {
+        "format": _FORMAT,
+        "spec": spec.dump(),
+        "version": version.number,
+        "user": version.user,
+        "secrets": version.secret_variables,
+    }
+    metadata = {"name": spec.name, "labels": labels, "annotations": {_RECORD: json.dumps(record)}}
+    if kind == DEPLOYMENT:
+        return _deployment(spec, metadata, template)
+    if spec.auth != "none":
+        metadata["labels"] = labels | {"networking.knative.dev/visibility": "cluster-local"}
+    template["spec"]["containerConcurrency"] = spec.autoscaling.concurrency
+    return [(KNATIVE, KNATIVE.manifest(metadata, spec={"template": template}))]
+
+
+def _knative_annotations(scaling: Autoscaling) -> dict[str, str]:
+    """Defaults are written out, as a Knative may have been given others."""
+    values: dict[str, float | str | None] = {
+        "class": f"{'kpa' if scaling.follows_requests else 'hpa'}.autoscaling.knative.dev",
+        "metric": scaling.metric,
+        "target": scaling.target or round(scaling.load_per_replica * 100 / scaling.target_utilization),
+        "min-scale": scaling.fewest,
+        "max-scale": scaling.max_scale or None,
+        "initial-scale": scaling.initial_scale,
+        "window": f"{scaling.window:g}s",
+        "scale-down-delay": f"{scaling.scale_down_delay:g}s",
+    }
+    if scaling.follows_requests:
+        values |= {
+            "target-utilization-percentage": scaling.target_utilization,
+            "panic-window-percentage": scaling.panic_window_percentage,
+            "panic-threshold-percentage": scaling.panic_threshold_percentage,
+            "scale-to-zero-pod-retention-period": f"{scaling.scale_to_zero_pod_retention_period:g}s",
+        }
+    else:
+        values["target"] = math.ceil(scaling.load_per_replica)
+    annotations = {
+        f"autoscaling.knative.dev/{name}": str(value).removesuffix(".0")
+        for name, value in values.items()
+        if value is not None
+    }
+    return annotations | {"serving.knative.dev/progress-deadline": f"{math.ceil(scaling.progress_deadline)}s"}
+
+
+def _fixed_count(scaling: Autoscaling) -> int:
+    return scaling.min_scale or max(scaling.initial_scale, 1)
+
+
+def _deployment(spec: ServiceSpec, metadata: Object, template: Object) -> list[tuple[Kind, Object]]:
+    scaling, plain = spec.autoscaling, {"name": spec.name, "labels": metadata["labels"]}
+    selector = {name: metadata["labels"][name] for name in (CLUSTER_LABEL, SERVICE_LABEL)}
+    template["spec"] |= pods.outside_knative(spec)
+    deployment = pods.given(
+        replicas=_fixed_count(scaling) if scaling.follows_requests else None,  # else it is the autoscaler's
+        selector={"matchLabels": selector},
+        strategy={"rollingUpdate": {"maxUnavailable": 0}},
+        progressDeadlineSeconds=math.ceil(scaling.progress_deadline),
+        template=template,
+    )
+    ports = [{"name": "http", "port": 80, "targetPort": _PORT}]
+    made = [
+        (DEPLOYMENT, DEPLOYMENT.manifest(metadata, spec=deployment)),
+        (SERVICE, SERVICE.manifest(plain, spec={"selector": selector, "ports": ports})),
+    ]
+    if not scaling.follows_requests:
+        made.append((AUTOSCALER, AUTOSCALER.manifest(plain, spec=_autoscaler(spec.name, scaling))))
+    return made
+
+
+def _autoscaler(name: str, scaling: Autoscaling) -> Object:
+    load = math.ceil(scaling.load_per_replica)
+    target: Object = {"type": "Utilization", "averageUtilization": load}
+    if scaling.metric == "memory":
+        target = {"type": "AverageValue", "averageValue": f"{load}Mi"}
+    calm = int(max(scaling.window, scaling.scale_down_delay))
+    return {
+        "scaleTargetRef": {"apiVersion": DEPLOYMENT.api_version, "kind": DEPLOYMENT.name, "name": name},
+        "minReplicas": scaling.fewest,
+        "maxReplicas": scaling.most,
+        "metrics": [{"type": "Resource", "resource": {"name": scaling.metric, "target": target}}],
+        "behavior": {"scaleDown": {"stabilizationWindowSeconds": calm}},
+    }

@@ -1,0 +1,150 @@
+"""Carries out one message of the operations topic, once."""
+
+import json
+import time
+import zlib
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import Field
+
+from rayfleet.errors import FleetError, InvalidInput, Unavailable
+from rayfleet.protocol.wire import MOST_BODY_BYTES
+from rayfleet.specs.action import Id, Label
+from rayfleet.specs.fields import Seconds, Spec, suggestion
+from rayfleet_actors.head.scheduler.core import Scheduler
+
+DEAD_LETTER = "operation.dead_letter"
+_KEPT_BYTES = 64 * 1024
+
+
+class Received(NamedTuple):
+    topic: str
+    partition: int
+    offset: int
+    value: bytes
+
+
+class _Operation(Spec):
+    version: Literal[1] = 1
+    cluster: str
+    operation: str
+    id: Id | None = None
+    user: Label = "kafka"
+
+    def run(self, scheduler: Scheduler) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+class _Submit(_Operation):
+    action: dict[str, Any] | None = None
+    actions: list[dict[str, Any]] = []
+
+    def run(self, scheduler: Scheduler) -> dict[str, Any]:
+        if (self.action is None) == (not self.actions):
+            raise InvalidInput("give either action, with an action's fields, or actions, with a list of them")
+        specs = self.actions if self.action is None else [self.action]
+        return {"actions": scheduler.submit(specs, user=self.user)}
+
+
+class _Stop(_Operation):
+    action: Label
+
+    def run(self, scheduler: Scheduler) -> dict[str, Any]:
+        id = scheduler.action(self.action)["id"]
+        scheduler.stop(id, f"stopped by {self.user}")
+        return {"actions": [id]}
+
+
+class _Restart(_Operation):
+    action: Label
+    changes: dict[str, Any] = {}
+    same_container: bool = False
+
+    def run(self, scheduler: Scheduler) -> dict[str, Any]:
+        id = scheduler.action(self.action)["id"]
+        scheduler.restart(id, self.changes, self.same_container)
+        return {"actions": [id]}
+
+
+class _AddNode(_Operation):
+    type: Label
+    name: Id | None = None
+    keep_for: Annotated[Seconds, Field(gt=0)] | None = None
+    idle: Seconds | None = None
+
+    def run(self, scheduler: Scheduler) -> dict[str, Any]:
+        return {"node": scheduler.add_node(self.type, self.name, self.keep_for, self.idle)}
+
+
+class _OperateNode(_Operation):
+    node: Label
+
+    def run(self, scheduler: Scheduler) -> dict[str, Any]:
+        scheduler.operate_node(self.operation.removeprefix("node."), self.node)
+        return {"node": self.node}
+
+
+_OPERATIONS: dict[str, type[_Operation]] = {
+    "submit": _Submit,
+    "stop": _Stop,
+    "restart": _Restart,
+    "node.add": _AddNode,
+    **{f"node.{name}": _OperateNode for name in ("stop", "restart", "drain", "delete")},
+}
+
+
+def carry_out(scheduler: Scheduler, received: Received) -> None:
+    """Its effect, its result and the mark that it was handled are stored together, or not at all."""
+    source = {"topic": received.topic, "partition": received.partition, "offset": received.offset}
+    # With the checksum, a topic that is made anew and counts from 0 again is not taken for a repeat.
+    key = f"{received.topic}/{received.partition}/{received.offset}/{zlib.crc32(received.value):08x}"
+    operation, result = None, dict[str, Any]()
+    try:
+        fields = _decode(received.value)
+        if isinstance(fields.get("cluster"), str) and fields["cluster"] != scheduler.config.cluster:
+            return
+        operation = _parse(fields)
+        key = operation.id or key
+    except FleetError as error:
+        result = {"ok": False, "error": str(error)}
+    handled = scheduler.store.shelf("operations")
+    if handled.get(key) is not None:
+        return
+    with scheduler.atomically():
+        if operation:
+            result = _run(operation, scheduler)
+        scheduler.announce(
+            "operation.result", key, result | {"operation": operation and operation.operation, **source}
+        )
+        if not result["ok"]:
+            message = received.value[:_KEPT_BYTES].decode(errors="backslashreplace")
+            scheduler.announce(DEAD_LETTER, key, {"error": result["error"], "message": message, **source})
+        handled.put(key, time.time())
+
+
+def _run(operation: _Operation, scheduler: Scheduler) -> dict[str, Any]:
+    try:
+        return {"ok": True, **operation.run(scheduler)}
+    except Unavailable:
+        raise  # not the message's fault: it is read again
+    except FleetError as error:
+        return {"ok": False, "error": str(error)}
+
+
+def _decode(value: bytes) -> dict[str, Any]:
+    if len(value) > MOST_BODY_BYTES:
+        raise InvalidInput(f"the message is over {MOST_BODY_BYTES >> 20} MiB; send several")
+    try:
+        fields = json.loads(value)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"the message is not JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise InvalidInput("the message must be a JSON object with cluster and operation")
+    return fields
+
+
+def _parse(fields: dict[str, Any]) -> _Operation:
+    name = str(fields.get("operation"))
+    if name not in _OPERATIONS:
+        raise InvalidInput(f"operation: {name[:40]!a} is unknown; {suggestion(name, list(_OPERATIONS))}")
+    return _OPERATIONS[name].parse(fields)

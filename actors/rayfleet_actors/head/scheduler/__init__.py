@@ -1,0 +1,1 @@
+"""The scheduler: it observes, plans, writes to its store, then acts."""

@@ -1,0 +1,1 @@
+"""An action's way from its submission to its end."""

@@ -1,0 +1,1 @@
+"""A node's way from its claim to its return."""

@@ -1,0 +1,1 @@
+"""The scheduler's state, as users see it."""

@@ -1,0 +1,1 @@
+"""The head's SQLite file: its schema, its migrations and every query."""

@@ -1,0 +1,1 @@
+"""What the head, the agents and the gateway say to each other."""

@@ -1,0 +1,114 @@
+"""What the services' controller and the gateway say to each other.
+
+Each message states the whole present situation, so either side may restart at any time.
+"""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from rayfleet.storage.files import replace_file
+
+_FORMAT = 1
+
+
+def token_digest(token: bytes) -> str:
+    return hashlib.sha256(token).hexdigest()
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    id: str  # of one attempt of a replica
+    address: str  # host:port
+    readiness: str | None = None
+    serving: bool = True  # otherwise it is only watched until it is ready
+
+
+@dataclass(frozen=True)
+class Route:
+    """A replica that is left out takes no new request, and finishes those that it has."""
+
+    endpoints: list[Endpoint] = field(default_factory=list)
+    token: str | None = None  # the digest of the service's own
+    guarded: bool = False
+    concurrency: int = 0
+    queue_size: int = 1000
+    queue_timeout: float = 600
+    refusal: str | None = None  # why no replica will come
+
+
+@dataclass(frozen=True)
+class PublicListener:
+    host: str
+    port: int
+    certificate: str  # paths
+    key: str
+
+
+@dataclass(frozen=True)
+class Routes:
+    services: dict[str, Route] = field(default_factory=dict)
+    # The digests of all the fleet's tokens, which no replica may see, and whether each opens every service.
+    tokens: dict[str, bool] = field(default_factory=dict)
+    public: PublicListener | None = None
+
+    def write(self, path: Path) -> None:
+        replace_file(path, json.dumps({"format": _FORMAT, **asdict(self)}).encode())
+
+    @classmethod
+    def read(cls, path: Path) -> "Routes":
+        try:
+            data = json.loads(path.read_bytes())
+        except (
+            FileNotFoundError,
+            ValueError,
+        ):  # the latter after a power cut; the controller sends them again
+            return cls()
+        if data["format"] != _FORMAT:
+            return cls()
+        services = {
+            name: Route(**{**route, "endpoints": [Endpoint(**endpoint) for endpoint in route["endpoints"]]})
+            for name, route in data["services"].items()
+        }
+        return cls(services, data["tokens"], data["public"] and PublicListener(**data["public"]))
+
+
+class Load(NamedTuple):
+    """Means over the `seconds` before `at`. Queued requests count."""
+
+    at: float
+    seconds: float
+    concurrency: float
+    rps: float
+
+
+@dataclass(frozen=True)
+class EndpointStatus:
+    ready: bool
+    in_flight: int
+    problem: str | None = None  # why it is not ready
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """An endpoint that has left the route is listed until its last request ends."""
+
+    endpoints: dict[str, EndpointStatus]
+    in_flight: int
+    queued: int
+    idle_since: float  # the end of the last request, or when the gateway learnt of the service
+    load: list[Load]
+
+
+class GatewayLink(Protocol):
+    """The gateway as the controller sees it. While it restarts, calls raise Unavailable."""
+
+    port: int  # on the head's loopback
+
+    async def sync(self, routes: Routes, load_after: float) -> dict[str, Traffic]:
+        """Route as told from now on, and report on each service."""
+
+    async def news(self, wait: float) -> bool:
+        """Whether, since the last sync or within `wait` seconds, something happened that needs another."""

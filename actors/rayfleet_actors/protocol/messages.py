@@ -1,0 +1,201 @@
+"""What the scheduler and an agent say to each other.
+
+The scheduler attaches, which gives it everything the agent knows, then polls for changes. After any
+error it attaches again, so neither side depends on one message arriving, or arriving once.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
+
+from rayfleet.errors import FleetError
+from rayfleet.protocol.catalog import NodeType
+from rayfleet.protocol.views import DiskView, PortView, Progress, SliceView, Usage
+from rayfleet.specs.action import ActionSpec
+from rayfleet.specs.settings import FleetSettings
+
+CHUNK_BYTES = 4 * 2**20  # the most file or log data in one message
+
+
+class AttemptKey(NamedTuple):
+    action: str
+    number: int
+
+
+class StaleSession(FleetError):
+    """The agent has restarted, or was attached to again, since this session began."""
+
+
+@dataclass(frozen=True)
+class AgentConfig:
+    cluster: str
+    node_id: str
+    node_type: NodeType
+    settings: FleetSettings
+    local_cloud: bool
+    private_ip: str | None = None
+    public_ip: str | None = None
+
+
+@dataclass(frozen=True)
+class Submitter:
+    """Where an action was typed. A process on the local cloud inherits it."""
+
+    folder: str | None = None
+    path: str | None = None
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Idempotent on its key."""
+
+    key: AttemptKey
+    spec: ActionSpec  # its kind is applied, and `auto` is replaced by a size
+    slices: list[SliceView]
+    cpus: float
+    whole_cards: bool = False  # nobody shares its cards, so nothing is capped
+    env: dict[str, str] = field(default_factory=dict)  # the fleet's additions, such as a group's ranks
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)  # variable to value; never to disk
+    submitter: Submitter = Submitter()
+    restore_outputs: bool = False  # an earlier attempt left some on the head
+    same_container: bool = False  # restart the previous attempt's container, if it is still here
+    replica: bool = False  # of a service: set PORT to a free port that the head can reach
+
+
+@dataclass(frozen=True)
+class Orders:
+    launch: list[Launch] = field(default_factory=list)
+    # TERM, then KILL after its stop_grace. A key that is unknown ends at once, so a late launch never runs.
+    stop: list[AttemptKey] = field(default_factory=list)
+    # Ended and stored. Its files may go, but a repeated launch must still not run.
+    forget: list[AttemptKey] = field(default_factory=list)
+
+
+Outcome = Literal[
+    "exited",  # by itself, with any exit code
+    "stopped",  # on an order
+    "launch_failed",
+    "timeout",
+    "overrun",  # held more than its slice
+    "gpu_out_of_memory",  # failed, and its log ends with CUDA's complaint
+    "out_of_memory",
+    "unhealthy",
+    "gpu_lost",
+    "lost",  # gone without an exit code, as after a reboot
+]
+
+
+@dataclass(frozen=True)
+class AttemptStatus:
+    key: AttemptKey
+    # `ended` only once all that it started is gone, its outputs are on the head, and all of its log is in
+    # this report or an earlier one.
+    phase: Literal["starting", "running", "ended"]
+    outcome: Outcome | None = None
+    reason: str | None = None  # for people: a pull's progress, or the cause of an ending
+    exit_code: int | None = None  # 127 for a missing command, 128 + N after signal N
+    started_at: float | None = None
+    ended_at: float | None = None
+    usage: Usage = field(default_factory=Usage)
+    peak: Usage = field(default_factory=Usage)
+    used_by_card: dict[str, int] = field(default_factory=dict)  # MiB, by UUID
+    container: str | None = None
+    ports: list[PortView] = field(default_factory=list)  # a replica's PORT is first, at its private address
+    healthy: bool | None = None
+    progress: Progress | None = None
+    notices: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class CardStatus:
+    uuid: str
+    index: int
+    model: str
+    capacity_mib: int  # allocatable
+    simulated: bool = False
+    used_mib: int | None = None
+    foreign_mib: int | None = None
+    utilization: float | None = None
+    problem: str | None = None  # why it takes no work
+
+
+@dataclass(frozen=True)
+class NodeStatus:
+    cpus: float
+    memory_mib: int
+    cards: list[CardStatus]
+    used_cpus: float | None = None
+    used_memory_mib: int | None = None
+    disks: list[DiskView] = field(default_factory=list)
+    architecture: str | None = None
+    driver: str | None = None
+    problem: str | None = None  # why it takes no new action for now, such as a full disk
+    spot_notice: str | None = None
+
+
+@dataclass(frozen=True)
+class LogChunk:
+    key: AttemptKey
+    offset: int  # in all that the attempt ever wrote; it jumps where rotation dropped bytes
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Report:
+    attempts: list[AttemptStatus] = field(default_factory=list)
+    logs: list[LogChunk] = field(default_factory=list)
+    node: NodeStatus | None = None
+
+
+@dataclass(frozen=True)
+class StreamTarget:
+    """A command to run beside an attempt, or one of its ports."""
+
+    command: list[str] | None = None
+    port: int | None = None
+
+
+@dataclass(frozen=True)
+class StreamData:
+    out: bytes = b""
+    err: bytes = b""
+    closed: bool = False
+    exit_code: int | None = None
+
+
+class Agent(Protocol):
+    """A node's agent, or a pool that stands in for one. Calls of an older session raise StaleSession."""
+
+    async def attach(self, session: str, log_offsets: dict[AttemptKey, int]) -> Report:
+        """Begin a session: the node, and every attempt not yet forgotten. Logs resume at these offsets."""
+
+    async def apply(self, session: str, orders: Orders) -> None:
+        """Returns at once; what comes of the orders arrives by `poll`."""
+
+    async def poll(self, session: str, wait: float) -> Report:
+        """What has changed, as soon as anything has, or nothing after `wait` seconds.
+
+        A change of phase or new log wakes it at once, and samples of usage about once a second.
+        """
+
+    async def open_stream(self, key: AttemptKey, target: StreamTarget) -> str:
+        """A stream that nobody reads for a minute is closed."""
+
+    async def write_stream(self, stream: str, data: bytes) -> None:
+        """Empty data ends the input."""
+
+    async def read_stream(self, stream: str, wait: float) -> StreamData: ...
+
+    async def close_stream(self, stream: str) -> None: ...
+
+
+class Head(Protocol):
+    """What an agent asks of the scheduler. While that restarts, calls raise Unavailable."""
+
+    async def read_code(self, digest: str, offset: int) -> bytes:
+        """Part of an uploaded folder's tar.gz; empty at its end."""
+
+    async def read_outputs(self, action: str, offset: int) -> bytes:
+        """Part of the tar of the latest outputs; empty at its end."""
+
+    async def write_outputs(self, key: AttemptKey, offset: int, data: bytes, last: bool) -> None:
+        """Send a tar in order from offset 0. The last part makes it the action's outputs."""

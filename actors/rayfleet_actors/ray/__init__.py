@@ -1,0 +1,1 @@
+"""Runs the head, the agents and the gateway as Ray actors. Nothing else in this package imports Ray."""

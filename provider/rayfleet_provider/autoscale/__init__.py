@@ -1,0 +1,1 @@
+"""What the provider does on the head, for Ray's autoscaler."""

@@ -1,0 +1,1 @@
+"""What runs on a node, and how a command gets there."""

@@ -1,0 +1,257 @@
+"""From a cluster file for one of Ray's own providers to one for rayfleet, with as few edits as will do."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rayfleet.errors import InvalidInput
+from rayfleet.formats.documents import parse_documents, plain_text
+from rayfleet.specs.cluster import PROVIDER_MODULE, check_cluster
+from rayfleet.specs.fields import FieldPath, InvalidFields, describe_problem
+from rayfleet_provider.cloud import Config
+from rayfleet_provider.clouds import cloud_class
+from rayfleet_provider.setup.yaml_edit import Editor, render
+
+MOST_BYTES = 256 * 1024
+
+_TYPES = "available_node_types"
+_CLOUDS = {"aws": "aws", "gcp": "gcp", "local": "ssh"}
+_SETUP = ("setup_commands", "head_setup_commands", "worker_setup_commands")
+_LEGACY = {"head_node": "head", "worker_nodes": "worker"}
+_UNREAD = ("min_workers", "initial_workers", "target_utilization_fraction", "autoscaling_mode", *_LEGACY)
+_MAY_BE_EMPTY = {
+    **dict.fromkeys((*_SETUP, "initialization_commands", "cluster_synced_files"), "[]"),
+    **dict.fromkeys(("rsync_exclude", "rsync_filter"), "[]"),
+    **dict.fromkeys(("auth", "docker", "file_mounts"), "{}"),
+}
+_OLD_FLAGS = {"--redis-port": "--port", "--redis-address": "--address"}
+_AUTOSCALING_FLAG = "--autoscaling-config=~/ray_bootstrap_config.yaml"
+# What Ray's providers launch for a file that names no machines: the head, then the worker.
+_RAYS_TYPES: dict[str, dict[str, Config]] = {
+    "aws": {
+        "ray.head.default": {
+            "InstanceType": "m5.large",
+            "BlockDeviceMappings": [{"DeviceName": "/dev/sda1", "Ebs": {"VolumeSize": 256}}],
+        },
+        "ray.worker.default": {"InstanceType": "m5.large", "InstanceMarketOptions": {"MarketType": "spot"}},
+    },
+    "gcp": {
+        "ray_head_default": {"machineType": "n1-standard-2"},
+        "ray_worker_small": {"machineType": "n1-standard-2", "scheduling": {"preemptible": True}},
+    },
+}
+
+
+@dataclass(frozen=True)
+class Conversion:
+    text: str
+    changes: list[str] = field(default_factory=list)  # each is `field: what was done`
+    notes: list[str] = field(default_factory=list)  # what the user may still want to do
+
+
+def convert(content: bytes, source: str = "the cluster file") -> Conversion:
+    """Raises InvalidInput, naming the line, the field and the fix, for what cannot be converted."""
+    if len(content) > MOST_BYTES:
+        raise InvalidInput(f"{source} is over {MOST_BYTES // 1024} KiB; check that it is a Ray cluster file")
+    document, *others = parse_documents(content, source, Path(), cluster=True)
+    if others:
+        raise InvalidInput(f"{others[0].where()}: a second document starts here; keep one in a file")
+    with document.located():
+        if not isinstance(document.data, dict) or not isinstance(document.data.get("provider"), dict):
+            raise InvalidFields([(("provider",), "is required, as a mapping; give a Ray cluster file")])
+        text = plain_text(content, source)
+        is_json = re.match(r"(\s|#.*\n|---)*\{", text)
+        try:
+            return _Converter(render(document.data) if is_json else text).run()
+        except yaml.YAMLError as error:  # Ray's reader is stricter than ours
+            cause = " ".join(str(error).replace('in "<unicode string>", ', "").split())[:200]
+            raise InvalidInput(f"{source}: Ray cannot read this YAML; simplify it there: {cause}") from None
+
+
+class _Converter:
+    def __init__(self, text: str) -> None:
+        self._editor = Editor(text)
+        self._changes: list[str] = []
+        self._notes: list[str] = []
+        self._origins: dict[FieldPath, FieldPath] = {}  # where what was moved stands in the user's file
+        self._cluster: Config = yaml.safe_load(text)
+
+    def run(self) -> Conversion:
+        for step in (
+            self._name_provider,
+            self._fill_empty_fields,
+            self._add_rays_defaults,
+            self._add_node_types,
+            self._retire_unread_fields,
+            self._rename_types_for_labels,
+            self._name_head_type,
+            self._mend_start_commands,
+            self._check,
+        ):
+            step()
+            self._cluster = yaml.safe_load(self._editor.text)
+        return Conversion(self._editor.text, self._changes, self._notes)
+
+    @property
+    def _cloud(self) -> Any:
+        return self._cluster["provider"].get("cloud")
+
+    def _changed(self, at: FieldPath, what: str) -> None:
+        self._changes.append(describe_problem(at, what))
+
+    def _name_provider(self) -> None:
+        provider = self._cluster["provider"]
+        kind = provider.get("type")
+        if kind == "external" and provider.get("module") == PROVIDER_MODULE:
+            return
+        if not isinstance(kind, str) or not (cloud := _CLOUDS.get(kind.lower())):
+            fix = "rayfleet converts aws, gcp and local; for other machines, list them under `cloud: ssh`"
+            raise InvalidFields([(("provider", "type"), f"is {kind!a:.40}, but {fix}")])
+        if stray := sorted(provider.keys() & {"module", "cloud", "coordinator_address"}):
+            raise InvalidFields([(("provider", stray[0]), "cannot be converted; remove it")])
+        self._editor.substitute(("provider", "type"), kind, "external")
+        self._editor.add(("provider",), {"module": PROVIDER_MODULE, "cloud": cloud}, after="type")
+        self._changed(("provider",), f"now rayfleet's provider, with `cloud: {cloud}`")
+        self._notes.append("If this cluster is up, first take it down with the old file: `ray down FILE`.")
+
+    def _fill_empty_fields(self) -> None:
+        for key, empty in _MAY_BE_EMPTY.items():
+            if self._cluster.get(key, empty) is None:
+                self._editor.fill((key,), empty)
+                self._changed((key,), f"was left empty; now {empty}")
+
+    def _add_rays_defaults(self) -> None:
+        """Ray gives an external provider's file none."""
+        hosts = self._cluster["provider"].get("worker_ips")
+        defaults: Config = {
+            "cluster_name": "default",
+            "max_workers": len(hosts) if isinstance(hosts, list) else 2,
+        }
+        for key, value in defaults.items():
+            if key not in self._cluster:
+                self._editor.add((), {key: value})
+                self._changed((key,), f"added as {value}, Ray's default")
+        if missing := [key for key in _SETUP if key not in self._cluster]:
+            self._editor.add((), {key: [] for key in missing})
+            self._changed((", ".join(missing),), "added as []; rayfleet installs itself and Ray")
+
+    def _add_node_types(self) -> None:
+        if _TYPES in self._cluster:
+            return
+        if self._cloud == "ssh":
+            self._add_host_types()
+        elif self._cloud not in tuple(_RAYS_TYPES):
+            return
+        elif any(self._cluster.get(key) for key in _LEGACY):
+            self._nest_legacy_machines()
+        else:
+            types = {name: _node_type(config) for name, config in _RAYS_TYPES[self._cloud].items()}
+            self._editor.add((), {_TYPES: types})
+            self._changed((_TYPES,), "added Ray's default head and worker")
+            self._notes.append("Ray's default node types have no GPU; add one that has.")
+
+    def _add_host_types(self) -> None:
+        provider = self._cluster["provider"]
+        if not provider.get("head_ip"):
+            raise InvalidFields([(("provider", "head_ip"), "is required; add the head's address")])
+        names = ["head", "worker"] if provider.get("worker_ips") else ["head"]
+        self._editor.add((), {_TYPES: {name: _node_type({}) for name in names}})
+        self._changed((_TYPES,), "added; they take their machines from head_ip and worker_ips")
+
+    def _nest_legacy_machines(self) -> None:
+        given = [key for key in self._cluster if key in _LEGACY and self._cluster[key]]
+        if len(given) == 2:
+            self._editor.move_after(given[1], given[0])
+        for key in given:
+            name, node_config = _LEGACY[key], self._cluster[key]
+            settings: Config = {"resources": {}}
+            if isinstance(node_config, dict) and "resources" in node_config:
+                settings["resources"] = node_config["resources"] or {}
+                self._editor.retire((key, "resources"))
+            if name == "worker" and self._cluster.get("min_workers"):
+                settings["min_workers"] = self._cluster["min_workers"]
+            header = [f"{_TYPES}:"] * (key == given[0]) + [f"  {name}:"]
+            header += [f"    {render({each: value}, flow=True)}" for each, value in settings.items()]
+            self._editor.nest(key, header, "node_config", depth=4)
+            self._origins[_TYPES, name, "node_config"] = (key,)
+            self._changed((key,), f"now the node type `{name}`, under {_TYPES}")
+        for (key, name), default in zip(_LEGACY.items(), _RAYS_TYPES[self._cloud].values(), strict=True):
+            if key not in given:
+                self._editor.add((_TYPES,), {name: _node_type(default)})
+                self._changed((_TYPES, name), "added as Ray's default")
+
+    def _retire_unread_fields(self) -> None:
+        for key in _UNREAD:
+            if key in self._cluster:
+                self._editor.retire((key,))
+                instead = "; each node type has its own" if key == "min_workers" else ""
+                self._changed((key,), f"commented out, as Ray no longer reads it{instead}")
+
+    def _type_names(self) -> list[str]:
+        types = self._cluster.get(_TYPES)
+        return [name for name in types if isinstance(name, str)] if isinstance(types, dict) else []
+
+    def _rename_types_for_labels(self) -> None:
+        names = self._type_names() if self._cloud == "gcp" else []
+        for name in list(names):
+            if (legal := name.lower().replace(".", "_")) in names or not re.fullmatch(r"[a-z][\w-]*", legal):
+                continue
+            names.append(legal)
+            self._editor.rename((_TYPES, name), legal)
+            if self._cluster.get("head_node_type") == name:
+                self._editor.substitute(("head_node_type",), re.escape(name), legal)
+            self._origins[_TYPES, legal] = (_TYPES, name)
+            self._changed((_TYPES, name), f"renamed {legal}, to be a valid GCE label")
+
+    def _name_head_type(self) -> None:
+        if "head_node_type" in self._cluster or not (names := self._type_names()):
+            return
+        heads = [name for name in names if name in ("head", "ray.head.default", "ray_head_default")]
+        if len(heads) != 1:
+            raise InvalidFields(
+                [(("head_node_type",), f"is required; add it, naming one of {', '.join(names)}")]
+            )
+        self._editor.add((), {"head_node_type": heads[0]}, after=_TYPES)
+        self._changed(("head_node_type",), f"added as {heads[0]}")
+
+    def _mend_start_commands(self) -> None:
+        for key in ("head_start_ray_commands", "worker_start_ray_commands"):
+            commands = self._cluster.get(key)
+            for index, command in enumerate(commands if isinstance(commands, list) else ()):
+                if not isinstance(command, str) or not re.search(r"\bray\s+start\b", command):
+                    continue
+                for old, new in _OLD_FLAGS.items():
+                    if self._editor.substitute((key, index), rf"{old}(?![\w-])", new):
+                        self._changed((key, index), f"{old} is now {new}")
+                fixed = "--autoscaling-config" in command
+                if not fixed and self._editor.substitute(
+                    (key, index), r"--head(?![\w-])", rf"\g<0> {_AUTOSCALING_FLAG}"
+                ):
+                    self._changed((key, index), "added --autoscaling-config, without which no worker starts")
+
+    def _check(self) -> None:
+        try:
+            check_cluster(self._cluster)
+            try:
+                cloud = cloud_class(self._cloud)
+            except InvalidInput as missing_extra:
+                self._notes.append(f"node_config was not checked. {missing_extra}")
+            else:
+                cloud.check(self._cluster)
+        except InvalidFields as error:
+            raise InvalidFields([(self._origin(at), problem) for at, problem in error.problems]) from None
+        if self._cloud == "gcp" and not (self._cluster["provider"].get("fleet") or {}).get("prices"):
+            self._notes.append("Prices on GCE are unknown until you give them in provider.fleet.prices.")
+
+    def _origin(self, at: FieldPath) -> FieldPath:
+        for moved, origin in self._origins.items():
+            if at[: len(moved)] == moved:
+                return (*origin, *at[len(moved) :])
+        return at
+
+
+def _node_type(node_config: Config) -> Config:
+    return {"resources": {}, "node_config": node_config}

@@ -1,0 +1,119 @@
+"""What `rayfleet init`, `up` and `down` do. The last two run stock `ray up` and `ray down`."""
+
+import collections
+import importlib.resources
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import yaml
+
+from rayfleet.errors import FleetError
+from rayfleet.formats import connection
+from rayfleet.formats.documents import read_document
+from rayfleet.protocol.catalog import CardOffer
+from rayfleet.specs.cluster import PROVIDER_MODULE
+from rayfleet.specs.units import format_mib
+from rayfleet.storage.files import replace_file
+from rayfleet_provider import notices
+from rayfleet_provider.cloud import Config
+from rayfleet_provider.setup import prepare
+
+THIS_MACHINE = "this-machine"  # the name of the cluster that needs no file
+
+File = str | os.PathLike[str]
+Progress = Callable[[str], None]
+
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_LOG_PREFIX = re.compile(r"^\d{4}-\d\d-\d\d [\d:,]+\s+[A-Z]+ \w+\.py:\d+ -- ")
+_LINES_SHOWN = 25
+
+
+def example() -> str:
+    return importlib.resources.files(__package__).joinpath("example.yaml").read_text()
+
+
+def this_machine(cards: Sequence[CardOffer]) -> Path:
+    """Write the file of a one-node fleet with these real cards."""
+    gpus = [{"model": card.model, "memory": format_mib(card.memory_mib)} for card in cards if card.memory_mib]
+    cluster = {
+        "cluster_name": THIS_MACHINE,
+        "max_workers": 0,
+        "provider": {"type": "external", "module": PROVIDER_MODULE, "cloud": "local"},
+        "head_node_type": "head",
+        "available_node_types": {"head": {"node_config": {"gpus": gpus}, "resources": {}}},
+        "setup_commands": [],
+        "head_setup_commands": [],
+        "worker_setup_commands": [],
+    }
+    file = connection.cluster_folder(THIS_MACHINE) / "this-machine.yaml"
+    replace_file(file, yaml.safe_dump(cluster, sort_keys=False).encode())
+    return file
+
+
+def check(file: File) -> Config:
+    """The file's contents, if nothing is wrong with them. Calls no cloud."""
+    document = read_document(file, cluster=True)
+    with document.located():
+        prepare.check(document.data)
+    cluster: Config = document.data
+    return cluster
+
+
+def probe(cluster: Config) -> int:
+    """Try the cloud's credentials by counting the cluster's machines. Creates nothing."""
+    return len(prepare.cloud_of(prepare.outline(cluster)).instances())
+
+
+def up(file: File, *, restart: bool = True, progress: Progress | None = None) -> connection.Connection:
+    cluster = check(file)
+    prepare.check_local_paths(cluster)
+    _run_ray(["up", "--disable-usage-stats", *([] if restart else ["--no-restart"])], cluster, progress)
+    return connection.by_name(cluster["cluster_name"])
+
+
+def down(file: File, *, progress: Progress | None = None) -> None:
+    _run_ray(["down"], check(file), progress)
+
+
+def _run_ray(arguments: list[str], cluster: Config, progress: Progress | None) -> None:
+    last_lines: collections.deque[str] = collections.deque(maxlen=_LINES_SHOWN)
+    warnings: dict[str, None] = {}  # in order, and once each
+    # A copy, since we read files that Ray's reader would refuse, such as UTF-16.
+    with tempfile.NamedTemporaryFile("w", prefix=f"{cluster['cluster_name']}-", suffix=".yaml") as copy:
+        yaml.safe_dump(cluster, copy, sort_keys=False)
+        copy.flush()
+        # -P: a folder called ray or rayfleet where the user stands must not be imported.
+        command = [sys.executable, "-P", "-u", "-m", "ray.scripts.scripts", *arguments, "--yes", copy.name]
+        with subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+        ) as ray:
+            assert ray.stdout is not None
+            try:
+                for raw in ray.stdout:
+                    if line := _LOG_PREFIX.sub("", _COLOUR.sub("", raw)).rstrip():
+                        if notices.PREFIX in line:
+                            warnings[line.partition(notices.PREFIX)[2]] = None
+                            continue
+                        last_lines.append(line)
+                        if progress:
+                            progress(line)
+            except BaseException:
+                ray.terminate()
+                raise
+    if warnings:
+        notices.warn("\n".join(warnings))
+    if ray.returncode:
+        output = "\n".join(last_lines)
+        ours = re.search(r"^Error: (?!Failed to setup head)(.*)\Z", output, re.MULTILINE | re.DOTALL)
+        advice = "\nMachines may be running: fix this and try again, or run `rayfleet down FILE`."
+        cause = ours[1] if ours and len(ours[1].splitlines()) < 12 else f"It ended with:\n{output}"
+        raise FleetError(f"`ray {arguments[0]}` failed. {cause}{advice}")

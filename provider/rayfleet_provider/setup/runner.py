@@ -1,0 +1,90 @@
+"""Wraps a cloud's command runner, so that every command finds the node as rayfleet set it up."""
+
+import contextlib
+import shlex
+from collections.abc import Callable
+from typing import Any
+
+from rayfleet.protocol.catalog import NODE_ID_LABEL, NODE_TYPE_LABEL
+from rayfleet.specs.settings import FleetSettings
+from rayfleet_provider import tags
+from rayfleet_provider.cloud import Cloud, Instance
+from rayfleet_provider.errors import CloudError
+from rayfleet_provider.node.shell import NODES_FOLDER, ON_HEAD, NodeShell
+from rayfleet_provider.setup import head
+
+WATCH_COMMAND = "python -m rayfleet_provider.on_node watch"  # completed here, for each machine
+_LABELS_VARIABLE = "RAY_OVERRIDE_LABELS"
+_READY_PROBE = "uptime"  # Ray's first command on any node
+_SHUTDOWN = "; sudo shutdown -h now"  # what `ray exec --stop` ends with
+
+
+def power_off_command(cloud: Cloud) -> list[str]:
+    given = cloud.provider.get("power_off_command")
+    return (["sh", "-c", given] if given else list(cloud.power_off)) if cloud.rented else []
+
+
+class FleetRunner:
+    def __init__(self, inner: Any, cloud: Cloud, instance: Callable[[], Instance]) -> None:
+        self._inner = inner
+        self._cloud = cloud
+        self._instance = instance
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    def run(self, cmd: str | None = None, *arguments: Any, **options: Any) -> Any:
+        if not self._cloud.rented:
+            options.pop("shutdown_after_run", None)
+            cmd = cmd and cmd.removesuffix(_SHUTDOWN)
+        if not cmd:
+            return self._inner.run(cmd, *arguments, **options)
+        shell = self._cloud.shell(self._instance())
+        run_env = options.get("run_env", "auto")
+        if shell.container and cmd == f"docker stop {shell.container}" and not self._cloud.rented:
+            with contextlib.suppress(CloudError):
+                shell.end()  # the last chance to end the actions' own containers
+        if cmd == _READY_PROBE and self._cloud.provider.get(ON_HEAD) and not shell.is_head:
+            cmd += self._guard(shell)
+        elif not (
+            shell.container and (run_env == "host" or (run_env == "auto" and cmd.startswith(shell.engine)))
+        ):
+            cmd = shell.preamble() + self._completed(cmd, shell)
+        if (variables := options.get("environment_variables")) is not None:
+            ours = {NODE_ID_LABEL: shell.instance.id, NODE_TYPE_LABEL: shell.instance.tags[tags.TYPE]}
+            labels = {**variables.get(_LABELS_VARIABLE, {}), **ours}
+            options["environment_variables"] = {**variables, _LABELS_VARIABLE: labels}
+        return self._inner.run(cmd, *arguments, **options)
+
+    def _completed(self, cmd: str, shell: NodeShell) -> str:
+        if cmd.endswith(head.START_COMMAND) and tags.RUNTIME_CONFIG not in shell.instance.tags:
+            head.restore_store(self._cloud.cluster_name, shell)
+        if cmd.endswith(WATCH_COMMAND):
+            flag = _flag(shell)
+            after = FleetSettings.of({"provider": self._cloud.provider}).orphan_timeout
+            # A container cannot power its host off, so it asks the guard to.
+            power_off = f"touch {flag}.off" if shell.container else shlex.join(power_off_command(self._cloud))
+            head_address = f'"$RAY_HEAD_IP:{shell.ports.ray}"'
+            cmd += f" --head {head_address} --after {after:g} -- {power_off} && touch {flag}.watched"
+        return cmd
+
+    def _guard(self, shell: NodeShell) -> str:
+        """Plain sh on the host, for a worker whose head is lost before rayfleet is even installed on it."""
+        if not (power_off := power_off_command(self._cloud)):
+            return ""
+        settings = FleetSettings.of({"provider": self._cloud.provider})
+        rounds = int(settings.join_timeout + settings.orphan_timeout) // 5 + 1
+        guard = (
+            'rm -f "$0.off" "$0.watched"; n=0; '
+            f'until [ -e "$0.off" ] || {{ [ $n -ge {rounds} ] && [ ! -e "$0.watched" ]; }}; '
+            f"do sleep 5 || exit; n=$((n+1)); done; {shlex.join(power_off)}"
+        )
+        flag = _flag(shell)
+        detached = f"setsid -f flock -n {flag}.lock sh -c {shlex.quote(guard)} {flag}"
+        # The pause lets it leave the terminal's session before SSH hangs up.
+        folder = f'(umask 077; mkdir -p "{NODES_FOLDER}")'
+        return f" && {folder} && {detached} </dev/null >/dev/null 2>&1 && sleep 0.2"
+
+
+def _flag(shell: NodeShell) -> str:
+    return f'"{NODES_FOLDER}"/{shlex.quote(shell.instance.id)}'

@@ -1,0 +1,102 @@
+"""Sends the rayfleet that the user runs, however it was installed, and the same Ray, to the nodes."""
+
+import base64
+import hashlib
+import importlib.metadata
+import importlib.resources
+import importlib.util
+import io
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from rayfleet.formats.connection import cluster_folder
+from rayfleet.storage.files import replace_file
+from rayfleet_provider.cloud import Config
+from rayfleet_provider.node.commands import ray_script
+
+_ON_NODE = "~/rayfleet_dist"
+_PACKAGES = ("rayfleet", "rayfleet_provider", "rayfleet_actors")
+
+
+def add_installation(cluster: Config) -> None:
+    """After the user's own set-up, which may bring the Python to use, or another version of Ray."""
+    cluster["file_mounts"][_ON_NODE] = str(_folder(cluster["cluster_name"]))
+    install = f"bash {_ON_NODE}/install.sh"
+    cluster["head_setup_commands"] = [*cluster["head_setup_commands"], install]
+    for section in (cluster, *cluster["available_node_types"].values()):
+        if "worker_setup_commands" in section:
+            section["worker_setup_commands"] = [*section["worker_setup_commands"], install]
+
+
+def pack(provider: Config, cluster_name: str) -> None:
+    """The same code gives the same bytes, so that Ray sets a node up again only after a change."""
+    distribution = importlib.metadata.distribution("rayfleet")
+    wheel = f"rayfleet-{distribution.version}-py3-none-any.whl"
+    extras = ",".join(_extras(provider))
+    files = {
+        wheel: build_wheel(distribution),
+        "requirements.txt": f"./{wheel}{extras and f'[{extras}]'}\nray[default]=={_ray_version()}\n".encode(),
+        "wheel.txt": f"./{wheel}\n".encode(),
+        "ray.sh": ray_script('"$(dirname "$0")/python"').encode(),
+        "install.sh": importlib.resources.files(__package__).joinpath("install.sh").read_bytes(),
+    }
+    folder = _folder(cluster_name)
+    for name, content in files.items():
+        if not (folder / name).exists() or (folder / name).read_bytes() != content:
+            replace_file(folder / name, content)
+            (folder / name).chmod(0o644)  # the user in Ray's container is not the one who copies it there
+    folder.chmod(0o755)
+    for old in folder.glob("*.whl"):
+        if old.name != wheel:
+            old.unlink()
+
+
+def _folder(cluster_name: str) -> Path:
+    return cluster_folder(cluster_name).absolute() / "dist"
+
+
+def _ray_version() -> str:
+    return importlib.metadata.version("ray")
+
+
+def _extras(provider: Config) -> list[str]:
+    fleet = provider.get("fleet") or {}
+    storage = {"s3": "aws", "gs": "gcp"}.get(str(fleet.get("storage"))[:2])
+    wanted = {provider["cloud"], storage, *(name for name, value in fleet.items() if value is not None)}
+    return [extra for extra in ("aws", "gcp", "kafka", "kubernetes") if extra in wanted]
+
+
+def build_wheel(distribution: importlib.metadata.Distribution) -> bytes:
+    """From the imported packages and their metadata, which needs neither the source tree nor an index."""
+    info = f"rayfleet-{distribution.version}.dist-info"
+    files = dict(sorted(_package_files()))
+    for name in ("METADATA", "entry_points.txt"):
+        files[f"{info}/{name}"] = (distribution.read_text(name) or "").encode()
+    files[f"{info}/WHEEL"] = (
+        b"Wheel-Version: 1.0\nGenerator: rayfleet\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+    )
+    record = "".join(f"{name},sha256={_digest(content)},{len(content)}\n" for name, content in files.items())
+    files[f"{info}/RECORD"] = f"{record}{info}/RECORD,,\n".encode()
+    wheel = io.BytesIO()
+    with zipfile.ZipFile(wheel, "w") as archive:
+        for name, content in files.items():
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = 0o100644 << 16
+            archive.writestr(entry, content, zipfile.ZIP_DEFLATED)
+    return wheel.getvalue()
+
+
+def _package_files() -> Iterator[tuple[str, bytes]]:
+    for package in _PACKAGES:
+        spec = importlib.util.find_spec(package)
+        assert spec is not None and spec.origin is not None
+        root = Path(spec.origin).parent
+        for file in root.rglob("*"):
+            parts = file.relative_to(root).parts
+            if file.is_file() and not any(part.startswith(".") or part == "__pycache__" for part in parts):
+                yield "/".join((package, *parts)), file.read_bytes()
+
+
+def _digest(content: bytes) -> str:
+    return base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()

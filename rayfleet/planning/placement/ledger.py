@@ -1,0 +1,206 @@
+"""Who holds what on which ready node."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass
+
+from rayfleet.planning.model import Node, Placement, Request, Slice
+from rayfleet.planning.needs import milli
+from rayfleet.planning.placement.room import Grant, Hardware, Room
+
+# A desktop or a monitoring tool holds a little of many a card, which must still be had whole.
+_TOLERATED_STRANGERS = 0.1
+_LONG_RUN = 600.0  # seconds
+
+
+@dataclass(eq=False, slots=True)
+class Booking:
+    """Room that a request holds, or that is promised to it."""
+
+    request: Request
+    node: str
+    slices: tuple[Slice, ...]
+    since: float
+    leaving: bool = False  # told to stop, but not yet released
+
+    @property
+    def gpu_mib(self) -> int:
+        return sum(piece.mib for piece in self.slices)
+
+
+class Host:
+    def __init__(self, node: Node, spot: bool, rent: float, now: float) -> None:
+        self.bookings: dict[str, Booking] = {}
+        self.promises: list[Booking] = []
+        self.draining = False  # to be emptied and given back
+        self.arrived_at = self.changed_at = now
+        self.inspected = False  # it has told of its cards
+        self.fault: str | None = None  # what is wrong with them
+        self.rent = rent  # its price in units of the cheapest card on offer
+        self.describe(node, spot)
+
+    def describe(self, node: Node, spot: bool) -> None:
+        self.node = node
+        sizes = tuple(0 if card.unusable else max(card.mib, 0) for card in node.cards)
+        models = tuple(card.model for card in node.cards)
+        names = (node.id, node.name) if node.name else (node.id,)
+        self.hardware = Hardware(node.type, spot, milli(node.cpus), node.memory_mib, sizes, models, names)
+        self._positions = {card.uuid: at for at, card in enumerate(node.cards)}
+        self._unbooked = self.hardware.empty()
+        self._unbooked.free = [size - card.foreign_mib for size, card in zip(sizes, node.cards, strict=True)]
+        self._unbooked.whole_at = [
+            max(free, 1) if free >= size * (1 - _TOLERATED_STRANGERS) else size
+            for size, free in zip(sizes, self._unbooked.free, strict=True)
+        ]
+        self.room = self.room_without(())
+
+    @property
+    def open(self) -> bool:
+        return self.node.closed is None and not self.draining
+
+    @property
+    def releasable(self) -> bool:
+        return not (self.node.head or self.node.pinned)
+
+    @property
+    def staying(self) -> float:
+        """Each action counts once, and more the longer it has run, as it is then likelier to go on."""
+        ages = (max(self.changed_at - one.since, 0) for one in self.bookings.values())
+        return sum(1 + math.log1p(age / _LONG_RUN) for age in ages)
+
+    def room_without(self, gone: Container[Booking]) -> Room:
+        room = self._unbooked.copy()
+        for booking in (*self.bookings.values(), *self.promises):
+            if booking not in gone:
+                room.take(booking.request.need, self.grant_of(booking.slices))
+        return room
+
+    def grant_of(self, slices: Iterable[Slice]) -> Grant:
+        return tuple((self._positions[one.uuid], one.mib) for one in slices if one.uuid in self._positions)
+
+    def booking(self, request: Request, grant: Grant, now: float) -> Booking:
+        cards = self.node.cards
+        slices = tuple(Slice(cards[at].uuid, cards[at].index, mib) for at, mib in grant)
+        return Booking(request, self.node.id, slices, now)
+
+    def placement(self, booking: Booking) -> Placement:
+        need, sizes = booking.request.need, self.hardware.sizes
+        whole_mib = sum(sizes[at] for at, _ in self.grant_of(booking.slices))
+        share = self.hardware.share(need, whole_mib if need.whole else booking.gpu_mib)
+        whole_share = self.hardware.share(need, whole_mib)
+        return Placement(booking.request.id, booking.node, booking.slices, share, whole_share)
+
+
+class Ledger:
+    """Dictionaries stand for sets throughout, as their order is the same in every run."""
+
+    def __init__(self, on_change: Callable[[Host], None]) -> None:
+        self.hosts: dict[str, Host] = {}
+        self.bookings: dict[str, Booking] = {}
+        self.types: Counter[str] = Counter()
+        self.gpu_mib: Counter[str] = Counter()  # by project, as is the next
+        self.milli_cpus: Counter[str] = Counter()
+        self.preemptible: Counter[int] = Counter()  # by priority
+        self.empty: dict[Host, None] = {}
+        self.opened: dict[Host, None] = {}  # have gained room since the last round
+        self.freed = False  # anything has, be it only a quota
+        self.version = 0
+        self._homeless: dict[str, dict[str, Booking]] = {}  # restored before their node has reported
+        self._groups: dict[str, dict[Booking, None]] = {}
+        self._on_change = on_change
+
+    def add_host(self, host: Host) -> None:
+        self.hosts[host.node.id] = host
+        self.types[host.node.type] += not host.node.head
+        host.bookings = self._homeless.pop(host.node.id, {})
+        self.refresh(host)
+        self.open(host)
+
+    def remove_host(self, id: str) -> list[str]:
+        host = self.hosts.get(id)
+        lost = list(host.bookings if host else self._homeless.get(id, ()))
+        for action in lost:
+            self.unbook(action)
+        self.freed = self.freed or bool(lost)
+        if host:
+            del self.hosts[id]
+            self.types[host.node.type] -= not host.node.head
+            self.empty.pop(host, None)
+            self.opened.pop(host, None)
+            self.version += 1
+        return lost
+
+    def book(self, booking: Booking) -> None:
+        self.bookings[booking.request.id] = booking
+        self._count(booking, 1)
+        if (group := booking.request.group) is not None:
+            self._groups.setdefault(group, {})[booking] = None
+        if host := self.hosts.get(booking.node):
+            host.bookings[booking.request.id] = booking
+            self.refresh(host)
+        else:
+            self._homeless.setdefault(booking.node, {})[booking.request.id] = booking
+
+    def unbook(self, id: str) -> Host | None:
+        booking = self.bookings.pop(id)
+        self._count(booking, -1)
+        if (group := booking.request.group) is not None:
+            del self._groups[group][booking]
+            if not self._groups[group]:
+                del self._groups[group]
+        if host := self.hosts.get(booking.node):
+            del host.bookings[id]
+            self.refresh(host)
+        else:
+            del self._homeless[booking.node][id]
+            if not self._homeless[booking.node]:
+                del self._homeless[booking.node]
+        return host
+
+    def promise(self, booking: Booking) -> None:
+        if host := self.hosts.get(booking.node):
+            host.promises.append(booking)
+            self.refresh(host)
+
+    def revoke(self, booking: Booking) -> Host | None:
+        if (host := self.hosts.get(booking.node)) and booking in host.promises:
+            host.promises.remove(booking)
+            self.refresh(host)
+        return host
+
+    def set_draining(self, host: Host, draining: bool) -> None:
+        host.draining = draining
+        if self.has(host):
+            self.refresh(host)
+
+    def has(self, host: Host) -> bool:
+        return self.hosts.get(host.node.id) is host
+
+    def mates(self, booking: Booking) -> list[Booking]:
+        """The booking and the rest of its group."""
+        return [booking] if booking.request.group is None else list(self._groups[booking.request.group])
+
+    def open(self, host: Host | None) -> None:
+        self.freed = True
+        if host and self.has(host):
+            self.opened[host] = None
+
+    def refresh(self, host: Host) -> None:
+        host.room = host.room_without(())
+        if host.bookings:
+            self.empty.pop(host, None)
+        else:
+            self.empty[host] = None
+        self.version += 1
+        self._on_change(host)
+
+    def _count(self, booking: Booking, sign: int) -> None:
+        request = booking.request
+        self.version += 1
+        self.gpu_mib[request.project] += sign * booking.gpu_mib
+        self.milli_cpus[request.project] += sign * request.need.milli_cpus
+        if request.preemptible:
+            self.preemptible[request.priority] += sign
+            if not self.preemptible[request.priority]:
+                del self.preemptible[request.priority]

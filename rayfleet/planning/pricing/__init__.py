@@ -1,0 +1,1 @@
+"""What can be rented, what it would cost, and how a bill is split."""

@@ -1,0 +1,1 @@
+"""Which nodes to rent, to replace and to give back."""

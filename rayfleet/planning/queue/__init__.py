@@ -1,0 +1,1 @@
+"""Which waiting request goes next, and why the others wait."""

@@ -1,0 +1,1 @@
+"""What clients, the head and the provider tell each other."""

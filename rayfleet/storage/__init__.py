@@ -1,0 +1,1 @@
+"""Keeps bytes: in files, archives and buckets."""
