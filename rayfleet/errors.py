@@ -40,6 +40,16 @@ class StoreError(Unavailable):
     """The scheduler's store cannot be read or written; the request was not accepted."""
 
 
+class NewerFormat(InvalidInput):
+    """Something was stored by a later release, in a format that this one does not know."""
+
+    def __init__(self, what: str, found: int, known: int) -> None:
+        super().__init__(
+            f"{what} has format {found}, and this rayfleet reads up to {known}. "
+            "Install the newer rayfleet that wrote it."
+        )
+
+
 class WaitTimeout(FleetError, TimeoutError):
     """What was waited for did not happen in time. It goes on regardless."""
 
