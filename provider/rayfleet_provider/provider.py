@@ -13,7 +13,7 @@ from ray.autoscaler.node_provider import NodeProvider
 
 from rayfleet.errors import FleetError, InvalidInput, NotFound
 from rayfleet.formats import connection
-from rayfleet.protocol.exchange import Holds
+from rayfleet.protocol.exchange import MachineOrders
 from rayfleet.specs.cluster import shortage_memory
 from rayfleet.specs.settings import FleetSettings
 from rayfleet.storage.files import state_folder
@@ -185,7 +185,7 @@ class FleetProvider(NodeProvider):  # type: ignore[misc]
             with _ending_the_command():
                 prepare.check_local_paths(source)
             head.remember_file(self.cluster_name, source)  # so that even a failed start can be taken down
-        holds = self.upkeep.holds() if self.upkeep else Holds()
+        holds = self.upkeep.holds() if self.upkeep else MachineOrders()
         try:
             if self.upkeep:
                 self.upkeep.drop_outdated(tags)

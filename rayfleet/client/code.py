@@ -15,6 +15,7 @@ from pathspec import GitIgnoreSpec
 
 from rayfleet.client.session import Session
 from rayfleet.errors import InvalidInput, LimitExceeded
+from rayfleet.formats.text import decode
 from rayfleet.protocol.wire import MOST_CODE_BYTES
 from rayfleet.specs.units import MIB
 
@@ -98,7 +99,7 @@ def _read_rules(folder: Path, names: tuple[str, ...]) -> _Rules:
     rules = []
     for file in [folder / name for name in names if os.path.isfile(folder / name)]:
         data = file.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+        text = decode(data)
         rules.append((folder, GitIgnoreSpec.from_lines(filter(_is_pattern, text.splitlines()))))
     return rules
 

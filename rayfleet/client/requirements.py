@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rayfleet.errors import InvalidInput
+from rayfleet.formats.text import decode
 
 _MOST_BYTES = 256 * 1024
 _MOST_DEPTH = 8
@@ -55,5 +56,4 @@ def _read(file: Path) -> str:
         raise InvalidInput(f"requirements: cannot read {file}: {error.strerror}") from None
     if len(data) > _MOST_BYTES:
         raise InvalidInput(f"requirements: {file} is over {_MOST_BYTES // 1024} KiB; is it the right file?")
-    # `pip freeze >` in PowerShell writes UTF-16.
-    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    return decode(data)

@@ -54,7 +54,7 @@ class CloudReport:
 
 
 @dataclass(frozen=True)
-class Holds:
+class MachineOrders:
     """From the scheduler. Each list holds machine ids."""
 
     busy: list[str] = field(default_factory=list)  # have live attempts: never end these as idle
@@ -66,7 +66,7 @@ class Holds:
         _write(state / "holds.json", asdict(self))
 
     @classmethod
-    def read(cls, state: Path) -> "Holds":
+    def read(cls, state: Path) -> "MachineOrders":
         return cls(**(_read(state / "holds.json") or {}))
 
 

@@ -114,6 +114,11 @@ class Spec(BaseModel):
             details = error.errors(include_url=False)[:_MOST_PROBLEMS_SHOWN]
             raise InvalidFields([problem_of(detail, at) for detail in details]) from None
 
+    @classmethod
+    def from_store(cls, data: object) -> Self:
+        """Load what `dump` gave, in this release or another."""
+        return cls.parse(data)
+
     def dump(self) -> dict[str, Any]:
         """The fields that were given, as JSON that `parse` reads back."""
         return self.model_dump(mode="json", exclude_unset=True)

@@ -6,7 +6,7 @@ import pytest
 from ray.autoscaler import tags as ray_tags
 from ray.autoscaler.node_launch_exception import NodeLaunchException
 
-from rayfleet.protocol.exchange import CloudReport, Holds
+from rayfleet.protocol.exchange import CloudReport, MachineOrders
 from rayfleet_provider import FleetProvider, tags
 from rayfleet_provider.cloud import CLUSTER_TAG, State
 from rayfleet_provider.errors import Denied, NoCapacity, Throttled, Unreachable
@@ -26,7 +26,7 @@ class Head:
         self.provider = FleetProvider(config, "demo", cloud=self.cloud, clock=lambda: self.cloud.now)
 
     def hold(self, **lists):
-        Holds(**lists).write(self.state)
+        MachineOrders(**lists).write(self.state)
 
     def launch(self, count=1, type="small", launch_config="hash"):
         self.provider.create_node({}, worker_tags(type, launch_config), count)

@@ -3,7 +3,7 @@
 import copy
 from pathlib import Path
 
-from rayfleet.protocol.exchange import CloudReport, Holds
+from rayfleet.protocol.exchange import CloudReport, MachineOrders
 from rayfleet.storage.files import state_folder
 from rayfleet_provider import FleetProvider
 from rayfleet_provider.node.shell import ON_HEAD
@@ -45,7 +45,7 @@ class Head:
     """The autoscaler's side. Given a prepared file, it launches that file's types."""
 
     def __init__(self, rig, cluster=None, **settings):
-        Holds().write(state_folder())  # as a scheduler with no actions does
+        MachineOrders().write(state_folder())  # as a scheduler with no actions does
         self.rig = rig
         self.cluster = cluster or cluster_file(rig)
         section = {key: value for key, value in self.cluster["provider"].items() if key != prepare.SOURCE}

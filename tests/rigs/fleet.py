@@ -19,7 +19,7 @@ import threading
 import time
 
 from rayfleet.errors import Unavailable
-from rayfleet.protocol.exchange import CloudReport, Holds, Machine, Shortage
+from rayfleet.protocol.exchange import CloudReport, Machine, MachineOrders, Shortage
 from rayfleet_actors.agent.checks import check_node
 from rayfleet_actors.agent.node import NodeAgent
 from rayfleet_actors.head.assembly import assemble
@@ -119,7 +119,7 @@ class InProcessFleet:
     # What the scheduler asks of Ray.
 
     async def reconcile(self, claims):
-        holds = Holds.read(self.state)
+        holds = MachineOrders.read(self.state)
         for node in set(holds.terminate) & self._machines.keys():
             await self._terminate(node)
         for name in self._claims.keys() - claims.keys():

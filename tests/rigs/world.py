@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rayfleet.protocol.exchange import CloudReport, Holds, Machine, Shortage
+from rayfleet.protocol.exchange import CloudReport, Machine, MachineOrders, Shortage
 from rayfleet_actors.head.artifacts.logs import Logs
 from rayfleet_actors.head.config import FleetConfig
 from rayfleet_actors.head.scheduler.cluster import ClusterView, PlacedClaim, RayNode
@@ -82,7 +82,7 @@ class World:
         self.vms, self.claims, self.links, self.shortages = {}, {}, {}, {}
         self.real_card_mib = {}  # by type, where the catalog is wrong
         self.cloud_down_until = 0.0
-        self.report, self.holds = None, Holds()
+        self.report, self.holds = None, MachineOrders()
         self.starts, self.launched, self.successes = Counter(), Counter(), set()
         self._numbers = itertools.count(1)
         self.dead_nodes = []  # Ray goes on listing them

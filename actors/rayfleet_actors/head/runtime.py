@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rayfleet.errors import Conflict, Unavailable
-from rayfleet.protocol.exchange import CloudReport, Holds
+from rayfleet.protocol.exchange import CloudReport, MachineOrders
 from rayfleet.specs.units import MIB
 from rayfleet_actors.agent.checks import finding
 from rayfleet_actors.head.access.secrets import Secrets
@@ -56,7 +56,7 @@ class Runtime:
         self._links: dict[str, Link] = {}
         self._linked: dict[str, tuple[AgentWish, asyncio.Task[None]]] = {}
         self._waiting: dict[str | None, set[asyncio.Future[None]]] = defaultdict(set)
-        self._holds: Holds | None = None
+        self._holds: MachineOrders | None = None
 
     def start(self) -> None:
         self.spawn(_repeat(self._tick, self._tick_seconds))

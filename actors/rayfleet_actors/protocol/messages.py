@@ -12,6 +12,7 @@ from rayfleet.protocol.catalog import NodeType
 from rayfleet.protocol.views import DiskView, PortView, Progress, SliceView, Usage
 from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.settings import FleetSettings
+from rayfleet_actors.protocol.versions import AGENT_ABILITIES, PROTOCOL
 
 CHUNK_BYTES = 4 * 2**20  # the most file or log data in one message
 
@@ -130,6 +131,8 @@ class NodeStatus:
     driver: str | None = None
     problem: str | None = None  # why it takes no new action for now, such as a full disk
     spot_notice: str | None = None
+    protocol: int = PROTOCOL  # the one that its agent speaks
+    abilities: tuple[str, ...] = AGENT_ABILITIES
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from rayfleet.protocol.exchange import CloudReport, Holds, Machine
+from rayfleet.protocol.exchange import CloudReport, Machine, MachineOrders
 from rayfleet.specs.units import format_seconds
 from rayfleet_provider import tags
 from rayfleet_provider.autoscale.inventory import LIVE, Inventory
@@ -47,10 +47,10 @@ class Upkeep:
         self._errands: dict[str, threading.Thread] = {}
         self._reporting = threading.Lock()
 
-    def holds(self) -> Holds:
+    def holds(self) -> MachineOrders:
         if not (self._state / "holds.json").exists() and self._clock() - self._born < _WAIT_FOR_SCHEDULER:
-            return Holds(busy=sorted(self._inherited or ()))
-        return Holds.read(self._state)
+            return MachineOrders(busy=sorted(self._inherited or ()))
+        return MachineOrders.read(self._state)
 
     def after_listing(self, instances: Sequence[Instance]) -> set[str]:
         """Returns the machines to leave out of this listing."""
@@ -74,7 +74,7 @@ class Upkeep:
         self._to_readopt -= hidden
         return hidden
 
-    def _errand_for(self, worker: Instance, holds: Holds) -> Callable[[], None] | None:
+    def _errand_for(self, worker: Instance, holds: MachineOrders) -> Callable[[], None] | None:
         terminate = partial(self._terminate, [worker])
         if worker.state is State.ENDING:
             return None
@@ -156,7 +156,7 @@ class Upkeep:
                 if each.state in LIVE:
                     self._launcher.note_freed(each.tags.get(tags.TYPE, ""))
 
-    def _stop(self, instances: Sequence[Instance], holds: Holds) -> None:
+    def _stop(self, instances: Sequence[Instance], holds: MachineOrders) -> None:
         for each in instances:
             if each.id in holds.stop and each.tags.get(tags.HELD) != "yes":
                 self._inventory.tag(each.id, {tags.HELD: "yes"})

@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from rayfleet.formats.text import decode
 from rayfleet.specs.action import UPLOADED_CODE
 from rayfleet.specs.units import MIB
 from rayfleet_actors.agent.launchers import environment
@@ -48,9 +49,7 @@ async def resolve(job: Job, base: str, folder: str) -> Requirements:
     for entry in (line.strip() for text in spec.requirements for line in text.splitlines()):
         if url := _LISTS_URL.fullmatch(entry):
             await download(url[1] or url[2], content := io.BytesIO(), MIB)
-            data = content.getvalue()
-            encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-            lines += data.decode(encoding, "replace").splitlines()
+            lines += decode(content.getvalue()).splitlines()
         elif "://" not in entry and (file := _OTHER_FILE.fullmatch(entry)):
             lines.append(
                 f"{file[1] or '-r '}{json.dumps(posixpath.join(folder, file[2]), ensure_ascii=False)}"

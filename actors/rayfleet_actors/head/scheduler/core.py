@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any, cast
 
 from rayfleet.errors import Conflict, NotFound, StoreError
-from rayfleet.protocol.exchange import CloudReport, Holds
+from rayfleet.protocol.exchange import CloudReport, MachineOrders
 from rayfleet.protocol.views import (
     ENDED_STATES,
     LIVE_STATES,
@@ -303,7 +303,7 @@ class Scheduler:
     def agent_wishes(self) -> dict[str, AgentWish]:
         return self._supply.agent_wishes()
 
-    def for_provider(self) -> Holds:
+    def for_provider(self) -> MachineOrders:
         return self._supply.for_provider()
 
     def log_offsets(self, node: str) -> dict[AttemptKey, int]:

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 
 from rayfleet.protocol.catalog import NodeType
-from rayfleet.protocol.exchange import CloudReport, Holds, Machine, Shortage
+from rayfleet.protocol.exchange import CloudReport, Machine, MachineOrders, Shortage
 from rayfleet.specs.units import format_seconds
 from rayfleet_actors.head.scheduler.actions.lifecycle import Lifecycle
 from rayfleet_actors.head.scheduler.books import Books, Contact
@@ -291,10 +291,10 @@ class Supply:
                 wishes[node.machine] = AgentWish(self.claims[hold.claim], agent)
         return wishes
 
-    def for_provider(self) -> Holds:
+    def for_provider(self) -> MachineOrders:
         def machines(*phases: str) -> list[str]:
             return sorted(h.machine for h in self._books.holds.values() if h.machine and h.phase in phases)
 
-        return Holds(
+        return MachineOrders(
             machines("held"), machines("terminating"), machines("stopping", "stopped"), machines("claiming")
         )
