@@ -1,8 +1,30 @@
 """What the planner is told and what it answers. Sizes are whole MiB; times are seconds."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 ALL_CARDS = -1
+
+# Why a request waits. Users' programs match these words, so none is ever renamed.
+WaitCode = Literal[
+    "no_room",  # the running nodes are full or too small, and no limit keeps a new one away
+    "node_starting",  # a node is on its way for it
+    "quota",  # its project's quota of GPU memory is used up
+    "max_workers",  # no room, and its types or the cluster are at max_workers
+    "cost_cap",  # no room, and another node would pass max_hourly_cost
+    "price_unknown",  # no room, and max_hourly_cost forbids a type without a price
+    "cloud_shortage",  # no room, and the cloud cannot launch its type at present
+    "faulty_nodes",  # no room, and its type is paused because its last nodes were faulty
+    "card_unusable",  # no running node suits it, and one of them has a card that does not work
+    "node_closed",  # it would fit on a node that takes nothing new
+    "room_kept_for_another",  # it would fit in room that is kept for another request
+    "room_kept_for_it",  # room is kept for it, where other actions have yet to end
+    "preempting",  # the actions that were preempted for it are stopping
+    "replacing_node",  # a node is emptying, so that the limits allow the type that it needs
+    "about_to_start",  # there is room, which the next round gives it
+    "placed",  # it has its place already
+    "not_queued",  # the planner does not know it
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,3 +138,11 @@ class Purchase:
     withdraw: list[str] = field(default_factory=list)  # claim ids
     release: list[str] = field(default_factory=list)  # node ids
     evict: list[Preemption] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Waiting:
+    """Why a request waits: a code for programs, and a sentence for people."""
+
+    code: WaitCode
+    sentence: str

@@ -7,7 +7,7 @@ from itertools import islice
 
 from rayfleet.errors import ActionTooLarge
 from rayfleet.planning.lanes import FRONT
-from rayfleet.planning.model import Capacity, Claim, Need, Node, Purchase, Request, Round, Slice
+from rayfleet.planning.model import Capacity, Claim, Need, Node, Purchase, Request, Round, Slice, Waiting
 from rayfleet.planning.placement.ledger import Booking, Host
 from rayfleet.planning.pricing.faults import fault_of
 from rayfleet.planning.purchase.claims import Buyer
@@ -217,9 +217,13 @@ class Planner:
         evict = self._shrinker.evictions(now)
         return Purchase(*self._shrinker.replacer.amend(claim, withdraw, now), release, evict)
 
+    def explain(self, id: str, now: float) -> Waiting:
+        """Say what a queued request waits for."""
+        return explain.explain(self._state, id, now)
+
     def why(self, id: str, now: float) -> str:
-        """One sentence on what a queued request waits for."""
-        return explain.why(self._state, id, now)
+        """Give the sentence of `explain` alone."""
+        return self.explain(id, now).sentence
 
     def reserved(self, node: str) -> dict[str, int]:
         """MiB booked on each card of a node, by UUID."""

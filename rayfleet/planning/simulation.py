@@ -111,7 +111,8 @@ class Replay:
             while self._events and self._events[0][0] <= self._now:
                 heapq.heappop(self._events)[2]()
             self._decide()
-        self._history.unplaced.update((id, self._planner.why(id, self._now)) for id in self._waiting)
+        for id in self._waiting:
+            self._history.unplaced[id] = self._planner.explain(id, self._now).sentence
         self._now = busy_at
         for machine in list(self._machines.values()):
             self._terminate(machine)

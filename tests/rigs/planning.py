@@ -124,4 +124,7 @@ class Fleet:
         return [piece.uuid for piece in self.running[id].slices]
 
     def why(self, id) -> str:
-        return self.planner.why(id, self.now)
+        return self.planner.explain(id, self.now).sentence
+
+    def code(self, id):
+        return self.planner.explain(id, self.now).code
