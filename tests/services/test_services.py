@@ -367,7 +367,7 @@ def test_a_pools_services_go_to_its_backend_and_share_the_fleets_names(rig, flee
         async def delete(self, name):
             del self.views[name]
 
-    rig.runtime.services.backend = Backend()
+    rig.assembly.services.backend = Backend()
     far = model("far") | {"pool": "kubernetes"}
     printed = cli("deploy", "-f", "-", "--dry-run", input=json.dumps(far)).stdout
     assert yaml.safe_load(printed) == {"kind": "Service", "metadata": {"name": "far"}}

@@ -1,10 +1,11 @@
 """Puts together all that runs in the scheduler's process."""
 
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 from rayfleet_actors.head import publishing, services
-from rayfleet_actors.head.api.server import Api, serve
+from rayfleet_actors.head.api.server import Api
 from rayfleet_actors.head.config import FleetConfig
 from rayfleet_actors.head.pools import kubernetes
 from rayfleet_actors.head.runtime import Runtime
@@ -15,6 +16,7 @@ from rayfleet_actors.protocol.gateway import GatewayLink
 @dataclass(frozen=True)
 class Assembly:
     runtime: Runtime
+    services: services.Services
     api: Api
 
     async def close(self) -> None:
@@ -31,13 +33,16 @@ async def assemble(
     gateway: GatewayLink,
     tick_seconds: float = 0.5,
 ) -> Assembly:
-    runtime = Runtime(config, state, cluster, tick_seconds)
-    try:
+    """Start every part. If one fails, all that was opened is closed, and its error is raised."""
+    async with AsyncExitStack() as on_failure:
+        runtime = Runtime(config, state, cluster, token)
+        on_failure.push_async_callback(runtime.close)
         publishing.start(runtime)  # first, so that it misses no event
-        api = await serve(runtime, port, token)
-        runtime.services = services.start(runtime, gateway, kubernetes.start(runtime))
-    except BaseException:
-        await runtime.close()
-        raise
-    runtime.start()
-    return Assembly(runtime, api)
+        all_services = services.start(runtime, gateway, kubernetes.start(runtime))
+        api = Api(runtime, all_services, token)
+        on_failure.push_async_callback(api.close)
+        # Nothing above waits, so no part has acted and no request is answered until all are in place.
+        await api.listen(port)
+        runtime.start(tick_seconds)
+        on_failure.pop_all()
+    return Assembly(runtime, all_services, api)

@@ -4,16 +4,17 @@ import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rayfleet.errors import Conflict, Unavailable
 from rayfleet.protocol.exchange import CloudReport, MachineOrders
 from rayfleet.specs.units import MIB
 from rayfleet_actors.agent.checks import finding
 from rayfleet_actors.head.access.secrets import Secrets
+from rayfleet_actors.head.access.tls import certificate
 from rayfleet_actors.head.access.tokens import Tokens
 from rayfleet_actors.head.artifacts.blobs import Blobs
 from rayfleet_actors.head.artifacts.logs import Logs
@@ -26,9 +27,6 @@ from rayfleet_actors.head.store import retention
 from rayfleet_actors.head.store.database import HEAD_FOLDER, Store
 from rayfleet_actors.protocol.messages import Agent, AttemptKey
 
-if TYPE_CHECKING:
-    from rayfleet_actors.head.services import Services
-
 _PRUNE_SECONDS = 300
 _CHECK_SECONDS = 45
 
@@ -36,31 +34,37 @@ logger = logging.getLogger(__name__)
 
 
 class Runtime:
-    tokens: Tokens  # set when the API starts
-    services: "Services"
+    """What the parts of the head share: the scheduler, what it stores, and the tasks that drive it."""
 
-    def __init__(self, config: FleetConfig, state: Path, cluster: Cluster, tick_seconds: float) -> None:
-        self._exchange = state
+    def __init__(self, config: FleetConfig, state: Path, cluster: Cluster, token: str | None) -> None:
+        settings = config.settings
         self.config = config
-        self.state = state = state / HEAD_FOLDER
-        store = Store(state)
-        self.secrets = Secrets(store, state)
-        self.blobs = Blobs(state, config.settings)
-        logs = Logs(state / "logs", config.settings.retention.log_size * MIB)
-        self.scheduler = Scheduler(config, store, logs, self.secrets, self.blobs)
+        self.state = state / HEAD_FOLDER
+        self._exchange = state  # the folder through which the scheduler and the provider talk
+        with ExitStack() as opened:
+            store = Store(self.state)
+            opened.callback(store.close)
+            self.secrets = Secrets(store, self.state)
+            self.blobs = Blobs(self.state, settings)
+            logs = Logs(self.state / "logs", settings.retention.log_size * MIB)
+            self.scheduler = Scheduler(config, store, logs, self.secrets, self.blobs)
+            self.certificate = certificate(settings.listen, self.state) if settings.listen else None
+            self.tokens = Tokens(store, token, self.certificate.fingerprint if self.certificate else None)
+            self._opened = opened.pop_all()
         self.scheduler.on_change = self._notify
         self.code_keepers: list[Callable[[], set[str]]] = [self.scheduler.code_in_use]
         self._cluster = cluster
-        self._tick_seconds = tick_seconds
         self._tasks: set[asyncio.Task[None]] = set()
         self._links: dict[str, Link] = {}
         self._linked: dict[str, tuple[AgentWish, asyncio.Task[None]]] = {}
         self._waiting: dict[str | None, set[asyncio.Future[None]]] = defaultdict(set)
-        self._holds: MachineOrders | None = None
+        self._machine_orders: MachineOrders | None = None  # as last written
 
-    def start(self) -> None:
-        self.spawn(_repeat(self._tick, self._tick_seconds))
-        self.spawn(_repeat(self._prune, min(_PRUNE_SECONDS, max(self.config.settings.retention.age, 1))))
+    def start(self, tick_seconds: float) -> None:
+        prune_seconds = min(_PRUNE_SECONDS, max(self.config.settings.retention.age, 1))
+        self.spawn(_repeat(self._tick, tick_seconds))
+        self.spawn(_repeat(self._prune, prune_seconds))
+        self.spawn(self.blobs.move_to_storage())
 
     def add_pool(self, name: str, agent: Agent) -> None:
         async def connect() -> Agent:
@@ -79,11 +83,18 @@ class Runtime:
         if not task.cancelled() and task.exception():
             logger.error("A background task has failed", exc_info=task.exception())
 
+    def on_close(self, release: Callable[[], object]) -> None:
+        """Have `close` call this, once the tasks have ended.
+
+        A task's own `finally` would not do: one that is cancelled before its first step never enters it.
+        """
+        self._opened.callback(release)
+
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        self.scheduler.store.close()
+        self._opened.close()
 
     async def changed(self, subject: str | None, timeout: float) -> bool:
         """Wait for a change of this action, or with None for any event. False if none came in time."""
@@ -135,9 +146,10 @@ class Runtime:
         view = await self._cluster.reconcile(self.scheduler.claim_wishes())
         self.scheduler.tick(view, self.cloud_report())
         await self._keep_links(self.scheduler.agent_wishes())
-        if (holds := self.scheduler.for_provider()) != self._holds:
-            holds.write(self._exchange)
-            self._holds = holds
+        orders = self.scheduler.for_provider()
+        if orders != self._machine_orders:
+            orders.write(self._exchange)
+            self._machine_orders = orders
 
     async def _keep_links(self, wishes: dict[str, AgentWish]) -> None:
         for node, (wish, task) in list(self._linked.items()):

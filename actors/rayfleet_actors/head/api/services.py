@@ -12,7 +12,7 @@ from rayfleet.protocol.service_views import ServiceLogView, ServicePlanView, Ser
 from rayfleet.protocol.wire import Forbidden
 from rayfleet.specs.service import ServiceSpec
 from rayfleet_actors.head.api.actions import Origin
-from rayfleet_actors.head.api.context import LARGEST_NUMBER, Body, caller_of, reply, runtime_of
+from rayfleet_actors.head.api.context import LARGEST_NUMBER, Body, caller_of, reply
 from rayfleet_actors.head.services.pools import Services
 
 router = APIRouter(tags=["services"])
@@ -36,7 +36,8 @@ class ServiceToken(TypedDict):
 
 
 def _services(request: Request) -> Services:
-    return runtime_of(request).services
+    services: Services = request.app.state.services
+    return services
 
 
 async def _check_owner(request: Request, name: str) -> None:

@@ -17,7 +17,7 @@ def start(runtime: Runtime) -> None:
     if kafka:
         require_extra("kafka", "kafka")
         producer = Producer(runtime, kafka)
-        runtime.spawn(producer.keep_open())
+        runtime.on_close(producer.close)
         runtime.spawn(feeds.events(outboxes["kafka"], producer))
         runtime.spawn(feeds.node_resources(runtime, producer))
         runtime.spawn(feeds.action_resources(runtime, producer))

@@ -28,12 +28,9 @@ class Producer:
         self._thread = ThreadPoolExecutor(1, "kafka-producer")
         self._client: Any = None
 
-    async def keep_open(self) -> None:
-        try:
-            await asyncio.Future()
-        finally:
-            self._thread.submit(self._disconnect)
-            self._thread.shutdown(wait=False)
+    def close(self) -> None:
+        self._thread.submit(self._disconnect)
+        self._thread.shutdown(wait=False)
 
     async def deliver(self, messages: Sequence[Message]) -> None:
         """Returns once the broker has them all, however long that takes, with each key's in order."""

@@ -15,7 +15,9 @@ def assemble(runtime: Runtime, settings: KubernetesSettings) -> Services:
     shelf = runtime.scheduler.store.shelf("kubernetes")
     if shelf.get("owner") is None:
         shelf.put("owner", {"id": secrets.token_hex(8)})
-    owner, api = Owner(runtime.config.cluster, shelf.get("owner")["id"]), Api(settings)
+    owner = Owner(runtime.config.cluster, shelf.get("owner")["id"])
+    api = Api(settings)
+    runtime.on_close(api.close)
     teardown.prepare(runtime.state, owner, settings)
     pool = Pool(runtime, api, owner, settings)
     runtime.spawn(pool.run())

@@ -62,10 +62,7 @@ class Pool:
         self._wake, self._has_answer = asyncio.Event(), asyncio.Event()
 
     async def run(self) -> None:
-        try:
-            await asyncio.gather(*(mirror.run() for mirror in self._mirrors))
-        finally:
-            self._around.api.close()
+        await asyncio.gather(*(mirror.run() for mirror in self._mirrors))
 
     def problem(self) -> str | None:
         return next((mirror.problem for mirror in self._mirrors if mirror.problem), None)
