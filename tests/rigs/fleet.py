@@ -11,10 +11,7 @@ A claimed node appears within a tick.
 import asyncio
 import inspect
 import itertools
-import os
 import socket
-import subprocess
-import sys
 import threading
 import time
 
@@ -22,6 +19,7 @@ from rayfleet.errors import Unavailable
 from rayfleet.protocol.exchange import CloudReport, Machine, MachineOrders, Shortage
 from rayfleet_actors.agent.checks import check_node
 from rayfleet_actors.agent.node import NodeAgent
+from rayfleet_actors.agent.teardown import teardown
 from rayfleet_actors.head.assembly import assemble
 from rayfleet_actors.head.config import FleetConfig
 from rayfleet_actors.head.scheduler.cluster import ClusterView, PlacedClaim, RayNode
@@ -36,9 +34,11 @@ def free_port():
 
 class InProcessFleet:
     def __init__(self, folder, types=TYPES, fleet=None, max_workers=3, gateway=None):
-        self.folder, self.gateway = folder, gateway or _NoTraffic()
+        self.folder = folder
+        self.gateway = gateway or _NoTraffic()
         self.config = FleetConfig.of(cluster_config(types, fleet, max_workers))
-        self.port, self.token = free_port(), "token-of-the-test"
+        self.port = free_port()
+        self.token = "token-of-the-test"
         self.url = f"http://127.0.0.1:{self.port}"
         self.environment = {"RAYFLEET_CLUSTER": self.url, "RAYFLEET_TOKEN": self.token}
         self.state = folder / "head"
@@ -62,8 +62,7 @@ class InProcessFleet:
     def __exit__(self, *_):
         self.stop_scheduler()
         self.call(self.gateway.close)
-        for node in list(self._machines):
-            self.lose_node(node)
+        self.call(lambda: asyncio.gather(*map(self._terminate, list(self._machines))))
         self.loop.call_soon_threadsafe(self.loop.stop)
         self._thread.join()
 
@@ -110,42 +109,56 @@ class InProcessFleet:
     async def _terminate(self, node):
         self._claims = {name: machine for name, machine in self._claims.items() if machine != node}
         await self._close_agent(node)
-        if (self.folder / node).exists():
-            command = [sys.executable, "-m", "rayfleet_actors.agent.teardown"]
-            environment = os.environ | {"RAYFLEET_STATE_DIR": str(self.folder / node)}
-            await asyncio.to_thread(subprocess.run, command, env=environment, check=True)
+        problems = await asyncio.to_thread(teardown, self.folder / node)
+        assert problems == []
         self._machines.pop(node, None)
 
     # What the scheduler asks of Ray.
 
     async def reconcile(self, claims):
-        holds = MachineOrders.read(self.state)
-        for node in set(holds.terminate) & self._machines.keys():
+        orders = MachineOrders.read(self.state)
+        for node in set(orders.terminate) & self._machines.keys():
             await self._terminate(node)
         for name in self._claims.keys() - claims.keys():
             await self._close_agent(self._claims.pop(name))
-        for node in set(holds.stop) & self._machines.keys():
+        for node in set(orders.stop) & self._machines.keys():
             self._machines[node] = Machine(node, self._machines[node].type, stopped=True)
-        for name, wish in claims.items():
-            if name not in self._claims and (node := self._find_node(wish, holds)):
-                self._claims[name] = node
-        idle = [m.id for m in self._machines.values() if not (m.head or m.stopped or m.id in holds.busy)]
-        for node in set(idle) - set(self._claims.values()):
+        self._place(claims, orders)
+        for node in self._idle_workers(orders):
             await self._terminate(node)
-        shortages = {type: Shortage(cause, time.time() + 180) for type, cause in self.shortages.items()}
-        CloudReport(time.time(), list(self._machines.values()), shortages).write(self.state)
-        nodes = [RayNode(m.id, m.id, m.type, "127.0.0.1") for m in self._machines.values() if not m.stopped]
-        return ClusterView(nodes, {name: PlacedClaim(name, node) for name, node in self._claims.items()})
+        self._report()
+        return self._view()
 
-    def _find_node(self, wish, holds):
+    def _place(self, claims, orders):
+        for name, wish in claims.items():
+            node = self._claims.get(name) or self._find_node(wish, orders)
+            if node:
+                self._claims[name] = node
+
+    def _find_node(self, wish, orders):
         if wish.machine:
             return wish.machine if wish.machine in self._machines else None
         if wish.type in self.shortages:
             return None
-        resumed = [id for id in holds.resume if id in self._machines and self._machines[id].stopped]
+        resumed = [id for id in orders.resume if id in self._machines and self._machines[id].stopped]
         node = resumed[0] if resumed else f"{wish.type}-{next(self._numbers)}"
         self._machines[node] = Machine(node, wish.type, private_ip="127.0.0.1", launched_at=time.time())
         return node
+
+    def _running(self):
+        return [machine for machine in self._machines.values() if not machine.stopped]
+
+    def _idle_workers(self, orders):
+        in_use = {*orders.busy, *self._claims.values()}
+        return [machine.id for machine in self._running() if not machine.head and machine.id not in in_use]
+
+    def _report(self):
+        shortages = {type: Shortage(cause, time.time() + 180) for type, cause in self.shortages.items()}
+        CloudReport(time.time(), list(self._machines.values()), shortages).write(self.state)
+
+    def _view(self):
+        nodes = [RayNode(machine.id, machine.id, machine.type, "127.0.0.1") for machine in self._running()]
+        return ClusterView(nodes, {name: PlacedClaim(name, node) for name, node in self._claims.items()})
 
     async def agent(self, wish, head):
         node = wish.config.node_id
@@ -166,13 +179,20 @@ class _Agent:
     """As with an actor, a call outlives its caller, and fails when the agent dies."""
 
     def __init__(self, real, config):
-        self.real, self.config, self.calls = real, config, set()
+        self.real = real
+        self.config = config
+        self.calls = set()
+
+    def _forget(self, task):
+        self.calls.discard(task)
+        if not task.cancelled():
+            task.exception()  # marks it as seen, in case the caller has gone
 
     def __getattr__(self, method):
         async def call(*arguments, **keywords):
             task = asyncio.ensure_future(getattr(self.real, method)(*arguments, **keywords))
             self.calls.add(task)
-            task.add_done_callback(lambda _: (self.calls.discard(task), task.cancelled() or task.exception()))
+            task.add_done_callback(self._forget)
             await asyncio.wait([task])
             if task.cancelled():
                 raise Unavailable("the agent has died")
