@@ -55,8 +55,10 @@ class Node:
         kill_all(self.processes)
 
 
-class Cluster:
-    def __init__(self, config, home, env=None):
+class Terminal:
+    """Runs commands as a user would, in a home of their own."""
+
+    def __init__(self, home, env=None):
         self.home = home
         self.prefix = []  # of every command
         self.env = {
@@ -67,40 +69,58 @@ class Cluster:
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             **(env or {}),
         }
-        self.write(config)
-
-    def write(self, config):
-        """Change the cluster file, for the next `up`."""
-        self.config = config if isinstance(config, dict) else yaml.safe_load(Path(config).read_text())
-        self.name = self.config["cluster_name"]
-        self.file = self.home / f"{self.name}.yaml"
-        self.file.write_text(yaml.safe_dump(config) if isinstance(config, dict) else Path(config).read_text())
-        self.folder = self.home / ".rayfleet" / "clusters" / self.name
 
     def run(self, *command, check=True, timeout=300, env=None, **options):
+        options.setdefault("cwd", self.home)
+        if "input" not in options:
+            options.setdefault("stdin", subprocess.DEVNULL)
         done = subprocess.run(
             [str(part) for part in (*self.prefix, *command)],
             env={**self.env, **(env or {})},
             capture_output=True,
             text=True,
             timeout=timeout,
-            **{"cwd": self.home, **({} if "input" in options else {"stdin": subprocess.DEVNULL}), **options},
+            **options,
         )
         failure = f"{command} exited with {done.returncode}\n{done.stdout[-5000:]}\n{done.stderr[-5000:]}"
         assert done.returncode == 0 or not check, failure
         return done
 
+    def rayfleet(self, *arguments, **options):
+        return self.run("rayfleet", *arguments, **options)
+
+
+class Cluster(Terminal):
+    def __init__(self, config, home, env=None):
+        super().__init__(home, env)
+        self.write(config)
+
+    def write(self, config):
+        """Change the cluster file, for the next `up`. `config` is a dict or a file."""
+        text = yaml.safe_dump(config) if isinstance(config, dict) else Path(config).read_text()
+        self.config = yaml.safe_load(text)
+        self.name = self.config["cluster_name"]
+        self.file = self.home / f"{self.name}.yaml"
+        self.file.write_text(text)
+        self.folder = self.home / ".rayfleet" / "clusters" / self.name
+
     def ray(self, *arguments, **options):
         return self.run("ray", *arguments, **options)
 
     def rayfleet(self, *arguments, env=None, **options):
-        return self.run(
-            "rayfleet", *arguments, env={"RAYFLEET_CLUSTER": str(self.file), **(env or {})}, **options
-        )
+        env = {"RAYFLEET_CLUSTER": str(self.file), **(env or {})}
+        return super().rayfleet(*arguments, env=env, **options)
 
     def exec(self, command, **options):
         """The output of `ray exec`."""
         return self.ray("exec", self.file, command, **options).stdout
+
+    def job(self, *command, working_dir=None, **options):
+        """The output of `ray job submit`."""
+        flags = ["--working-dir", working_dir] if working_dir else []
+        return self.ray(
+            "job", "submit", "--address", self.dashboard, *flags, "--", *command, **options
+        ).stdout
 
     def up(self, *flags, **options):
         return self.ray("up", "--yes", self.file, *flags, **options)
