@@ -12,6 +12,73 @@ LIVE_STATES: tuple[State, ...] = ("pending", "starting", "running")
 ENDED_STATES: tuple[State, ...] = ("succeeded", "failed", "stopped")
 NodeState = Literal["starting", "ready", "draining", "unreachable", "releasing", "stopped", "ray"]
 
+# Users' programs match the words below, so none is ever renamed.
+WaitingCode = Literal[
+    "submitted",  # just accepted
+    "dependency",  # an action in its `after` has yet to succeed
+    "group",  # another member of its group is not ready
+    "retry_pause",  # the pause before its next attempt
+    # The planner's, which `rayfleet.planning.model.WaitCode` explains.
+    "no_room",
+    "node_starting",
+    "quota",
+    "max_workers",
+    "cost_cap",
+    "price_unknown",
+    "cloud_shortage",
+    "faulty_nodes",
+    "card_unusable",
+    "node_closed",
+    "room_kept_for_another",
+    "room_kept_for_it",
+    "preempting",
+    "replacing_node",
+    "about_to_start",
+    "placed",
+    "not_queued",
+]
+EndingCode = Literal[
+    # What became of its command.
+    "completed",
+    "command_failed",
+    "launch_failed",
+    "outputs_not_saved",
+    "timeout",
+    "overrun",
+    "gpu_out_of_memory",
+    "out_of_memory",
+    "unhealthy",
+    # What became of its place.
+    "gpu_lost",
+    "attempt_lost",  # gone without an exit code, as after a reboot
+    "node_lost",
+    "spot_reclaimed",
+    "node_drained",  # a user drained, stopped, restarted or deleted the node
+    "node_outdated",  # its agent lacks an ability
+    "preempted",
+    "consolidated",  # moved so that a node could be given back
+    # What its owner did.
+    "stop_requested",
+    "restart_requested",
+    "replica_retired",
+    "lease_expired",
+    "cluster_shut_down",
+    # What became of other actions.
+    "dependency_failed",
+    "dependency_stopped",
+    "group_member_failed",
+    "group_member_stopped",
+    "group_restarted",
+    # Why it cannot start.
+    "impossible",
+    "node_gone",
+    "pool_removed",
+    "secret_unavailable",
+    "unreadable_record",
+    "unknown",  # it ended under the first release, whose sentence does not tell why
+]
+ReasonCode = Literal[WaitingCode, EndingCode]
+
 
 class SliceView(TypedDict):
     uuid: str
@@ -23,7 +90,7 @@ class Usage(TypedDict, total=False):
     cpus: float | None  # cores in use
     memory_mib: int | None
     gpu_memory_mib: int | None  # over all of its cards
-    card_memory_mib: int | None  # on the card where it holds most
+    card_memory_mib: int | None  # on the card where it uses most
     gpu_utilization: float | None  # percent
     gpu_utilization_of: Literal["action", "card"] | None
 
@@ -49,6 +116,7 @@ class AttemptView(TypedDict):
     ended_at: float | None
     exit_code: int | None
     reason: str | None
+    reason_code: EndingCode | None  # once it has ended, or is being stopped
 
 
 class ActionView(TypedDict):
@@ -61,6 +129,7 @@ class ActionView(TypedDict):
     lease: bool
     state: State
     reason: str | None  # while pending, what it waits for
+    reason_code: ReasonCode | None  # null only while it starts or runs undisturbed
     attempt: int  # from 1
     exit_code: int | None  # 128 + N after signal N
     node: str | None
@@ -98,7 +167,7 @@ class CardView(TypedDict):
     total_mib: int  # allocatable
     reserved_mib: int
     used_mib: int | None
-    foreign_mib: int | None  # held by processes that are not the fleet's
+    foreign_mib: int | None  # used by processes that are not the fleet's
     utilization: float | None
     problem: str | None
     slices: list[HolderView]
@@ -132,6 +201,7 @@ class NodeView(TypedDict):
     used_memory_mib: int | None
     architecture: str | None
     driver: str | None
+    protocol: int | None  # the one that its agent speaks
     disks: list[DiskView]
     gpus: list[CardView]
 

@@ -43,6 +43,7 @@ def node(id, type, *cards, **more):
         "price": 1.0,
         "since": time.time() - 9000,
         "keep_until": None,
+        "protocol": 2,
         "actions": actions,
         "cpus": 8,
         "reserved_cpus": actions / 4,

@@ -28,6 +28,7 @@ def action_view(
         lease=action.lease,
         state=action.state,
         reason=reason,
+        reason_code=None,
         attempt=action.number,
         exit_code=attempt.exit_code if attempt else None,
         node=attempt.node if attempt else None,
@@ -70,4 +71,5 @@ def _attempt_view(attempt: Attempt) -> AttemptView:
         ended_at=attempt.ended_at,
         exit_code=attempt.exit_code,
         reason=attempt.reason,
+        reason_code=None,
     )

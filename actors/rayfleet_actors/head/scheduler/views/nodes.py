@@ -89,6 +89,7 @@ def _view(id: str, type: NodeType, contact: Contact | None) -> NodeView:
         used_memory_mib=status.used_memory_mib if status else None,
         architecture=status.architecture if status else None,
         driver=status.driver if status else None,
+        protocol=status.protocol if status else None,
         disks=status.disks if status else [],
         gpus=_cards(contact) if contact else [],
     )
