@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from rayfleet.storage.versions import from_known_fields
+
 CATALOG_KEY = "catalog"  # under `provider`, in the cluster file that Ray puts on the head
 NAMESPACE = "rayfleet"  # Ray's namespace for the actors and the claims
 SCHEDULER_ACTOR = "scheduler"
@@ -45,9 +47,10 @@ class NodeType:
 
     @classmethod
     def load(cls, data: Mapping[str, Any]) -> "NodeType":
-        cards = tuple(CardOffer(**card) for card in data.get("cards", ()))
-        notice = NoticeSource(**data["notice"]) if data.get("notice") else None
-        return cls(**{**data, "cards": cards, "notice": notice})
+        """Load what `dump` gave, in this release or another. Unknown fields are ignored."""
+        cards = tuple(from_known_fields(CardOffer, card) for card in data.get("cards", ()))
+        notice = from_known_fields(NoticeSource, data["notice"]) if data.get("notice") else None
+        return from_known_fields(cls, {**data, "cards": cards, "notice": notice})
 
 
 def claim_resource(type_name: str) -> str:

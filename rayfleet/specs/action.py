@@ -18,8 +18,10 @@ from pydantic import (
 from rayfleet.errors import InvalidInput
 from rayfleet.specs.container import check_port, check_volume
 from rayfleet.specs.fields import AnyCase, InvalidFields, Mib, Seconds, Spec, Text, Texts, one_or_many
-from rayfleet.specs.units import format_mib, parse_mib
+from rayfleet.specs.stored import ReadBack
+from rayfleet.specs.units import format_mib, parse_mib, read_mib
 
+DEFAULT_PROJECT = "default"
 MOST_SPEC_BYTES = 256 * 1024
 MOST_GPUS = 1024
 # `code` as the scheduler sees a folder: the SDK uploads it, and names it by its content.
@@ -95,6 +97,15 @@ def _gpus(value: object) -> int | Literal["all"]:
     return int(text)
 
 
+def _stored_gpu_memory(value: object) -> object:
+    return value if value == "auto" else read_mib(value)
+
+
+def _stored_gpus(value: object) -> object:
+    # The first release's agents stored -1 for `gpus: all` with `gpu_memory: auto`.
+    return "all" if value == -1 else value
+
+
 def _models(value: object) -> object:
     if isinstance(value, str):
         return [model.strip() for model in re.split(r"[|,]", value) if model.strip()]
@@ -128,9 +139,12 @@ GpuMemory = Annotated[
     int | Literal["auto"],
     PlainValidator(_gpu_memory),
     PlainSerializer(lambda value: value if value == "auto" else format_mib(value), return_type=str),
+    ReadBack(_stored_gpu_memory),
     _schema("string", examples=["6GiB", "auto"]),
 ]
-Gpus = Annotated[int | Literal["all"], PlainValidator(_gpus), _schema("integer", "string")]
+Gpus = Annotated[
+    int | Literal["all"], PlainValidator(_gpus), ReadBack(_stored_gpus), _schema("integer", "string")
+]
 _Many = BeforeValidator(one_or_many)
 
 

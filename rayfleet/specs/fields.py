@@ -17,7 +17,8 @@ from pydantic_core import ErrorDetails, PydanticCustomError
 
 from rayfleet.errors import InvalidInput
 from rayfleet.specs.spelling import field_name
-from rayfleet.specs.units import format_mib, parse_mib, parse_seconds
+from rayfleet.specs.stored import ReadBack, load
+from rayfleet.specs.units import format_mib, parse_mib, parse_seconds, read_mib
 
 FieldPath = tuple[str | int, ...]
 _MOST_PROBLEMS_SHOWN = 10
@@ -47,15 +48,21 @@ def one_or_many(value: object) -> object:
     return [value] if isinstance(value, str | int) else value
 
 
+def _stored_seconds(value: object) -> object:
+    return parse_seconds(value) if isinstance(value, str) else value
+
+
 Mib = Annotated[
     int,
     BeforeValidator(parse_mib),
     PlainSerializer(format_mib, return_type=str),
+    ReadBack(read_mib),
     WithJsonSchema({"type": "string", "examples": ["6GiB"]}),
 ]
 Seconds = Annotated[
     float,
     BeforeValidator(parse_seconds),
+    ReadBack(_stored_seconds),
     WithJsonSchema({"type": ["string", "number"], "examples": ["1m5s"]}),
 ]
 Text = Annotated[str, BeforeValidator(_text)]
@@ -116,11 +123,19 @@ class Spec(BaseModel):
 
     @classmethod
     def from_store(cls, data: object) -> Self:
-        """Load what `dump` gave, in this release or another."""
-        return cls.parse(data)
+        """Load what `dump` gave, in this release or another, without the rules for new input.
+
+        Unknown fields are ignored. Only data of the wrong shape raises InvalidInput.
+        """
+        try:
+            return load(cls, data)
+        except ValidationError as error:
+            path, message = problem_of(error.errors(include_url=False)[0], ())
+            problem = describe_problem(path, message)
+            raise InvalidInput(f"The stored {cls.__name__} cannot be read ({problem}).") from None
 
     def dump(self) -> dict[str, Any]:
-        """The fields that were given, as JSON that `parse` reads back."""
+        """Give the fields that were set, as JSON data that `parse` and `from_store` read back."""
         return self.model_dump(mode="json", exclude_unset=True)
 
 

@@ -200,4 +200,5 @@ class ServiceSpec(ActionSpec):
             scaling["max_scale"] = max_scale
             if 0 < max_scale < self.autoscaling.initial_scale:
                 scaling["initial_scale"] = max_scale
-        return self.parse({**self.dump(), "autoscaling": scaling})
+        # Only the scaling is new input: the rest was accepted, perhaps under other rules.
+        return self.model_copy(update={"autoscaling": Autoscaling.parse(scaling, at=("autoscaling",))})

@@ -28,7 +28,15 @@ _SECONDS = {
 
 
 def parse_mib(value: object) -> int:
-    """Whole MiB, rounded up. Every unit is binary, as NVIDIA counts."""
+    """Read a size that a user gave, and refuse one that is beyond belief."""
+    mib = read_mib(value)
+    if mib > _LARGEST_MIB:
+        raise InvalidInput(f"{' '.join(str(value).split())} is larger than any machine; check the unit")
+    return mib
+
+
+def read_mib(value: object) -> int:
+    """Read any size as whole MiB, rounded up. Every unit is binary, as NVIDIA counts."""
     text = " ".join(str(value).split())
     if re.fullmatch(_NUMBER, text):
         raise InvalidInput(f"{text} has no unit; write {text}GiB or {text}MiB")
@@ -36,10 +44,7 @@ def parse_mib(value: object) -> int:
     if not match:
         raise InvalidInput(f"{text[:40]!r} is not a size; write it like 6GiB, 1.5GiB or 512MiB")
     power = " kmgtp".index((match[2] or " ").lower())
-    mib = math.ceil(Fraction(match[1]) * Fraction(1024**power, MIB))
-    if mib > _LARGEST_MIB:
-        raise InvalidInput(f"{text} is larger than any machine; check the unit")
-    return mib
+    return math.ceil(Fraction(match[1]) * Fraction(1024**power, MIB))
 
 
 def format_mib(mib: int) -> str:

@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rayfleet.errors import NewerFormat
 from rayfleet.storage.files import replace_file
@@ -13,6 +13,7 @@ Record = dict[str, Any]
 Migration = Callable[[Record], Record]
 
 _STAMP = "format"
+_Dataclass = TypeVar("_Dataclass")
 
 
 @dataclass(frozen=True)
@@ -59,3 +60,9 @@ class Format:
 
     def write(self, path: Path, record: Mapping[str, Any], *, durable: bool = False) -> None:
         replace_file(path, json.dumps(self.stamp(record)).encode(), durable=durable)
+
+
+def from_known_fields(kind: type[_Dataclass], record: Mapping[str, Any]) -> _Dataclass:
+    """Build a dataclass from a record, ignoring the keys that a later release has added."""
+    known = {field.name for field in fields(kind)}  # type: ignore[arg-type]
+    return kind(**{name: value for name, value in record.items() if name in known})
