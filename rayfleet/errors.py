@@ -48,6 +48,10 @@ class NewerFormat(InvalidInput):
             f"{what} has format {found}, and this rayfleet reads up to {known}. "
             "Install the newer rayfleet that wrote it."
         )
+        self._arguments = (what, found, known)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), self._arguments
 
 
 class WaitTimeout(FleetError, TimeoutError):

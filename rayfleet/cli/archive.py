@@ -29,7 +29,7 @@ def saved_history(cluster: str | None, down: NotFound) -> "SavedHistory":
     archives = list(connection.clusters_folder().glob(f"{name or '*'}/{connection.HISTORY_FILE}"))
     if not archives:
         raise down
-    from rayfleet_actors.head.store.backup import open_history
+    from rayfleet_actors.backup import open_history
 
     archive = max(archives, key=os.path.getmtime)
     saved = moment(os.path.getmtime(archive))

@@ -13,7 +13,7 @@ def private_folder(path: Path) -> Path:
 
 
 def replace_file(path: Path, data: bytes, *, durable: bool = False) -> None:
-    """`durable` also waits for the disk, for what must outlast a power cut."""
+    """Write a file in one atomic step. `durable` also waits for the disk, to outlast a power cut."""
     descriptor, draft = tempfile.mkstemp(dir=private_folder(path.parent), prefix=f".{path.name}.")
     try:
         with os.fdopen(descriptor, "wb") as file:
@@ -25,6 +25,17 @@ def replace_file(path: Path, data: bytes, *, durable: bool = False) -> None:
     except BaseException:
         os.unlink(draft)
         raise
+    if durable:
+        sync_to_disk(path.parent)
+
+
+def sync_to_disk(path: Path) -> None:
+    """Wait until a file's bytes, or a folder's names, are on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def state_folder() -> Path:

@@ -14,6 +14,7 @@ import pytest
 
 import rayfleet
 from rayfleet.formats import connection
+from rayfleet_actors.backup import open_history
 from rayfleet_actors.gateway.server import Gateway
 from rayfleet_actors.head.access.secrets import Secrets
 from rayfleet_actors.head.access.tokens import Tokens
@@ -81,7 +82,7 @@ def test_an_archive_of_format_1_is_read_here_and_restored_on_a_new_head(tmp_path
     with tarfile.open(archive := tmp_path / backup.RESTORE_FILE, "w") as tar:
         tar.add(tmp_path / "saved", "fleet.db")
 
-    with backup.open_history(archive) as history:
+    with open_history(archive) as history:
         assert [action["id"] for action in history.actions()] == ["done", "running", "waiting"]
     backup.restore(tmp_path)
     assert len(World(folder=tmp_path / backup.HEAD_FOLDER).scheduler.actions()) == 3

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rayfleet.errors import StoreError
+from rayfleet_actors.backup import open_history
 from rayfleet_actors.head.artifacts.logs import Logs
 from rayfleet_actors.head.store import backup
 from rayfleet_actors.head.store.database import HEAD_FOLDER, STORE_FILE, Store
@@ -89,7 +90,7 @@ def saved_and_restored(tmp_path, final):
     backup.save(tmp_path / "old" / HEAD_FOLDER, tmp_path / "new" / backup.RESTORE_FILE, final)
     with pytest.raises(StoreError, match="being replaced"):
         world.submit({})
-    with backup.open_history(tmp_path / "new" / backup.RESTORE_FILE) as history:
+    with open_history(tmp_path / "new" / backup.RESTORE_FILE) as history:
         assert len(history.actions()) == 3
         assert history.cost()["total"] > 0
     backup.restore(tmp_path / "new")

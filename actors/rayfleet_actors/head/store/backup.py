@@ -1,10 +1,7 @@
-"""Packs what the head keeps into one archive, so that it outlasts the head, and unpacks it on the next.
+"""Packs what the head keeps into one archive, so that it outlasts the head, and unpacks it on the next."""
 
-`python -m rayfleet_actors.backup FILE [--final]` runs on a head that is about to be terminated.
-"""
-
-import argparse
 import json
+import logging
 import shutil
 import sqlite3
 import tarfile
@@ -14,102 +11,126 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from rayfleet.errors import StoreError
-from rayfleet.storage.files import state_folder
-from rayfleet_actors.head.scheduler.views.saved_history import SavedHistory
+from rayfleet.errors import NewerFormat, StoreError
+from rayfleet.storage import archives
+from rayfleet.storage.files import private_folder
+from rayfleet.storage.versions import Format
+from rayfleet_actors.head.store import upgrade
 from rayfleet_actors.head.store.database import HEAD_FOLDER, SEAL_FILE, STORE_FILE, Store
+from rayfleet_actors.head.store.shutdown import record_shutdown
 
 RESTORE_FILE = "restore.tar"
-_SHUT_DOWN = "the cluster was shut down"
+
+ARCHIVE = Format("saved history")
+# The first release wrote no manifest. It unpacks ours, and for the dot leaves it out of its next archive.
+_MANIFEST = ".archive.json"
+_EVERYTHING = archives.Rules(links_may_leave=True)  # an operator may have linked a folder to another disk
+_STORE_ALONE = archives.Rules(only=(_MANIFEST, STORE_FILE))
+
+logger = logging.getLogger(__name__)
 
 
 def save(head: Path, archive: Path, final: bool) -> None:
-    """With `final` the cluster is going away: what is live is recorded as stopped in the archive."""
-    (head / SEAL_FILE).touch()
+    """Seal the store against writes, and pack the head's folder.
+
+    With `final` the cluster is going away, so what is live is recorded as stopped in the archive.
+    """
+    seal = head / SEAL_FILE
+    seal.touch()
     try:
         with tempfile.TemporaryDirectory(dir=head.parent) as scratch:
-            _copy_store(head / STORE_FILE, Path(scratch) / STORE_FILE)
-            if final:
-                _close_the_books(Path(scratch))
-            archive.touch(mode=0o600)
-            with tarfile.open(archive, "w") as tar:
-                tar.add(Path(scratch) / STORE_FILE, STORE_FILE)
-                for entry in sorted(head.iterdir()):
-                    if not entry.name.startswith((STORE_FILE, ".")):
-                        tar.add(entry, entry.name)
+            _copy_sealed_store(head / STORE_FILE, Path(scratch) / STORE_FILE)
+            manifest = _shut_down_copy(Path(scratch), head / STORE_FILE) if final else {}
+            ARCHIVE.write(Path(scratch) / _MANIFEST, manifest)
+            _pack(archive, [Path(scratch) / _MANIFEST, Path(scratch) / STORE_FILE, *_other_contents(head)])
     except BaseException:
-        (head / SEAL_FILE).unlink()
+        seal.unlink()
         raise
 
 
-def _copy_store(source: Path, target: Path) -> None:
-    target.touch(mode=0o600)
-    with closing(sqlite3.connect(source, timeout=60, isolation_level=None)) as live:
+def _copy_sealed_store(source: Path, target: Path) -> None:
+    with closing(upgrade.connect(source)) as live:
         live.execute("BEGIN IMMEDIATE")  # waits out a transaction that began before the seal
         live.execute("ROLLBACK")
-        with closing(sqlite3.connect(target)) as copy:
-            live.backup(copy)
+    upgrade.copy_store(source, target)
 
 
-def _close_the_books(folder: Path) -> None:
+def _shut_down_copy(scratch: Path, original: Path) -> dict[str, float]:
+    """Record the shutdown in the copy, and return what the manifest must say."""
     now = time.time()
-    with closing(Store(folder)) as store, store.transaction():
-        store.write(
-            "INSERT INTO events (at, type, subject, data) SELECT ?, 'action.state', id, json_object('state', "
-            "'stopped', 'reason', ?, 'attempt', json_extract(record, '$.number'), 'exit_code', NULL, 'node', "
-            "NULL, 'name', name, 'project', project, 'labels', json(coalesce(json_extract(spec, '$.labels'), "
-            "'{}')), 'user', json_extract(record, '$.user')) FROM actions WHERE ended_at IS NULL",
-            (now, _SHUT_DOWN),
-        )
-        ending = {"reason": _SHUT_DOWN, "ended_at": now}
-        patch = "ended_at = ?, record = json_patch(record, ?) WHERE ended_at IS NULL"
-        store.write(f"UPDATE attempts SET {patch}", (now, json.dumps(ending)))
-        store.write(
-            f"UPDATE actions SET state = 'stopped', {patch}", (now, json.dumps(ending | {"state": "stopped"}))
-        )
-        store.write("UPDATE rentals SET open = 0, seen_at = ? WHERE open", (now,))
-        # Or the next `ray up` would rent machines that nobody has asked it for.
-        store.write("DELETE FROM shelves WHERE shelf IN ('nodes', 'services')")
+    try:
+        with closing(Store(scratch, scratch_of=original)) as store:
+            record_shutdown(store, now)
+    except StoreError as error:
+        # A store that this release cannot open is still worth saving. Whoever can, records the shutdown.
+        logger.warning("The store is saved as it is. %s", error)
+        return {"unrecorded_shutdown_at": now}
+    return {}
+
+
+def _other_contents(head: Path) -> list[Path]:
+    """List all but the store, its journal, its seal, its copies of older formats, and drafts."""
+    return [entry for entry in sorted(head.iterdir()) if not entry.name.startswith((STORE_FILE, "."))]
+
+
+def _pack(archive: Path, entries: list[Path]) -> None:
+    archive.touch(mode=0o600)
+    with tarfile.open(archive, "w") as tar:
+        for entry in entries:
+            tar.add(entry, entry.name)
 
 
 def restore(state: Path) -> None:
-    """Unpack the archive that the provider has put on a new head. A head that has a store keeps its own."""
-    head, archive = state / HEAD_FOLDER, state / RESTORE_FILE
+    """Unpack the archive that the provider has put on a new head. A head that has a store keeps its own.
+
+    An archive that is damaged, or of a newer format, is refused before anything is deleted.
+    """
+    head = state / HEAD_FOLDER
+    archive = state / RESTORE_FILE
     if archive.exists() and not (head / STORE_FILE).exists():
         with tempfile.TemporaryDirectory(dir=state) as scratch:
-            _unpack(archive, Path(scratch) / HEAD_FOLDER)
+            unpacked = private_folder(Path(scratch) / HEAD_FOLDER)
+            _unpack(archive, unpacked, _EVERYTHING)
             shutil.rmtree(head, ignore_errors=True)
-            (Path(scratch) / HEAD_FOLDER).rename(head)
+            unpacked.rename(head)
     archive.unlink(missing_ok=True)
     (head / SEAL_FILE).unlink(missing_ok=True)
 
 
-def _unpack(archive: Path, folder: Path, only: str | None = None) -> None:
-    folder.mkdir(mode=0o700, exist_ok=True)
+@contextmanager
+def open_store(archive: Path) -> Iterator[Store]:
+    """Open a scratch copy of an archive's store. Only that copy is migrated."""
+    with tempfile.TemporaryDirectory() as scratch:
+        _unpack(archive, Path(scratch), _STORE_ALONE)
+        with closing(Store(Path(scratch), scratch_of=archive)) as store:
+            yield store
+
+
+def _unpack(archive: Path, folder: Path, rules: archives.Rules) -> None:
+    """Unpack an archive into an empty folder, and check that this release knows its formats."""
     try:
-        with tarfile.open(archive) as tar:
-            tar.extraction_filter = getattr(tarfile, "tar_filter", None)  # Debian 12's Python has none
-            tar.extractall(folder, [tar.getmember(only)] if only else None)
-    except (tarfile.TarError, KeyError, EOFError) as error:
+        with archive.open("rb") as file:
+            archives.unpack(file, folder, rules)
+        shut_down_at = _take_manifest(folder, archive).get("unrecorded_shutdown_at")
+        if not (folder / STORE_FILE).exists():
+            raise ValueError(f"it has no {STORE_FILE}")
+        with closing(upgrade.connect(folder / STORE_FILE)) as db:
+            upgrade.known_format(db, archive)
+    except NewerFormat:
+        raise
+    except (archives.BadArchive, ValueError, sqlite3.DatabaseError) as error:
         raise StoreError(
             f"The saved history {archive} is damaged ({error}). Move it away to start with an empty history."
         ) from error
+    if shut_down_at:
+        with closing(Store(folder, scratch_of=archive)) as store:
+            record_shutdown(store, shut_down_at)
 
 
-@contextmanager
-def open_history(archive: Path) -> Iterator[SavedHistory]:
-    with tempfile.TemporaryDirectory() as scratch:
-        _unpack(archive, Path(scratch), only=STORE_FILE)
-        with closing(Store(Path(scratch))) as store:
-            yield SavedHistory(store)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path)
-    parser.add_argument("--final", action="store_true")
-    arguments = parser.parse_args()
-    head = state_folder() / HEAD_FOLDER
-    if not (head / STORE_FILE).exists():
-        raise SystemExit("This head has no store, so there is nothing to save.")
-    save(head, arguments.file.expanduser(), arguments.final)
+def _take_manifest(folder: Path, archive: Path) -> dict[str, float]:
+    manifest = folder / _MANIFEST
+    if not manifest.exists():
+        return {}
+    record = ARCHIVE.upgrade(json.loads(manifest.read_bytes()), archive)
+    manifest.unlink()
+    return record

@@ -5,9 +5,10 @@ import json
 from rayfleet.planning.pricing.cost import Line, Rental, Stay, bill
 from rayfleet.protocol.exchange import CloudReport
 from rayfleet.protocol.views import CostLine, CostView
+from rayfleet.specs.action import DEFAULT_PROJECT
 from rayfleet_actors.head.config import FleetConfig
-from rayfleet_actors.head.scheduler.actions.queue import DEFAULT_PROJECT
 from rayfleet_actors.head.store.database import Store
+from rayfleet_actors.head.store.rows import LABELS
 
 # So a machine that vanished while the scheduler was down is billed a minute too long at most.
 _STAMP_EVERY = 60
@@ -41,10 +42,10 @@ def cost_view(store: Store, now: float, by: str = "action", since: float | None 
     )
     rentals = [Rental(*row[:-1]) for row in rows if row[4] > since]
     stays = [
-        Stay(action, node, start, end, share, whole, project or DEFAULT_PROJECT, json.loads(labels or "{}"))
+        Stay(action, node, start, end, share, whole, project or DEFAULT_PROJECT, json.loads(labels))
         for action, node, start, end, share, whole, project, labels in store.rows(
             "SELECT action, node, placed_at, coalesce(attempts.ended_at, ?) AS until, share, whole_share, "
-            "project, json_extract(spec, '$.labels') FROM attempts JOIN actions ON id = action "
+            f"project, {LABELS} FROM attempts JOIN actions ON id = action "
             "WHERE until > ?",
             (now, since),
         )

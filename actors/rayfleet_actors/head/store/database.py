@@ -1,80 +1,66 @@
-"""The SQLite file: its schema, its transactions, and shelves of small records."""
+"""The SQLite file: opening it, its transactions, and shelves of small records."""
 
 import json
+import logging
 import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
 from rayfleet.errors import StoreError
 from rayfleet.storage.files import private_folder
+from rayfleet_actors.head.store import migrations, upgrade
 
 HEAD_FOLDER = "head"  # in the head's state folder: the store, logs, outputs, code and keys
 STORE_FILE = "fleet.db"
-# While this file exists nothing is written, so a backup holds all that was ever acknowledged.
+# While this file exists nothing is written, so a backup has all that was ever acknowledged.
 SEAL_FILE = "fleet.db.sealed"
 
-FORMAT = 1
-_SCHEMA = f"""
-BEGIN;
-CREATE TABLE actions (
-    seq INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, name TEXT, project TEXT, service TEXT,
-    group_id TEXT, code TEXT, state TEXT NOT NULL, ended_at REAL, spec TEXT NOT NULL, record TEXT NOT NULL
-);
-CREATE INDEX actions_by_state ON actions (state, seq);
-CREATE INDEX actions_by_name ON actions (name) WHERE name IS NOT NULL;
-CREATE INDEX actions_by_service ON actions (service) WHERE service IS NOT NULL;
-CREATE INDEX actions_by_group ON actions (group_id) WHERE group_id IS NOT NULL;
-CREATE INDEX actions_by_end ON actions (ended_at) WHERE ended_at IS NOT NULL;
-CREATE TABLE attempts (
-    action TEXT NOT NULL, number INTEGER NOT NULL, node TEXT NOT NULL, placed_at REAL NOT NULL, ended_at REAL,
-    share REAL NOT NULL, whole_share REAL NOT NULL, price REAL, record TEXT NOT NULL, samples TEXT,
-    UNIQUE (action, number)
-);
-CREATE TABLE rentals (
-    node TEXT NOT NULL, type TEXT NOT NULL, price REAL, started_at REAL NOT NULL, seen_at REAL NOT NULL,
-    open INTEGER NOT NULL
-);
-CREATE TABLE events (
-    number INTEGER PRIMARY KEY AUTOINCREMENT, at REAL NOT NULL, type TEXT NOT NULL, subject TEXT NOT NULL,
-    data TEXT NOT NULL
-);
-CREATE TABLE shelves (shelf TEXT NOT NULL, key TEXT NOT NULL, value TEXT NOT NULL, PRIMARY KEY (shelf, key));
-PRAGMA user_version = {FORMAT};
-COMMIT;
-"""
+logger = logging.getLogger(__name__)
 
 
 class Store:
-    """A commit has reached the disk when it returns. Without a folder, it lives in memory."""
+    """The head's database. A commit has reached the disk when it returns.
 
-    def __init__(self, folder: Path | None) -> None:
+    Opening it migrates an older format. Without a folder, it lives in memory. With `scratch_of`, the folder
+    has a throwaway copy of that file: errors name the file, and no further copy is kept before migrating.
+    """
+
+    def __init__(self, folder: Path | None, *, scratch_of: Path | None = None) -> None:
         self.path = private_folder(folder) / STORE_FILE if folder else None
+        self._shown_as = scratch_of or self.path
         self._seal = str(folder / SEAL_FILE) if folder else None
+        self._reported: set[str] = set()
         try:
-            if self.path:
-                # SQLite gives its journal the same mode.
-                self.path.touch(mode=0o600)
-            self.db = sqlite3.connect(self.path or ":memory:", isolation_level=None, check_same_thread=False)
-            self._prepare()
+            self._open(keep_copy=scratch_of is None)
         except (sqlite3.Error, OSError) as error:
             raise self._explained(error) from error
 
-    def _prepare(self) -> None:
-        version = self.db.execute("PRAGMA user_version").fetchone()[0]
-        if version > FORMAT:
-            raise StoreError(
-                f"The store {self.path} has format {version}, and this rayfleet reads up to {FORMAT}. "
-                "Install the newer rayfleet that wrote it."
-            )
+    def _open(self, keep_copy: bool) -> None:
+        if self.path and not self.path.exists():
+            self.path.touch(mode=0o600)  # SQLite gives its journal the same mode
+        self.db = sqlite3.connect(self.path or ":memory:", isolation_level=None, check_same_thread=False)
+        # By default, one row with a broken character would fail a whole query.
+        self.db.text_factory = methodcaller("decode", "utf-8", "replace")
+        try:
+            self._prepare(keep_copy)
+        except BaseException:
+            self.db.close()
+            raise
+
+    def _prepare(self, keep_copy: bool) -> None:
+        found = upgrade.known_format(self.db, self._shown_as)
         self.db.execute("PRAGMA journal_mode = WAL")
         self.db.execute("PRAGMA synchronous = FULL")
-        if version == 0:
-            self.db.executescript(_SCHEMA)
-        elif (verdict := self.db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+        verdict = self.db.execute("PRAGMA quick_check(1)").fetchone()[0]
+        if verdict != "ok":
             raise sqlite3.DatabaseError(verdict.splitlines()[-1])
+        if found < migrations.current_format():
+            self.check_writable()
+            upgrade.migrate(self.db, self._shown_as, self.path if keep_copy else None)
 
     def close(self) -> None:
         self.db.close()
@@ -86,7 +72,7 @@ class Store:
             raise self._explained(error) from error
 
     def write(self, sql: str, values: Sequence[object] = ()) -> int:
-        """Returns the id of an inserted row. Outside a transaction it commits at once."""
+        """Run one change, and return the id of an inserted row. Outside a transaction it commits at once."""
         if not self.db.in_transaction:
             self.check_writable()
         try:
@@ -113,27 +99,35 @@ class Store:
     def shelf(self, name: str) -> "Shelf":
         return Shelf(self, name)
 
+    def report_unreadable(self, what: str, error: Exception) -> None:
+        """Log a row that cannot be read, once however often it is met."""
+        if what not in self._reported:
+            self._reported.add(what)
+            logger.error("The store %s has %s, which cannot be read: %s", self._shown_as, what, error)
+
     def _explained(self, error: Exception) -> StoreError:
         if type(error) is sqlite3.DatabaseError:
             return StoreError(
-                f"The scheduler's store {self.path} is damaged ({error}). Put a backup in its place, or move "
-                "it away to start with an empty history; then run `ray up` again."
+                f"The scheduler's store {self._shown_as} is damaged ({error}). Put a backup in its place, "
+                "or move it away to start with an empty history; then run `ray up` again."
             )
         return StoreError(
-            f"The scheduler cannot use its store {self.path} ({error}), so nothing was changed. "
+            f"The scheduler cannot use its store {self._shown_as} ({error}), so nothing was changed. "
             "Free some disk space on the head, then try again."
         )
 
 
 class Shelf:
-    """JSON values by key."""
+    """JSON values by key. A value that is not JSON is reported, and counts as absent."""
 
     def __init__(self, store: Store, name: str) -> None:
-        self._store, self._name = store, name
+        self._store = store
+        self._name = name
 
     def get(self, key: str) -> Any:
-        rows = self._store.rows("SELECT value FROM shelves WHERE shelf = ? AND key = ?", (self._name, key))
-        return json.loads(rows[0][0]) if rows else None
+        sql = "SELECT key, value FROM shelves WHERE shelf = ? AND key = ?"
+        found = self._decoded(self._store.rows(sql, (self._name, key)))
+        return found[0][1] if found else None
 
     def put(self, key: str, value: object) -> None:
         self._store.write("REPLACE INTO shelves VALUES (?, ?, ?)", (self._name, key, json.dumps(value)))
@@ -142,5 +136,19 @@ class Shelf:
         self._store.write("DELETE FROM shelves WHERE shelf = ? AND key = ?", (self._name, key))
 
     def items(self) -> list[tuple[str, Any]]:
-        rows = self._store.rows("SELECT key, value FROM shelves WHERE shelf = ? ORDER BY key", (self._name,))
-        return [(key, json.loads(value)) for key, value in rows]
+        sql = "SELECT key, value FROM shelves WHERE shelf = ? ORDER BY key"
+        return self._decoded(self._store.rows(sql, (self._name,)))
+
+    def keys(self) -> list[str]:
+        """List every key, also those whose value cannot be read."""
+        sql = "SELECT key FROM shelves WHERE shelf = ? ORDER BY key"
+        return [key for (key,) in self._store.rows(sql, (self._name,))]
+
+    def _decoded(self, rows: list[tuple[str, str]]) -> list[tuple[str, Any]]:
+        readable = []
+        for key, text in rows:
+            try:
+                readable.append((key, json.loads(text)))
+            except ValueError as error:
+                self._store.report_unreadable(f"the entry {key!r} of its shelf {self._name!r}", error)
+        return readable

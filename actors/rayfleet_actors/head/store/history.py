@@ -1,22 +1,33 @@
-"""Reads and writes actions, attempts and events in the store."""
+"""Reads and writes actions, attempts and events in the store.
+
+A row that cannot be read never raises. It is logged, and a stand-in is made from its columns.
+"""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rayfleet.errors import Conflict, NotFound
+from rayfleet.planning.model import Need
 from rayfleet.planning.pricing.cost import attempt_cost
 from rayfleet.protocol.views import LIVE_STATES, EventView, SampleView
 from rayfleet.specs.action import ActionSpec
 from rayfleet_actors.head.store.database import Store
 from rayfleet_actors.head.store.records import Action, Attempt
+from rayfleet_actors.head.store.rows import LABELS, ActionRow, AttemptRow, json_field
 
 EVENT_VERSION = 1
 _PAGE = 2000
 _SHORTEST_PREFIX = 4
-_SELECT = """
+_UNREADABLE = (ValueError, TypeError, LookupError)  # not JSON, or JSON of the wrong shape
+
+_WITH_PRESENT_ATTEMPT = f"""
     SELECT seq, spec, actions.record, attempts.record FROM actions LEFT JOIN attempts
-    ON attempts.action = id AND attempts.number = json_extract(actions.record, '$.number')
+    ON attempts.action = id AND attempts.number = {json_field("actions.record", "number")}
+"""
+_ACTION_ROW = f"SELECT {', '.join(ActionRow._fields)} FROM actions WHERE seq = ?"
+_LATEST_ATTEMPT_ROWS = f"""
+    SELECT {", ".join(AttemptRow._fields)} FROM attempts WHERE action = ? ORDER BY number DESC LIMIT ?
 """
 
 
@@ -24,15 +35,27 @@ class History:
     def __init__(self, store: Store) -> None:
         self._store = store
 
-    def insert(self, action: Action, spec: ActionSpec) -> None:
-        action.seq = self._store.write(
+    # Writing actions and attempts.
+
+    def insert(self, action: Action, spec: ActionSpec) -> int:
+        """Store a new action, and return its place in the order of submission."""
+        seq = self._store.write(
             "INSERT INTO actions (id, name, project, service, group_id, code, state, spec, record) "
             "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
             (
-                *(action.id, spec.name, spec.project, action.service, action.group_id, spec.code),
-                *(action.state, action.spec_json, action.dump()),
+                action.id,
+                spec.name,
+                spec.project,
+                action.service,
+                action.group_id,
+                spec.code,
+                action.state,
+                action.spec_json,
+                action.dump(),
             ),
         )
+        action.seq = seq
+        return seq
 
     def save_spec(self, action: Action) -> None:
         spec = action.spec
@@ -50,48 +73,102 @@ class History:
             self.save_attempt(action.id, action.placed)
 
     def save_attempt(self, action: str, attempt: Attempt) -> None:
-        samples = json.dumps(attempt.samples) if attempt.ended_at is not None and attempt.samples else None
+        has_final_samples = attempt.ended_at is not None and attempt.samples
         self._store.write(
             "REPLACE INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             (
-                *(action, attempt.number, attempt.node, attempt.placed_at, attempt.ended_at),
-                *(attempt.share, attempt.whole_share, attempt.price, attempt.dump(), samples),
+                action,
+                attempt.number,
+                attempt.node,
+                attempt.placed_at,
+                attempt.ended_at,
+                attempt.share,
+                attempt.whole_share,
+                attempt.price,
+                attempt.dump(),
+                json.dumps(attempt.samples) if has_final_samples else None,
             ),
         )
 
+    # Loading them.
+
     def get(self, id: str) -> Action | None:
-        rows = self._store.rows(f"{_SELECT} WHERE id = ?", (id,))
-        return Action.load(*rows[0]) if rows else None
+        rows = self._store.rows(f"{_WITH_PRESENT_ATTEMPT} WHERE id = ?", (id,))
+        return self._load_action(*rows[0]) if rows else None
 
     def live(self) -> Iterator[Action]:
+        sql = f"{_WITH_PRESENT_ATTEMPT} WHERE state = ? AND seq > ? ORDER BY seq LIMIT {_PAGE}"
         for state in LIVE_STATES:
-            last = 0
-            while page := self._store.rows(
-                f"{_SELECT} WHERE state = ? AND seq > ? ORDER BY seq LIMIT {_PAGE}", (state, last)
-            ):
-                yield from (Action.load(*row) for row in page)
-                last = page[-1][0]
+            last_seq = 0
+            while page := self._store.rows(sql, (state, last_seq)):
+                yield from (self._load_action(*row) for row in page)
+                last_seq = page[-1][0]
+
+    def attempts(self, action: str, most: int) -> list[Attempt]:
+        """Load an action's latest attempts, oldest first."""
+        rows = self._store.rows(_LATEST_ATTEMPT_ROWS, (action, most))
+        return [self._load_attempt(action, AttemptRow(*row)) for row in reversed(rows)]
+
+    def _load_action(self, seq: int, spec: str, record: str, attempt_record: str | None) -> Action:
+        try:
+            return Action.load(seq, spec, record, attempt_record)
+        except _UNREADABLE as error:
+            row = ActionRow(*self._store.rows(_ACTION_ROW, (seq,))[0])
+            self._store.report_unreadable(f"a record of the action {row.id}", error)
+            latest = self.attempts(row.id, 1)
+            return _action_stand_in(row, latest[0] if latest else None)
+
+    def _load_attempt(self, action: str, row: AttemptRow) -> Attempt:
+        try:
+            return Attempt.load(row.record)
+        except _UNREADABLE as error:
+            self._store.report_unreadable(f"attempt {row.number} of the action {action}", error)
+            return _attempt_stand_in(row)
+
+    def samples(self, action: str) -> list[SampleView]:
+        sql = "SELECT samples FROM attempts WHERE action = ? ORDER BY number DESC LIMIT 1"
+        rows = self._store.rows(sql, (action,))
+        if not rows or not rows[0][0]:
+            return []
+        samples: list[SampleView] = self._load_json(rows[0][0], list, f"the samples of the action {action}")
+        return samples
+
+    def _load_json(self, text: str, kind: type, what: str) -> Any:
+        """Load a list or a dict, or give an empty one if it cannot be read."""
+        try:
+            value = json.loads(text)
+            if not isinstance(value, kind):
+                raise ValueError(f"it is no {kind.__name__}")
+        except ValueError as error:
+            self._store.report_unreadable(what, error)
+            return kind()
+        return value
+
+    # Finding them.
 
     def resolve(self, reference: str) -> str:
-        """The id meant by an id, a name or the start of an id. Of namesakes, the only live or the latest."""
-        rows = self._store.rows
+        """Find the id meant by an id, a name or the start of an id."""
         if not reference.isprintable():
             raise NotFound(f"There is no action {reference[:100]!a}.")
-        if rows("SELECT 1 FROM actions WHERE id = ?", (reference,)):
+        if self._store.rows("SELECT 1 FROM actions WHERE id = ?", (reference,)):
             return reference
-        named = "SELECT id FROM actions INDEXED BY actions_by_name WHERE name = ?"
-        found = rows(f"{named} AND ended_at IS NULL LIMIT 3", (reference,))
-        found = found or rows(f"{named} ORDER BY seq DESC LIMIT 1", (reference,))
-        if not found and len(reference) >= _SHORTEST_PREFIX:
-            found = rows(
-                "SELECT id FROM actions WHERE id > ? AND id < ? LIMIT 3", (reference, reference + "~")
-            )
+        found = self._named(reference) or self._starting_with(reference)
         if not found:
             raise NotFound(f"There is no action {reference[:100]!r}. `rayfleet ps -a` lists them.")
         if len(found) > 1:
-            ids = ", ".join(id for (id,) in found)
-            raise Conflict(f"{reference!r} fits several actions ({ids}); give a whole id.")
-        return str(found[0][0])
+            raise Conflict(f"{reference!r} fits several actions ({', '.join(found)}); give a whole id.")
+        return found[0]
+
+    def _named(self, name: str) -> list[str]:
+        """Find the live actions of this name, or else the latest one."""
+        named = "SELECT id FROM actions INDEXED BY actions_by_name WHERE name = ?"
+        live = self._ids(f"{named} AND ended_at IS NULL LIMIT 3", (name,))
+        return live or self._ids(f"{named} ORDER BY seq DESC LIMIT 1", (name,))
+
+    def _starting_with(self, prefix: str) -> list[str]:
+        if len(prefix) < _SHORTEST_PREFIX:
+            return []
+        return self._ids("SELECT id FROM actions WHERE id > ? AND id < ? LIMIT 3", (prefix, prefix + "~"))
 
     def select(
         self,
@@ -101,9 +178,9 @@ class History:
         limit: int,
         after: str | None,
     ) -> list[str]:
-        """Ids, oldest first."""
-        values: list[object] = [after]
+        """List the ids of the actions that match, oldest first. A column of None matches all."""
         tests = ["seq > coalesce((SELECT seq FROM actions WHERE id = ?), 0)"]
+        values: list[object] = [after]
         if states:
             tests.append(f"state IN ({', '.join('?' * len(states))})")
             values += states
@@ -111,35 +188,34 @@ class History:
             if value is not None:
                 tests.append(f"{column} = ?")
                 values.append(value)
-        for pair in labels.items():
-            tests.append("EXISTS (SELECT 1 FROM json_each(spec, '$.labels') WHERE key = ? AND value = ?)")
-            values += pair
+        for label in labels.items():
+            tests.append(f"EXISTS (SELECT 1 FROM json_each({LABELS}) WHERE key = ? AND value = ?)")
+            values += label
         sql = f"SELECT id FROM actions WHERE {' AND '.join(tests)} ORDER BY seq LIMIT ?"
-        return [id for (id,) in self._store.rows(sql, [*values, limit])]
+        return self._ids(sql, [*values, limit])
 
     def newest(self, state: str | None, text: str, limit: int) -> list[str]:
-        """Ids of those whose id, name or project holds `text`, newest first."""
-        rows = self._store.rows(
+        """List the ids of the actions whose id, name or project contains `text`, newest first."""
+        return self._ids(
             f"SELECT id FROM actions WHERE {'state = ?1' if state else '?1 IS NULL'} "
             "AND instr(lower(id || ' ' || coalesce(name, '') || ' ' || coalesce(project, '')), lower(?2)) "
             "ORDER BY seq DESC LIMIT ?3",
             (state, text, limit),
         )
-        return [id for (id,) in rows]
 
     def group(self, group_id: str) -> list[str]:
-        rows = self._store.rows("SELECT id FROM actions WHERE group_id = ? ORDER BY seq", (group_id,))
-        return [id for (id,) in rows]
+        return self._ids("SELECT id FROM actions WHERE group_id = ? ORDER BY seq", (group_id,))
+
+    def _ids(self, sql: str, values: Sequence[object]) -> list[str]:
+        return [id for (id,) in self._store.rows(sql, values)]
+
+    # Summing up.
 
     def counts(self) -> dict[str, int]:
         return dict(self._store.rows("SELECT state, count(*) FROM actions GROUP BY state"))
 
-    def attempts(self, action: str, most: int) -> list[Attempt]:
-        sql = "SELECT record FROM attempts WHERE action = ? ORDER BY number DESC LIMIT ?"
-        return [Attempt.load(record) for (record,) in reversed(self._store.rows(sql, (action, most)))]
-
     def cost(self, action: str, now: float) -> float | None:
-        """Its share of each node's price, over all attempts; None if a price is unknown."""
+        """Add up an action's share of each node's price, over all attempts. None if a price is unknown."""
         rows = self._store.rows(
             "SELECT price, share, coalesce(ended_at, ?) - placed_at FROM attempts WHERE action = ?",
             (now, action),
@@ -147,13 +223,10 @@ class History:
         costs = [attempt_cost(*row) for row in rows]
         return None if None in costs else sum(cost or 0.0 for cost in costs)
 
-    def samples(self, action: str) -> list[SampleView]:
-        sql = "SELECT samples FROM attempts WHERE action = ? ORDER BY number DESC LIMIT 1"
-        rows = self._store.rows(sql, (action,))
-        return json.loads(rows[0][0]) if rows and rows[0][0] else []
-
     def code_in_use(self) -> set[str]:
         return {code for (code,) in self._store.rows("SELECT DISTINCT code FROM actions WHERE code NOT NULL")}
+
+    # Events.
 
     def add_event(self, at: float, type: str, subject: str, data: Mapping[str, Any]) -> None:
         self._store.write(
@@ -162,9 +235,7 @@ class History:
         )
 
     def events(self, cluster: str, after: int, limit: int) -> list[EventView]:
-        rows = self._store.rows(
-            "SELECT * FROM events WHERE number > ? ORDER BY number LIMIT ?", (after, limit)
-        )
+        sql = "SELECT number, at, type, subject, data FROM events WHERE number > ? ORDER BY number LIMIT ?"
         return [
             EventView(
                 version=EVENT_VERSION,
@@ -173,10 +244,41 @@ class History:
                 cluster=cluster,
                 type=type,
                 subject=subject,
-                data=json.loads(data),
+                data=self._load_json(data, dict, f"the data of event {number}"),
             )
-            for number, at, type, subject, data in rows
+            for number, at, type, subject, data in self._store.rows(sql, (after, limit))
         ]
 
     def last_event(self) -> int:
         return int(self._store.rows("SELECT coalesce(max(number), 0) FROM events")[0][0])
+
+
+def _action_stand_in(row: ActionRow, latest: Attempt | None) -> Action:
+    return Action(
+        row.id,
+        row.spec,
+        fingerprint="",
+        submitted_at=latest.placed_at if latest else 0.0,
+        seq=row.seq,
+        service=row.service,
+        group_id=row.group_id,
+        state=row.state,
+        reason="its stored record cannot be read",
+        number=latest.number + (row.state == "pending") if latest else 1,
+        ended_at=row.ended_at,
+        attempt=None if row.state == "pending" else latest,
+    )
+
+
+def _attempt_stand_in(row: AttemptRow) -> Attempt:
+    return Attempt(
+        row.number,
+        row.node,
+        row.placed_at,
+        Need(),
+        share=row.share,
+        whole_share=row.whole_share,
+        price=row.price,
+        reason="its stored record cannot be read",
+        ended_at=row.ended_at,
+    )

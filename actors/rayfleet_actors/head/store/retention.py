@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from rayfleet.specs.settings import Retention
 from rayfleet_actors.head.store.database import Store
+from rayfleet_actors.head.store.rows import json_field
 from rayfleet_actors.protocol.messages import AttemptKey
 
 BATCH = 1000
@@ -38,7 +39,7 @@ def prune(store: Store, limits: Retention, now: float) -> Pruned:
         store.write("DELETE FROM attempts WHERE action = ?", (id,))
     attempts = store.rows(
         "SELECT action, number, attempts.ended_at FROM attempts JOIN actions ON id = action "
-        "WHERE attempts.ended_at < ? AND number < json_extract(actions.record, '$.number') LIMIT ?",
+        f"WHERE attempts.ended_at < ? AND number < {json_field('actions.record', 'number')} LIMIT ?",
         (oldest, BATCH),
     )
     for action, number, _ in attempts:

@@ -6,12 +6,10 @@ from dataclasses import replace
 from rayfleet.planning.model import Need, Request
 from rayfleet.planning.needs import need_of
 from rayfleet.planning.placement import sizing
-from rayfleet.specs.action import ActionSpec
+from rayfleet.specs.action import DEFAULT_PROJECT, ActionSpec
 from rayfleet.specs.units import format_seconds
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.store.records import Action
-
-DEFAULT_PROJECT = "default"
 
 
 def request_for(action: Action, spec: ActionSpec, need: Need) -> Request:
