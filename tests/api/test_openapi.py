@@ -17,7 +17,10 @@ WRITE_IT = "python -m rayfleet_actors.head.api.app > docs/openapi.json"
 def outline(schema):
     """What callers depend on, without the details that differ between versions of FastAPI."""
     operations = {
-        (method, path): sorted(parameter["name"] for parameter in operation.get("parameters", ()))
+        (method, path): (
+            operation["x-role"],
+            sorted(parameter["name"] for parameter in operation.get("parameters", ())),
+        )
         for path, methods in schema["paths"].items()
         for method, operation in methods.items()
     }

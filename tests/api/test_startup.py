@@ -83,9 +83,8 @@ def test_whichever_part_fails_all_is_closed_and_its_own_error_is_raised(rig, mon
     fail(monkeypatch, part, RuntimeError(part))
 
     async def start():
-        with pytest.raises(
-            RuntimeError
-        ) as raised:  # its traceback keeps what was not closed from the collector
+        # The traceback keeps the collector from closing what was left open.
+        with pytest.raises(RuntimeError) as raised:
             await rig.assemble()
         assert (str(raised.value), left_open(rig)) == (part, [])
 

@@ -2,9 +2,10 @@
 
 import asyncio
 import time
+from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import Query, Request, Response
 from pydantic import Field, SkipValidation
 from typing_extensions import TypedDict
 
@@ -22,9 +23,11 @@ from rayfleet_actors.head.api.context import (
     runtime_of,
     scheduler_of,
 )
+from rayfleet_actors.head.api.guard import guarded_router, needs
+from rayfleet_actors.head.runtime import Runtime
 from rayfleet_actors.protocol.messages import Submitter
 
-router = APIRouter(tags=["actions"])
+router = guarded_router(tags=["actions"])
 _VIEWS_AT_A_TIME = 100  # then others get a turn on the loop
 _MOST_FILTERS = 32
 
@@ -63,35 +66,47 @@ class Why(TypedDict):
 
 
 def accept(request: Request, body: Submission, *, lease: bool) -> Response:
-    user, submitter = caller_of(request).user, body.submitter.submitter()
-    return reply(
-        Accepted(ids=scheduler_of(request).submit(body.actions, user=user, submitter=submitter, lease=lease))
-    )
+    user = caller_of(request).user
+    submitter = body.submitter.submitter()
+    ids = scheduler_of(request).submit(body.actions, user=user, submitter=submitter, lease=lease)
+    return reply(Accepted(ids=ids))
 
 
 @router.post("/v1/actions", response_model=Accepted)
+@needs("submit")
 async def submit(request: Request, body: Submission) -> Response:
     """Store all of the actions, or none. Give each an `id`, and the request is safe to repeat."""
     return accept(request, body, lease=False)
 
 
 @router.post("/v1/wait", response_model=list[ActionView])
+@needs("read-only")
 async def wait(request: Request, body: Awaited, wait: Wait = 0) -> Response:
     """These actions, in this order, as soon as all have ended (or run), or else after `wait` seconds."""
-    runtime, deadline = runtime_of(request), time.monotonic() + wait
+    runtime = runtime_of(request)
+    deadline = time.monotonic() + wait
     reached = ENDED_STATES if body.until == "ended" else (*ENDED_STATES, "running")
     views: list[ActionView] = []
     for name in body.ids:  # first, so that an unknown one is refused at once
         views.append(runtime.scheduler.action(name))
         await _take_turns(len(views))
+    if not wait:
+        return reply(views)
     unfinished = [index for index, view in enumerate(views) if view["state"] not in reached]
-    for count, index in enumerate(unfinished if wait else (), 1):
+    for count, index in enumerate(unfinished, 1):
         id = views[index]["id"]
-        while runtime.scheduler.state(id)[0] not in reached and (left := deadline - time.monotonic()) > 0:
-            await runtime.changed(id, left)
+        await _until_state(runtime, id, reached, deadline)
         views[index] = runtime.scheduler.action(id)
         await _take_turns(count)
     return reply(views)
+
+
+async def _until_state(runtime: Runtime, id: str, states: Collection[str], deadline: float) -> None:
+    while runtime.scheduler.state(id)[0] not in states:
+        left = deadline - time.monotonic()
+        if left <= 0:
+            return
+        await runtime.changed(id, left)
 
 
 async def _take_turns(count: int) -> None:
@@ -100,12 +115,14 @@ async def _take_turns(count: int) -> None:
 
 
 @router.get("/v1/actions/{id}", response_model=ActionView)
+@needs("read-only")
 async def show(request: Request, id: str) -> Response:
     """Wherever a path has `id`, a unique start of it or a unique name serves too."""
     return reply(scheduler_of(request).action(id))
 
 
 @router.get("/v1/actions", response_model=list[ActionView])
+@needs("read-only")
 async def list_actions(
     request: Request,
     state: Annotated[tuple[State, ...], Query(max_length=_MOST_FILTERS)] = (),
@@ -124,38 +141,48 @@ async def list_actions(
 
 
 @router.post("/v1/actions/{id}/stop", response_model=ActionView)
+@needs("submit")
 async def stop(request: Request, id: str) -> Response:
-    id, scheduler, user = own_action(request, id)["id"], scheduler_of(request), caller_of(request).user
+    id = own_action(request, id)["id"]
+    scheduler = scheduler_of(request)
+    user = caller_of(request).user
     scheduler.stop(id, f"stopped by {user}" if user else "stopped on request")
     return reply(scheduler.action(id))
 
 
 @router.post("/v1/actions/{id}/restart", response_model=ActionView)
+@needs("submit")
 async def restart(request: Request, id: str, body: Restart | None = None) -> Response:
     """Begin a new attempt, with the fields in `changes` replaced."""
-    id, scheduler, body = own_action(request, id)["id"], scheduler_of(request), body or Restart()
+    id = own_action(request, id)["id"]
+    scheduler = scheduler_of(request)
+    body = body or Restart()
     scheduler.restart(id, body.changes, body.same_container)
     return reply(scheduler.action(id))
 
 
 @router.get("/v1/actions/{id}/why", response_model=Why)
+@needs("read-only")
 async def why(request: Request, id: str) -> Response:
     return reply(Why(why=scheduler_of(request).why(id)))
 
 
 @router.get("/v1/actions/{id}/samples", response_model=list[SampleView])
+@needs("read-only")
 async def samples(request: Request, id: str) -> Response:
     """Its use of CPU, memory and cards over time."""
     return reply(scheduler_of(request).samples(id))
 
 
 @router.post("/v1/dry-run", response_model=DryRunView)
+@needs("read-only")
 async def dry_run(request: Request, body: Submission) -> Response:
     """What submitting these would launch and cost."""
     return reply(scheduler_of(request).dry_run(body.actions))
 
 
 @router.get("/v1/counts", response_model=dict[State, int])
+@needs("read-only")
 async def counts(request: Request) -> Response:
     """The number of actions in each state."""
     return reply(scheduler_of(request).counts())

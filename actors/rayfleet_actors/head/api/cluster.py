@@ -1,10 +1,8 @@
 """The cluster as a whole: its nodes, cost, events and metrics."""
 
-from functools import cache
-from importlib.metadata import version
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import Query, Request, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import Field
 from typing_extensions import TypedDict
@@ -13,9 +11,19 @@ from rayfleet.protocol.views import CostView, EventView, NodeTypeView, NodeView
 from rayfleet.protocol.wire import MOST_PAGE, ClusterView, NodeOperation
 from rayfleet.specs.action import Id, Label
 from rayfleet.specs.fields import Seconds
-from rayfleet_actors.head.api.context import Body, Position, Wait, caller_of, reply, runtime_of, scheduler_of
+from rayfleet_actors.head.api.context import (
+    Body,
+    Position,
+    Wait,
+    caller_of,
+    own_version,
+    reply,
+    runtime_of,
+    scheduler_of,
+)
+from rayfleet_actors.head.api.guard import guarded_router, needs
 
-router = APIRouter(tags=["cluster"])
+router = guarded_router(tags=["cluster"])
 
 
 class NewNode(Body):
@@ -33,60 +41,65 @@ class Health(TypedDict):
     ok: bool
 
 
-@cache
-def own_version() -> str:
-    return version("rayfleet")
-
-
-@router.get("/health", response_model=Health, openapi_extra={"security": []})
+@router.get("/health", response_model=Health)
+@needs("anyone")
 async def health() -> Response:
     return reply(Health(ok=True))
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
+@needs("read-only")
 async def metrics(request: Request) -> Response:
     """For Prometheus, which needs a token too; a read-only one will do."""
     return PlainTextResponse(await request.app.state.metrics.text(), media_type="text/plain; version=0.0.4")
 
 
 @router.get("/v1/cluster", response_model=ClusterView)
+@needs("read-only")
 async def about(request: Request) -> Response:
     """Also says whom the token belongs to."""
-    config, (user, role) = runtime_of(request).config, caller_of(request)
+    config = runtime_of(request).config
+    user, role = caller_of(request)
     return reply(
         ClusterView(name=config.cluster, cloud=config.cloud, version=own_version(), user=user, role=role)
     )
 
 
 @router.get("/v1/nodes", response_model=list[NodeView])
+@needs("read-only")
 async def nodes(request: Request) -> Response:
     return reply(scheduler_of(request).nodes())
 
 
 @router.post("/v1/nodes", response_model=Added)
+@needs("admin")
 async def add_node(request: Request, body: NewNode) -> Response:
     """Rent a machine and keep it for a time, or until it has idled for one."""
     return reply(Added(name=scheduler_of(request).add_node(body.type, body.name, body.keep_for, body.idle)))
 
 
 @router.post("/v1/nodes/{node}/{operation}", status_code=204)
+@needs("admin")
 async def operate_node(request: Request, node: str, operation: NodeOperation) -> Response:
     scheduler_of(request).operate_node(operation, node)
     return Response(status_code=204)
 
 
 @router.get("/v1/node-types", response_model=list[NodeTypeView])
+@needs("read-only")
 async def node_types(request: Request) -> Response:
     return reply(scheduler_of(request).node_types())
 
 
 @router.get("/v1/node-checks", response_model=dict[str, list[dict[str, Any]]])
+@needs("read-only")
 async def node_checks(request: Request) -> Response:
     """What `rayfleet doctor` finds on each node."""
     return reply(await runtime_of(request).check_nodes())
 
 
 @router.get("/v1/cost", response_model=CostView)
+@needs("read-only")
 async def cost(
     request: Request,
     by: Annotated[str, Query(description="action, project, type or label:KEY")] = "action",
@@ -96,6 +109,7 @@ async def cost(
 
 
 @router.get("/v1/events", response_model=list[EventView])
+@needs("read-only")
 async def events(
     request: Request,
     after: Position = 0,

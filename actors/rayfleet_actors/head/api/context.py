@@ -1,6 +1,8 @@
 """What every route needs. Plain functions, as each FastAPI dependency adds to a request's time."""
 
 import json
+from functools import cache
+from importlib.metadata import version
 from typing import Annotated
 
 from fastapi import Query, Request, Response
@@ -26,8 +28,13 @@ class Body(Spec):
     model_config = ConfigDict(defer_build=False)  # FastAPI warns about a model that is built late
 
 
+@cache
+def own_version() -> str:
+    return version("rayfleet")
+
+
 def runtime_of(request: Request) -> Runtime:
-    runtime: Runtime = request.scope["rayfleet.runtime"]
+    runtime: Runtime = request.app.state.runtime
     return runtime
 
 
@@ -41,8 +48,9 @@ def caller_of(request: Request) -> Caller:
 
 
 def own_action(request: Request, id: str) -> ActionView:
-    """One that the caller may change or enter."""
-    view, caller = scheduler_of(request).action(id), caller_of(request)
+    """Find an action that the caller may change or enter, or raise Forbidden."""
+    view = scheduler_of(request).action(id)
+    caller = caller_of(request)
     if caller.role != "admin" and view["user"] != caller.user:
         owner = view["user"] or "the cluster's owner"
         raise Forbidden(f"Action {view['id']} belongs to {owner}; only they or an admin may do this.")
@@ -50,7 +58,7 @@ def own_action(request: Request, id: str) -> ActionView:
 
 
 def reply(view: object, status: int = 200) -> Response:
-    """Views are the scheduler's own, so they are not validated again on the way out."""
+    """Answer with a view as JSON. Views are the scheduler's own, so they are not validated again."""
     return Response(json.dumps(view, separators=(",", ":")), status, media_type="application/json")
 
 

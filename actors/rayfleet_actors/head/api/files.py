@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import AsyncIterator
-from typing import Annotated
+from typing import Annotated, Literal
 
-from fastapi import APIRouter, Path, Query, Request, Response
+from fastapi import Path, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from typing_extensions import TypedDict
 
@@ -12,13 +12,15 @@ from rayfleet.errors import Conflict, NotFound
 from rayfleet.protocol.views import ENDED_STATES, ActionView
 from rayfleet.protocol.wire import MOST_CODE_BYTES
 from rayfleet.specs.action import UPLOADED_CODE
+from rayfleet_actors.head.api.bodies import limited_body
 from rayfleet_actors.head.api.context import BYTES, LARGEST_NUMBER, Position, Wait, reply, runtime_of
-from rayfleet_actors.head.api.guard import limited_body
+from rayfleet_actors.head.api.guard import guarded_router, needs
 from rayfleet_actors.head.artifacts.blobs import Blobs, Outputs
 from rayfleet_actors.head.artifacts.logs import Logs
+from rayfleet_actors.head.scheduler.core import Scheduler
 from rayfleet_actors.protocol.messages import CHUNK_BYTES, AttemptKey
 
-router = APIRouter(tags=["files"])
+router = guarded_router(tags=["files"])
 Digest = Annotated[str, Path(pattern=f"^{UPLOADED_CODE.pattern}$", description="Of the tar.gz")]
 _OCTETS = "application/octet-stream"
 _TAIL_STEP = 2**18
@@ -29,6 +31,7 @@ class Presence(TypedDict):
 
 
 @router.get("/v1/actions/{id}/logs", response_class=Response, responses={200: BYTES})
+@needs("read-only")
 async def logs(
     request: Request,
     id: str,
@@ -43,18 +46,22 @@ async def logs(
     (it may write more), `attempt` (read the next one) or `end`. `rayfleet-skipped` counts bytes that rotation
     dropped before these.
     """
-    runtime, deadline = runtime_of(request), time.monotonic() + wait
-    scheduler, view = runtime.scheduler, runtime.scheduler.action(id)
-    if attempt is not None and attempt > view["attempt"]:
+    runtime = runtime_of(request)
+    scheduler = runtime.scheduler
+    deadline = time.monotonic() + wait
+    view = scheduler.action(id)
+    if attempt is None:
+        attempt = 1 if tail is None else _latest_logged(scheduler.logs, view)
+    elif attempt > view["attempt"]:
         raise NotFound(f"Action {view['id']} has no attempt {attempt}; its latest is {view['attempt']}.")
-    key = AttemptKey(view["id"], attempt or (1 if tail is None else _latest_logged(scheduler.logs, view)))
+    key = AttemptKey(view["id"], attempt)
     if tail is not None:
         offset = _start_of_tail(scheduler.logs, key, tail)
     while True:
         start, data = scheduler.logs.read(key, offset, CHUNK_BYTES)
-        state, latest = scheduler.state(key.action)
-        following = "attempt" if key.number < latest else "end" if state in ENDED_STATES else "wait"
-        if data or following != "wait" or (left := deadline - time.monotonic()) <= 0:
+        following = _what_follows(scheduler, key)
+        left = deadline - time.monotonic()
+        if data or following != "wait" or left <= 0:
             break
         await runtime.changed(key.action, left)
     headers = {
@@ -67,27 +74,40 @@ async def logs(
     return Response(data, headers=headers, media_type=_OCTETS)
 
 
+def _what_follows(scheduler: Scheduler, key: AttemptKey) -> Literal["attempt", "end", "wait"]:
+    """Say what a reader should do once it has all that the attempt has logged so far."""
+    state, latest = scheduler.state(key.action)
+    if key.number < latest:
+        return "attempt"
+    return "end" if state in ENDED_STATES else "wait"
+
+
 def _latest_logged(logs: Logs, view: ActionView) -> int:
-    """While a retry waits, the lines of interest are those of the attempt that failed."""
+    """Choose the attempt to tail. While a retry waits, it is the one that failed."""
     latest = view["attempt"]
     return latest if latest == 1 or logs.size(AttemptKey(view["id"], latest)) else latest - 1
 
 
 def _start_of_tail(logs: Logs, key: AttemptKey, lines: int) -> int:
+    """Find the offset at which the log's last lines begin, reading back from its end."""
     end = size = logs.size(key)
     while lines and end:
         start, data = logs.read(key, max(end - _TAIL_STEP, 0), min(end, _TAIL_STEP))
         data = data[: max(end - start, 0)]
         if not data:  # rotation has dropped what came before
             break
-        parts = (data.removesuffix(b"\n") if end == size else data).rsplit(b"\n", lines)
+        if end == size:
+            data = data.removesuffix(b"\n")
+        parts = data.rsplit(b"\n", lines)
         if len(parts) > lines:
             return start + len(parts[0]) + 1
-        lines, end = lines - len(parts) + 1, start
+        lines -= len(parts) - 1
+        end = start
     return end
 
 
 @router.get("/v1/actions/{id}/outputs", response_class=Response, responses={200: BYTES})
+@needs("read-only")
 async def outputs(
     request: Request, id: str, offset: Annotated[int | None, Query(ge=0, le=LARGEST_NUMBER)] = None
 ) -> Response:
@@ -95,8 +115,10 @@ async def outputs(
 
     `rayfleet-size` is the size of the whole, and `etag` changes when a later attempt replaces it.
     """
-    blobs, view = runtime_of(request).blobs, runtime_of(request).scheduler.action(id)
-    if (saved := blobs.outputs(view["id"])) is None:
+    blobs = runtime_of(request).blobs
+    view = runtime_of(request).scheduler.action(id)
+    saved = blobs.outputs(view["id"])
+    if saved is None:
         if view["state"] not in ENDED_STATES:
             raise Conflict(
                 f"Action {view['id']} is {view['state']}; outputs are saved at its end. Wait for it."
@@ -108,10 +130,12 @@ async def outputs(
         return Response(first, headers=headers, media_type=_OCTETS)
 
     async def whole() -> AsyncIterator[bytes]:
-        part, sent = first, 0
+        part = first
+        sent = 0
         while part:
             yield part
-            part = await _part(blobs, saved, sent := sent + len(part))
+            sent += len(part)
+            part = await _part(blobs, saved, sent)
 
     return StreamingResponse(
         whole(), headers=headers | {"content-length": str(saved.size)}, media_type=_OCTETS
@@ -119,18 +143,21 @@ async def outputs(
 
 
 async def _part(blobs: Blobs, saved: Outputs, offset: int) -> bytes:
-    data, now = await blobs.read_outputs(saved.action, offset), blobs.outputs(saved.action)
-    if now is None or now.version != saved.version:
+    data = await blobs.read_outputs(saved.action, offset)
+    latest = blobs.outputs(saved.action)
+    if latest is None or latest.version != saved.version:
         raise Conflict(f"The outputs of {saved.action} were replaced meanwhile; fetch them again.")
     return data
 
 
 @router.get("/v1/code/{digest}", response_model=Presence)
+@needs("read-only")
 async def has_code(request: Request, digest: Digest) -> Response:
     return reply(Presence(present=runtime_of(request).blobs.has_code(digest)))
 
 
 @router.put("/v1/code/{digest}", status_code=204, openapi_extra={"requestBody": BYTES})
+@needs("submit", raw_body=True)
 async def upload_code(request: Request, digest: Digest) -> Response:
     """Store a folder's tar.gz, which an action then names by this digest in `code`."""
     await runtime_of(request).blobs.write_code(digest, limited_body(request, MOST_CODE_BYTES))

@@ -1,131 +1,119 @@
-"""Stands before every route: checks the token, its role and the body's limits, and words the errors."""
+"""Stands before every route: checks the token, the role that the route declares, and the body.
 
-import asyncio
-import logging
-from collections.abc import AsyncIterator
-from typing import Any
+router = guarded_router(tags=["cluster"])
 
-from pydantic_core import from_json
-from starlette.requests import ClientDisconnect, Request
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+@router.get("/v1/nodes")
+@needs("read-only")
+async def nodes(request: Request) -> Response: ...
+"""
 
-from rayfleet.errors import FleetError, InvalidInput, LimitExceeded
-from rayfleet.protocol.wire import MOST_BODY_BYTES, MOST_NESTING, ErrorView, Forbidden, Role
-from rayfleet.specs.units import MIB
-from rayfleet_actors.head.api.context import refusal, reply
-from rayfleet_actors.head.runtime import Runtime
+import re
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, Literal, NamedTuple, TypeVar
 
-_log = logging.getLogger(__name__)
-_RANK: dict[Role, int] = {"read-only": 0, "submit": 1, "admin": 2}
-# By the path's part after /v1/: the least role that may read, and that may do anything else.
-_ROLES: dict[str, tuple[Role, Role]] = {
-    "wait": ("read-only", "read-only"),
-    "dry-run": ("read-only", "read-only"),
-    "streams": ("submit", "submit"),
-    "nodes": ("read-only", "admin"),
-    "secrets": ("read-only", "admin"),
-    "tokens": ("admin", "admin"),
-}
-_USUAL_ROLES: tuple[Role, Role] = ("read-only", "submit")
-_BINARY = ("code", "streams")  # their routes read the body themselves
+from fastapi import APIRouter, Request, Response
+from fastapi.routing import APIRoute
+
+from rayfleet.protocol.wire import Forbidden, Role
+from rayfleet_actors.head.api.bodies import with_checked_json
+from rayfleet_actors.head.api.context import runtime_of
+
+Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
+LeastRole = Role | Literal["anyone"]  # `anyone` needs no token, and is for routes that give no data
+
+_RANK: dict[LeastRole, int] = {"anyone": 0, "read-only": 1, "submit": 2, "admin": 3}
+_READING = ("GET", "HEAD")
+_SECTION = re.compile(r"/v1/[^/]*|/[^/]*/?")
 
 
-def is_open(method: str, path: str) -> bool:
-    """Besides health, only the dashboard's own files, which hold no data."""
-    return method in ("GET", "HEAD") and (path in ("/health", "/") or path.startswith("/dashboard/"))
+class Access(NamedTuple):
+    role: LeastRole
+    raw_body: bool = False  # the route reads its body itself, as bytes
 
 
-class Guard:
-    def __init__(self, app: ASGIApp, runtime: Runtime) -> None:
-        self._app = app
-        self._runtime = runtime
+def needs(role: LeastRole, *, raw_body: bool = False) -> Callable[[Endpoint], Endpoint]:
+    """Declare the least role that may use a route. Write it below the route's own decorator."""
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        begun = False
+    def declare(endpoint: Endpoint) -> Endpoint:
+        vars(endpoint)["access"] = Access(role, raw_body)
+        return endpoint
 
-        async def watched_send(message: Message) -> None:
-            nonlocal begun
-            begun = True
-            await send(message)
+    return declare
 
-        scope["rayfleet.runtime"] = self._runtime
-        try:
-            if not is_open(scope["method"], scope["path"]):
-                receive = await self._admit(scope, receive)
-            await self._app(scope, receive, watched_send)
-        except ClientDisconnect:
-            pass
-        except asyncio.CancelledError:
-            pass  # the server is closing, and would log it as the application's fault
-        except Exception as error:
-            if begun:
-                raise  # the server drops the connection, so that the reply is not taken for whole
-            if isinstance(error, FleetError):
-                response = refusal(error)
-            else:
-                _log.exception("%s %r failed", scope["method"], scope["path"])
-                text = (
-                    f"The scheduler met a fault of its own ({type(error).__name__}); its log has the details."
+
+class GuardedRoute(APIRoute):
+    """A route that admits each request before reading it. It cannot be made without a declared role."""
+
+    def __init__(self, path: str, endpoint: Callable[..., Any], **options: Any) -> None:
+        if "access" not in vars(endpoint):
+            raise TypeError(f"The route {path} declares no role. Put @needs(ROLE) on {endpoint.__name__}.")
+        self.access: Access = vars(endpoint)["access"]
+        documented: dict[str, Any] = {"x-role": self.access.role}
+        if self.access.role == "anyone":
+            documented["security"] = []
+        options["openapi_extra"] = documented | (options.get("openapi_extra") or {})
+        super().__init__(path, endpoint, **options)
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+        access = self.access
+
+        async def guarded(request: Request) -> Response:
+            return await handle(await admit(request, access))
+
+        return guarded
+
+
+def guarded_router(**options: Any) -> APIRouter:
+    return APIRouter(route_class=GuardedRoute, **options)
+
+
+def routes_of(routers: Iterable[APIRouter]) -> list[GuardedRoute]:
+    """List the routers' routes, or raise TypeError for one that would be served unguarded."""
+    routes = []
+    for router in routers:
+        for route in router.routes:
+            if not isinstance(route, GuardedRoute):
+                raise TypeError(
+                    f"{route!r} is not guarded. Define it on a guarded_router(), with @needs(ROLE)."
                 )
-                response = reply(ErrorView(error="FleetError", message=text, problems=[]), 500)
-            await response(scope, receive, send)
-
-    async def _admit(self, scope: Scope, receive: Receive) -> Receive:
-        headers = dict(scope["headers"])
-        scheme, _, token = headers.get(b"authorization", b"").decode("latin-1").partition(" ")
-        caller = self._runtime.tokens.identify(token.strip() if scheme.lower() == "bearer" else "")
-        subject = scope["path"].removeprefix("/v1/").partition("/")[0]
-        reads = scope["method"] in ("GET", "HEAD")
-        needed = _ROLES.get(subject, _USUAL_ROLES)[0 if reads else 1]
-        if _RANK[caller.role] < _RANK[needed]:
-            raise Forbidden(
-                f"This takes a token with the role {needed}, and {caller.user}'s is {caller.role}."
-            )
-        scope["rayfleet.caller"] = caller
-        if subject in _BINARY or (reads and b"content-length" not in headers):
-            return receive
-        body = b"".join([part async for part in limited_body(Request(scope, receive), MOST_BODY_BYTES)])
-        body = body.removeprefix(b"\xef\xbb\xbf")
-        if body:
-            _check_json(body)
-            # Whatever was declared: `curl -d` calls everything a form.
-            scope["headers"] = list((headers | {b"content-type": b"application/json"}).items())
-        return _replaying(body, receive)
+            routes.append(route)
+    return routes
 
 
-async def limited_body(request: Request, most_bytes: int) -> AsyncIterator[bytes]:
-    """A declared length that is too large is refused before any of the body is read."""
-    declared, size = request.headers.get("content-length", ""), 0
-    if not (declared.isdecimal() and int(declared[:20]) > most_bytes):
-        async for part in request.stream():
-            if (size := size + len(part)) > most_bytes:
-                break
-            yield part
-        else:
-            return
-    raise LimitExceeded(f"The request is over {most_bytes // MIB} MiB; send less at a time.")
+async def admit(request: Request, access: Access) -> Request:
+    """Give the request for the route to read, or raise why it is refused."""
+    if access.role == "anyone":
+        return request
+    scope = request.scope
+    headers = dict(scope["headers"])
+    scheme, _, token = headers.get(b"authorization", b"").decode("latin-1").partition(" ")
+    caller = runtime_of(request).tokens.identify(token.strip() if scheme.lower() == "bearer" else "")
+    if _RANK[caller.role] < _RANK[access.role]:
+        raise Forbidden(
+            f"This takes a token with the role {access.role}, and {caller.user}'s is {caller.role}."
+        )
+    scope["rayfleet.caller"] = caller
+    has_no_body = scope["method"] in _READING and b"content-length" not in headers
+    if access.raw_body or has_no_body:
+        return request
+    return await with_checked_json(request)
 
 
-def _check_json(body: bytes) -> None:
-    too_deep = LimitExceeded(f"The JSON is nested over {MOST_NESTING} levels deep; flatten it.")
-    try:
-        level: list[Any] = [from_json(body, allow_inf_nan=False)]
-    except ValueError as error:
-        if "recursion limit" in str(error):
-            raise too_deep from None
-        raise InvalidInput(f"The body is not valid JSON in UTF-8: {error}") from None
-    for _ in range(MOST_NESTING + 1):
-        nests = [value for value in level if isinstance(value, dict | list)]
-        if not nests:
-            return
-        level = [item for nest in nests for item in (nest.values() if isinstance(nest, dict) else nest)]
-    raise too_deep
+def access_without_route(request: Request, routes: Iterable[GuardedRoute]) -> Access:
+    """Say who may learn that a request has no route: whoever may use one of the routes beside it."""
+    reads = request.method in _READING
+    section = _section(request.scope["path"])
+    beside = [
+        route.access
+        for route in routes
+        if _section(route.path) == section and route.methods and ("GET" in route.methods) == reads
+    ]
+    usual = Access("read-only" if reads else "submit")
+    return min(beside, key=lambda access: _RANK[access.role], default=usual)
 
 
-def _replaying(body: bytes, receive: Receive) -> Receive:
-    unread: list[Message] = [{"type": "http.request", "body": body}]
-
-    async def replay() -> Message:
-        return unread.pop() if unread else await receive()
-
-    return replay
+def _section(path: str) -> str:
+    """Give the start that a path shares with its neighbours: `/v1/tokens`, `/dashboard/` or `/health`."""
+    match = _SECTION.match(path)
+    return match[0] if match else path

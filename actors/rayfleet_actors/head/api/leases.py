@@ -3,38 +3,46 @@
 import asyncio
 import time
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 
 from rayfleet.errors import NotFound
 from rayfleet.protocol.views import ENDED_STATES, LeaseView
 from rayfleet_actors.head.api.actions import Accepted, Submission, accept
 from rayfleet_actors.head.api.context import Wait, own_action, reply, runtime_of, scheduler_of
+from rayfleet_actors.head.api.guard import guarded_router, needs
 
-router = APIRouter(tags=["leases"])
+router = guarded_router(tags=["leases"])
 _RENEW_EVERY = 1.0
 
 
 @router.post("/v1/leases", response_model=Accepted)
+@needs("submit")
 async def reserve(request: Request, body: Submission) -> Response:
-    """Queue for room. A lease ends once it has not been held for 10 seconds."""
+    """Queue for room. A lease ends once nobody has kept it for 10 seconds."""
     return accept(request, body, lease=True)
 
 
 @router.get("/v1/leases/{id}", response_model=LeaseView)
+@needs("read-only")
 async def show_lease(request: Request, id: str, wait: Wait = 0) -> Response:
     """As soon as it is granted or has ended, or else after `wait` seconds."""
-    runtime, deadline, id = runtime_of(request), time.monotonic() + wait, _own_lease(request, id)
+    id = _own_lease(request, id)
+    runtime = runtime_of(request)
+    deadline = time.monotonic() + wait
     while True:
-        view, left = runtime.scheduler.lease(id), deadline - time.monotonic()
+        view = runtime.scheduler.lease(id)
+        left = deadline - time.monotonic()
         if view["claim_id"] or view["action"]["state"] in ENDED_STATES or left <= 0:
             return reply(view)
         await runtime.changed(id, min(left, 0.5))  # its claim is no part of the action
 
 
 @router.post("/v1/leases/{id}/hold", status_code=204)
+@needs("submit")
 async def hold(request: Request, id: str) -> Response:
     """Keeps the lease for as long as this request's connection is open. Answers when the lease ends."""
-    scheduler, id = scheduler_of(request), _own_lease(request, id)
+    id = _own_lease(request, id)
+    scheduler = scheduler_of(request)
     hang_up = asyncio.create_task(_until_hang_up(request))
     try:
         while not hang_up.done() and scheduler.state(id)[0] not in ENDED_STATES:
@@ -42,20 +50,23 @@ async def hold(request: Request, id: str) -> Response:
             await asyncio.wait([hang_up], timeout=_RENEW_EVERY)
     finally:
         hang_up.cancel()
-    # A holder that is alive after all must hear that it should hold again.
+    # An owner that is alive after all must hear that it should ask again.
     return Response(status_code=204 if scheduler.state(id)[0] in ENDED_STATES else 503)
 
 
 @router.get("/v1/leases/{id}/end", status_code=204, include_in_schema=False)
+@needs("read-only")
 async def end(request: Request, id: str) -> Response:
-    """An answer that stays pending in Ray, as the lifeline of a holder that has no connection."""
-    runtime, id = runtime_of(request), _own_lease(request, id)
+    """Answer when the lease ends. Pending in Ray, this is the lifeline of an owner with no connection."""
+    id = _own_lease(request, id)
+    runtime = runtime_of(request)
     while runtime.scheduler.state(id)[0] not in ENDED_STATES:
         await runtime.changed(id, 60)
     return Response(status_code=204)
 
 
 @router.delete("/v1/leases/{id}", status_code=204)
+@needs("submit")
 async def release(request: Request, id: str) -> Response:
     scheduler_of(request).stop(_own_lease(request, id), "released by its owner")
     return Response(status_code=204)

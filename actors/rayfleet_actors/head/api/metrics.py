@@ -92,12 +92,13 @@ class Metrics(Collector):
         available = {(it["name"],): it["available"] for it in self._runtime.scheduler.node_types()}
         yield _gauge("node_type_available", "Whether a type can be launched now.", ["type"], available)
         totals = billing.totals_by_type(self._runtime.scheduler.store, time.time())
-        hourly, spent = ({(type,): dollars for type, dollars in total.items()} for total in totals)
+        hourly, spent = map(_by_label, totals)
         yield _gauge("hourly_cost_dollars", "What the running nodes cost an hour.", ["type"], hourly)
         yield _gauge("cost_dollars", "The cost of all nodes in the retained history.", ["type"], spent)
 
     def _cloud(self) -> Iterator[Metric]:
-        if (report := self._runtime.cloud_report()) is None:
+        report = self._runtime.cloud_report()
+        if report is None:
             return
         for name, text, label, counts in (
             ("calls", "Calls to the cloud.", "operation", report.calls),
@@ -128,8 +129,12 @@ def _cards(nodes: Sequence[NodeView]) -> Iterator[Metric]:
     yield _gauge("card_usable", "Whether a card takes work.", labels, usable)
 
 
+def _by_label(values: Mapping[str, float]) -> dict[tuple[str], float]:
+    return {(label,): value for label, value in values.items()}
+
+
 def _gauge(name: str, text: str, labels: Sequence[str], values: Mapping[Any, float]) -> Metric:
-    """An unknown reading has no sample; it is never zero."""
+    """Make a gauge with a sample for each tuple of labels. An unknown reading is left out, never zero."""
     family = GaugeMetricFamily(f"rayfleet_{name}", text, labels=labels)
     for key, value in values.items():
         family.add_metric(key, value)

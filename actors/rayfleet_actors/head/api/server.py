@@ -8,7 +8,6 @@ from urllib.parse import unquote
 from starlette.types import Message
 
 from rayfleet_actors.head.api.app import build_app
-from rayfleet_actors.head.api.guard import Guard
 from rayfleet_actors.head.api.listeners import LOOPBACK, Listeners
 from rayfleet_actors.head.api.metrics import Metrics
 from rayfleet_actors.head.runtime import Runtime
@@ -24,7 +23,7 @@ class Api:
         self._runtime = runtime
         self._token = token
         self._app = build_app()
-        self._app.add_middleware(Guard, runtime=runtime)
+        self._app.state.runtime = runtime
         self._app.state.services = services
         self._app.state.metrics = metrics = Metrics(runtime)
         runtime.spawn(metrics.follow_events())

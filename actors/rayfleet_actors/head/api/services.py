@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import Query, Request, Response
 from pydantic import Field, SkipValidation
 from typing_extensions import TypedDict
 
@@ -13,9 +13,10 @@ from rayfleet.protocol.wire import Forbidden
 from rayfleet.specs.service import ServiceSpec
 from rayfleet_actors.head.api.actions import Origin
 from rayfleet_actors.head.api.context import LARGEST_NUMBER, Body, caller_of, reply
+from rayfleet_actors.head.api.guard import guarded_router, needs
 from rayfleet_actors.head.services.pools import Services
 
-router = APIRouter(tags=["services"])
+router = guarded_router(tags=["services"])
 
 
 class ServiceRequest(Body):
@@ -41,9 +42,12 @@ def _services(request: Request) -> Services:
 
 
 async def _check_owner(request: Request, name: str) -> None:
-    if (caller := caller_of(request)).role == "admin":
+    """Raise Forbidden unless the caller is an admin or the service's owner."""
+    caller = caller_of(request)
+    if caller.role == "admin":
         return
-    if (owner := (await _services(request).show(name))["user"]) != caller.user or caller.role != "submit":
+    owner = (await _services(request).show(name))["user"]
+    if owner != caller.user:
         who = f"an admin, or {owner} with a submit token," if owner else "an admin"
         raise Forbidden(
             f"Only {who} may change {name} or read its token. Any submit token opens its address."
@@ -51,14 +55,17 @@ async def _check_owner(request: Request, name: str) -> None:
 
 
 @router.get("/v1/services", response_model=list[ServiceView])
+@needs("read-only")
 async def services(request: Request) -> Response:
     return reply(await _services(request).all())
 
 
 @router.post("/v1/services", response_model=ServiceView)
+@needs("submit")
 async def deploy_service(request: Request, body: ServiceRequest) -> Response:
     """Create or update a service. Without `force`, the request is safe to repeat."""
-    spec, user = ServiceSpec.parse(body.service), caller_of(request).user
+    spec = ServiceSpec.parse(body.service)
+    user = caller_of(request).user
     with suppress(NotFound):
         await _check_owner(request, spec.name)
     submitter = body.submitter.submitter()
@@ -66,17 +73,21 @@ async def deploy_service(request: Request, body: ServiceRequest) -> Response:
 
 
 @router.post("/v1/dry-run/service", response_model=ServicePlanView)
+@needs("read-only")
 async def plan_service(request: Request, body: ServiceRequest) -> Response:
-    spec, user = ServiceSpec.parse(body.service), caller_of(request).user
+    spec = ServiceSpec.parse(body.service)
+    user = caller_of(request).user
     return reply(await _services(request).plan(spec, user, body.submitter.submitter(), body.force))
 
 
 @router.get("/v1/services/{name}", response_model=ServiceView)
+@needs("read-only")
 async def service(request: Request, name: str) -> Response:
     return reply(await _services(request).show(name))
 
 
 @router.delete("/v1/services/{name}", status_code=204)
+@needs("submit")
 async def delete_service(request: Request, name: str) -> Response:
     await _check_owner(request, name)
     await _services(request).delete(name)
@@ -84,18 +95,21 @@ async def delete_service(request: Request, name: str) -> Response:
 
 
 @router.get("/v1/services/{name}/token", response_model=ServiceToken)
+@needs("submit")
 async def service_token(request: Request, name: str) -> Response:
     await _check_owner(request, name)
     return reply(ServiceToken(token=await _services(request).token(name)))
 
 
 @router.post("/v1/services/{name}/scale", response_model=ServiceView)
+@needs("submit")
 async def scale_service(request: Request, name: str, body: ServiceScale) -> Response:
     await _check_owner(request, name)
     return reply(await _services(request).scale(name, body.replicas, body.min_scale, body.max_scale))
 
 
 @router.get("/v1/services/{name}/logs", response_model=list[ServiceLogView])
+@needs("read-only")
 async def service_logs(
     request: Request,
     name: str,
@@ -103,5 +117,8 @@ async def service_logs(
     tail: Annotated[int | None, Query(ge=0, le=LARGEST_NUMBER)] = None,
 ) -> Response:
     """More of each replica's log; an empty list once all is read."""
-    cursors = dict(pair.partition("=")[::2] for pair in cursor or ())
+    cursors = {}
+    for pair in cursor or ():
+        replica, _, place = pair.partition("=")
+        cursors[replica] = place
     return reply(await _services(request).logs(name, cursors, tail))

@@ -6,17 +6,18 @@ from collections.abc import Awaitable
 from dataclasses import dataclass
 from typing import Self, TypeVar
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from pydantic import Field, model_validator
 from typing_extensions import TypedDict
 
 from rayfleet.errors import FleetError, InvalidInput, LimitExceeded, NotFound, Unavailable
 from rayfleet.specs.action import Command
+from rayfleet_actors.head.api.bodies import limited_body
 from rayfleet_actors.head.api.context import BYTES, Body, Wait, caller_of, own_action, reply, runtime_of
-from rayfleet_actors.head.api.guard import limited_body
+from rayfleet_actors.head.api.guard import guarded_router, needs
 from rayfleet_actors.protocol.messages import CHUNK_BYTES, Agent, StreamTarget
 
-router = APIRouter(tags=["streams"])
+router = guarded_router(tags=["streams"])
 T = TypeVar("T")
 MOST_STREAMS = 256
 _ABANDONED_AFTER = 150.0  # by then the agent has closed its side
@@ -46,25 +47,27 @@ class Stream:
 
 
 @router.post("/v1/actions/{id}/streams", response_model=Opened)
+@needs("submit")
 async def open_stream(request: Request, id: str, body: Target) -> Response:
     """A stream that nobody reads for a minute is closed, and none outlives the scheduler."""
     agent, key = runtime_of(request).agent_of(own_action(request, id)["id"])
     streams = _streams(request)
-    for old in [name for name, it in streams.items() if time.monotonic() - it.used_at > _ABANDONED_AFTER]:
-        del streams[old]
+    _forget_abandoned(streams)
     if len(streams) >= MOST_STREAMS:
         raise LimitExceeded(f"At most {MOST_STREAMS} streams are open at once; close some.")
     command = ["sh", "-c", body.command] if isinstance(body.command, str) else body.command
     name = await _ask(agent.open_stream(key, StreamTarget(command, body.port)))
-    streams[stream := os.urandom(16).hex()] = Stream(agent, name, caller_of(request).user, time.monotonic())
+    stream = os.urandom(16).hex()
+    streams[stream] = Stream(agent, name, caller_of(request).user, time.monotonic())
     return reply(Opened(stream=stream))
 
 
 @router.get("/v1/streams/{stream}", response_class=Response, responses={200: BYTES})
+@needs("submit")
 async def read_stream(request: Request, stream: str, wait: Wait = 0) -> Response:
     """`rayfleet-out` bytes of output, then those of stderr.
 
-    The last answer has the header `rayfleet-closed`, which holds a command's exit code.
+    The last answer has the header `rayfleet-closed`, which gives a command's exit code.
     """
     found = _find(request, stream)
     data = await _ask(found.agent.read_stream(found.name, wait))
@@ -75,6 +78,7 @@ async def read_stream(request: Request, stream: str, wait: Wait = 0) -> Response
 
 
 @router.post("/v1/streams/{stream}", status_code=204, openapi_extra={"requestBody": BYTES})
+@needs("submit", raw_body=True)
 async def write_stream(request: Request, stream: str) -> Response:
     """An empty body ends the input."""
     found = _find(request, stream)
@@ -84,6 +88,7 @@ async def write_stream(request: Request, stream: str) -> Response:
 
 
 @router.delete("/v1/streams/{stream}", status_code=204)
+@needs("submit")
 async def close_stream(request: Request, stream: str) -> Response:
     found = _find(request, stream)
     del _streams(request)[stream]
@@ -94,6 +99,13 @@ async def close_stream(request: Request, stream: str) -> Response:
 def _streams(request: Request) -> dict[str, Stream]:
     streams: dict[str, Stream] = request.app.state.streams
     return streams
+
+
+def _forget_abandoned(streams: dict[str, Stream]) -> None:
+    now = time.monotonic()
+    for name, stream in list(streams.items()):
+        if now - stream.used_at > _ABANDONED_AFTER:
+            del streams[name]
 
 
 def _find(request: Request, stream: str) -> Stream:
