@@ -1,5 +1,6 @@
 import json
 import re
+from importlib.resources import files
 
 import pytest
 import yaml
@@ -67,6 +68,47 @@ worker_nodes:
         echo hello
   guestAccelerators: [{acceleratorType: nvidia-tesla-t4, acceleratorCount: 1}]
 worker_start_ray_commands: ["ray start --redis-address=$RAY_HEAD_IP:6379"]"""
+# Each # becomes a comment of its own, and round brackets become braces.
+AWKWARD = """\
+#
+---
+provider: &unused  #
+      type: aws
+      mine: [[&word a], [*word]]
+      more:
+       - - [b]
+      #
+      region:  #
+         us-east-1
+
+file_mounts: (  #
+#
+)
+rsync_exclude: [  #
+  a,  #
+  *word
+]
+setup_commands:
+  - |  #
+      echo a
+    #
+  - echo b  #
+...
+#
+"""
+ANCHORED = """\
+<<: {min_workers: 1}
+provider:
+  <<: {type: aws, region: us-east-1}
+worker_nodes: &machine
+  InstanceType: m5.large
+  resources: {disk: 1}
+head_node:
+  <<: *machine
+  KeyName: mine
+head_start_ray_commands: &start [ray start --head]
+worker_start_ray_commands: *start
+"""
 BARE = {
     "ec2": "provider: {type: aws, region: us-east-1}",
     "gce": "provider:\n type: gcp\n region: us-central1\n availability_zone: us-central1-a\n"
@@ -83,7 +125,7 @@ def test_only_what_must_change_is_changed_and_each_change_is_told():
 
     ours = "\n    module: rayfleet_provider.FleetProvider\n    cloud: aws"
     assert conversion.text == (
-        ORDINARY.replace("'aws'     # the cloud", "'external'     # the cloud" + ours)
+        ORDINARY.replace("'aws'     # the cloud", "'external' # the cloud" + ours)
         .replace("min_workers", "# min_workers")
         .replace("setup_commands:", "setup_commands: []")
         .replace("--head", "--head --autoscaling-config=~/ray_bootstrap_config.yaml")
@@ -155,6 +197,70 @@ def test_the_layout_of_a_file_does_not_change_what_it_becomes(cluster, order, fl
     laid_out = yaml.safe_dump(shuffled, sort_keys=False, default_flow_style=flow, **options)
 
     assert converted(laid_out) == converted(json.dumps(cluster))
+
+
+def test_words_that_yaml_versions_read_differently_stay_as_written():
+    words = "[no, 'no', 22:22, 007, 0o7, ~, True, +1, 1e3, 1.10, 1_000, 2001-1-1 1:00:00]"
+    text = f"{BARE['ec2']}\nhead_node: {{InstanceType: m5.large, resources: {{}}}}\nhead_node_type: head\n"
+    text = text.replace("region", f"mine: {words}, region")
+
+    conversion = convert(text.encode())
+
+    assert words in conversion.text
+    assert yaml.safe_load(conversion.text)["provider"]["mine"] == yaml.safe_load(words)
+
+
+def test_long_and_folded_commands_keep_their_lines():
+    commands = f"- echo {'word ' * 300}end\n- >\n  ray start\n  --redis-address=a:1\n  -v\n\n  echo done\n"
+
+    text = convert(f"{BARE['ec2']}\nworker_start_ray_commands:\n{commands}".encode()).text
+
+    assert commands.replace("--redis-address", "--address") in text
+
+
+def test_a_comment_stays_with_its_field_when_fields_are_added_or_retired():
+    text = "provider:\n  type: aws\n  # Near us.\n  region: us-east-1\n\n# Old.\nmin_workers: 1\n\n# Few.\n"
+
+    conversion = convert(f"{text}max_workers: 1\n".encode())
+
+    assert "  cloud: aws\n  # Near us.\n  region: us-east-1\n" in conversion.text
+    assert "\n\n# Old.\n# min_workers: 1\n\n# Few.\nmax_workers: 1\n" in conversion.text
+
+
+def test_no_comment_is_lost_wherever_it_stands():
+    text = AWKWARD.replace("#", "# note {}").format(*range(AWKWARD.count("#")))
+    text = text.replace("(", "{").replace(")", "}")
+
+    conversion = convert(text.encode())
+
+    assert sorted(re.findall(r"# note \d+", conversion.text)) == sorted(re.findall(r"# note \d+", text))
+    assert yaml.safe_load(conversion.text) == converted(json.dumps(yaml.safe_load(text)))
+
+
+def test_fields_behind_anchors_and_merges_are_converted():
+    cluster = converted(ANCHORED)
+
+    machine = {"InstanceType": "m5.large"}
+    assert cluster["available_node_types"] == {
+        "head": {"resources": {"disk": 1}, "node_config": machine | {"KeyName": "mine"}},
+        "worker": {"resources": {"disk": 1}, "min_workers": 1, "node_config": machine},
+    }
+    assert (cluster["provider"]["type"], "min_workers" in cluster) == ("external", False)
+    start = ["ray start --head --autoscaling-config=~/ray_bootstrap_config.yaml"]
+    assert cluster["head_start_ray_commands"] == cluster["worker_start_ray_commands"] == start
+
+
+@pytest.mark.parametrize("cloud", ["aws", "gcp"])
+def test_rays_own_defaults_keep_their_comments_and_all_that_need_not_change(cloud):
+    text = files("ray").joinpath(f"autoscaler/{cloud}/defaults.yaml").read_text()
+    text = text.replace("project_id: null", "project_id: mine")
+
+    conversion = convert(text.encode())
+
+    expected = yaml.safe_load(text)
+    expected["provider"] |= {"type": "external", "module": "rayfleet_provider.FleetProvider", "cloud": cloud}
+    assert yaml.safe_load(conversion.text) == expected
+    assert [comment for comment in re.findall(r"# .*\S", text) if comment not in conversion.text] == []
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

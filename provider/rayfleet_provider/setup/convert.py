@@ -1,5 +1,6 @@
-"""From a cluster file for one of Ray's own providers to one for rayfleet, with as few edits as will do."""
+"""Converts a cluster file for one of Ray's own providers to one for rayfleet, with the fewest edits."""
 
+import copy
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,11 +23,8 @@ _CLOUDS = {"aws": "aws", "gcp": "gcp", "local": "ssh"}
 _SETUP = ("setup_commands", "head_setup_commands", "worker_setup_commands")
 _LEGACY = {"head_node": "head", "worker_nodes": "worker"}
 _UNREAD = ("min_workers", "initial_workers", "target_utilization_fraction", "autoscaling_mode", *_LEGACY)
-_MAY_BE_EMPTY = {
-    **dict.fromkeys((*_SETUP, "initialization_commands", "cluster_synced_files"), "[]"),
-    **dict.fromkeys(("rsync_exclude", "rsync_filter"), "[]"),
-    **dict.fromkeys(("auth", "docker", "file_mounts"), "{}"),
-}
+_LISTS = (*_SETUP, "initialization_commands", "cluster_synced_files", "rsync_exclude", "rsync_filter")
+_MAPPINGS = ("auth", "docker", "file_mounts")
 _OLD_FLAGS = {"--redis-port": "--port", "--redis-address": "--address"}
 _AUTOSCALING_FLAG = "--autoscaling-config=~/ray_bootstrap_config.yaml"
 # What Ray's providers launch for a file that names no machines: the head, then the worker.
@@ -53,7 +51,7 @@ class Conversion:
 
 
 def convert(content: bytes, source: str = "the cluster file") -> Conversion:
-    """Raises InvalidInput, naming the line, the field and the fix, for what cannot be converted."""
+    """Convert a Ray cluster file. If it cannot, InvalidInput names the line, the field and the fix."""
     if len(content) > MOST_BYTES:
         raise InvalidInput(f"{source} is over {MOST_BYTES // 1024} KiB; check that it is a Ray cluster file")
     document, *others = parse_documents(content, source, Path(), cluster=True)
@@ -91,8 +89,10 @@ class _Converter:
             self._mend_start_commands,
             self._check,
         ):
+            before = self._editor.text
             step()
-            self._cluster = yaml.safe_load(self._editor.text)
+            if self._editor.text != before:
+                self._cluster = yaml.safe_load(self._editor.text)
         return Conversion(self._editor.text, self._changes, self._notes)
 
     @property
@@ -107,7 +107,8 @@ class _Converter:
         kind = provider.get("type")
         if kind == "external" and provider.get("module") == PROVIDER_MODULE:
             return
-        if not isinstance(kind, str) or not (cloud := _CLOUDS.get(kind.lower())):
+        cloud = _CLOUDS.get(kind.lower()) if isinstance(kind, str) else None
+        if cloud is None:
             fix = "rayfleet converts aws, gcp and local; for other machines, list them under `cloud: ssh`"
             raise InvalidFields([(("provider", "type"), f"is {kind!a:.40}, but {fix}")])
         if stray := sorted(provider.keys() & {"module", "cloud", "coordinator_address"}):
@@ -118,13 +119,14 @@ class _Converter:
         self._notes.append("If this cluster is up, first take it down with the old file: `ray down FILE`.")
 
     def _fill_empty_fields(self) -> None:
-        for key, empty in _MAY_BE_EMPTY.items():
+        for key in (*_LISTS, *_MAPPINGS):
+            empty: object = [] if key in _LISTS else {}
             if self._cluster.get(key, empty) is None:
-                self._editor.fill((key,), empty)
+                self._editor.fill(key, empty)
                 self._changed((key,), f"was left empty; now {empty}")
 
     def _add_rays_defaults(self) -> None:
-        """Ray gives an external provider's file none."""
+        """Write out Ray's defaults, since it gives none to the file of an external provider."""
         hosts = self._cluster["provider"].get("worker_ips")
         defaults: Config = {
             "cluster_name": "default",
@@ -163,25 +165,27 @@ class _Converter:
 
     def _nest_legacy_machines(self) -> None:
         given = [key for key in self._cluster if key in _LEGACY and self._cluster[key]]
-        if len(given) == 2:
-            self._editor.move_after(given[1], given[0])
+        types = {_LEGACY[key]: self._settings_of_legacy_type(key) for key in given}
+        self._editor.add((), {_TYPES: types}, after=given[0])
         for key in given:
-            name, node_config = _LEGACY[key], self._cluster[key]
-            settings: Config = {"resources": {}}
-            if isinstance(node_config, dict) and "resources" in node_config:
-                settings["resources"] = node_config["resources"] or {}
+            name = _LEGACY[key]
+            if isinstance(self._cluster[key], dict) and "resources" in self._cluster[key]:
                 self._editor.retire((key, "resources"))
-            if name == "worker" and self._cluster.get("min_workers"):
-                settings["min_workers"] = self._cluster["min_workers"]
-            header = [f"{_TYPES}:"] * (key == given[0]) + [f"  {name}:"]
-            header += [f"    {render({each: value}, flow=True)}" for each, value in settings.items()]
-            self._editor.nest(key, header, "node_config", depth=4)
+            self._editor.nest(key, (_TYPES, name, "node_config"))
             self._origins[_TYPES, name, "node_config"] = (key,)
             self._changed((key,), f"now the node type `{name}`, under {_TYPES}")
         for (key, name), default in zip(_LEGACY.items(), _RAYS_TYPES[self._cloud].values(), strict=True):
             if key not in given:
                 self._editor.add((_TYPES,), {name: _node_type(default)})
                 self._changed((_TYPES, name), "added as Ray's default")
+
+    def _settings_of_legacy_type(self, key: str) -> Config:
+        node_config = self._cluster[key]
+        resources = node_config.get("resources") if isinstance(node_config, dict) else None
+        settings: Config = {"resources": copy.deepcopy(resources) or {}}
+        if _LEGACY[key] == "worker" and self._cluster.get("min_workers"):
+            settings["min_workers"] = self._cluster["min_workers"]
+        return settings
 
     def _retire_unread_fields(self) -> None:
         for key in _UNREAD:
@@ -197,7 +201,8 @@ class _Converter:
     def _rename_types_for_labels(self) -> None:
         names = self._type_names() if self._cloud == "gcp" else []
         for name in list(names):
-            if (legal := name.lower().replace(".", "_")) in names or not re.fullmatch(r"[a-z][\w-]*", legal):
+            legal = name.lower().replace(".", "_")
+            if legal in names or not re.fullmatch(r"[a-z][\w-]*", legal):
                 continue
             names.append(legal)
             self._editor.rename((_TYPES, name), legal)
@@ -207,7 +212,8 @@ class _Converter:
             self._changed((_TYPES, name), f"renamed {legal}, to be a valid GCE label")
 
     def _name_head_type(self) -> None:
-        if "head_node_type" in self._cluster or not (names := self._type_names()):
+        names = self._type_names()
+        if "head_node_type" in self._cluster or not names:
             return
         heads = [name for name in names if name in ("head", "ray.head.default", "ray_head_default")]
         if len(heads) != 1:
@@ -219,18 +225,20 @@ class _Converter:
 
     def _mend_start_commands(self) -> None:
         for key in ("head_start_ray_commands", "worker_start_ray_commands"):
-            commands = self._cluster.get(key)
+            # Read afresh, since an alias can make both fields one list.
+            commands = yaml.safe_load(self._editor.text).get(key)
             for index, command in enumerate(commands if isinstance(commands, list) else ()):
-                if not isinstance(command, str) or not re.search(r"\bray\s+start\b", command):
-                    continue
-                for old, new in _OLD_FLAGS.items():
-                    if self._editor.substitute((key, index), rf"{old}(?![\w-])", new):
-                        self._changed((key, index), f"{old} is now {new}")
-                fixed = "--autoscaling-config" in command
-                if not fixed and self._editor.substitute(
-                    (key, index), r"--head(?![\w-])", rf"\g<0> {_AUTOSCALING_FLAG}"
-                ):
-                    self._changed((key, index), "added --autoscaling-config, without which no worker starts")
+                if isinstance(command, str) and re.search(r"\bray\s+start\b", command):
+                    self._mend_start_command((key, index), command)
+
+    def _mend_start_command(self, at: FieldPath, command: str) -> None:
+        for old, new in _OLD_FLAGS.items():
+            if re.search(_flag(old), command):
+                self._editor.substitute(at, _flag(old), new)
+                self._changed(at, f"{old} is now {new}")
+        if re.search(_flag("--head"), command) and "--autoscaling-config" not in command:
+            self._editor.substitute(at, _flag("--head"), f"--head {_AUTOSCALING_FLAG}")
+            self._changed(at, "added --autoscaling-config, without which no worker starts")
 
     def _check(self) -> None:
         try:
@@ -255,3 +263,8 @@ class _Converter:
 
 def _node_type(node_config: Config) -> Config:
     return {"resources": {}, "node_config": node_config}
+
+
+def _flag(name: str) -> str:
+    """Make the pattern that finds this flag, and no longer one."""
+    return rf"{name}(?![\w-])"
