@@ -23,6 +23,8 @@ from rayfleet_actors.agent.teardown import teardown
 from rayfleet_actors.head.assembly import assemble
 from rayfleet_actors.head.config import FleetConfig
 from rayfleet_actors.head.scheduler.cluster import ClusterView, PlacedClaim, RayNode
+from rayfleet_actors.protocol.calls import Caller, answer
+from rayfleet_actors.protocol.messages import Agent, Head
 from rigs.catalog import TYPES, cluster_config
 
 
@@ -166,19 +168,25 @@ class InProcessFleet:
             raise Unavailable(f"{node} is gone")
         if node not in self.agents:
             (self.folder / node).mkdir(exist_ok=True)
-            real = NodeAgent(wish.config, _Head(self), self.folder / node)
+            real = NodeAgent(wish.config, Caller(Head, self._ask_head), self.folder / node)
             await real.start()
             self.agents[node] = _Agent(real, wish.config)
         return self.agents[node]
+
+    async def _ask_head(self, method, arguments):
+        if self.assembly is None:
+            raise Unavailable("the scheduler is restarting")
+        return await answer(Head, self.runtime.blobs, method, arguments)
 
     async def check_node(self, agent):
         return await asyncio.to_thread(check_node, agent.config, self.folder / agent.config.node_id)
 
 
-class _Agent:
-    """As with an actor, a call outlives its caller, and fails when the agent dies."""
+class _Agent(Caller):
+    """As with an actor, a call is plain values, outlives its caller, and fails when the agent dies."""
 
     def __init__(self, real, config):
+        super().__init__(Agent, self._carry)
         self.real = real
         self.config = config
         self.calls = set()
@@ -188,30 +196,14 @@ class _Agent:
         if not task.cancelled():
             task.exception()  # marks it as seen, in case the caller has gone
 
-    def __getattr__(self, method):
-        async def call(*arguments, **keywords):
-            task = asyncio.ensure_future(getattr(self.real, method)(*arguments, **keywords))
-            self.calls.add(task)
-            task.add_done_callback(self._forget)
-            await asyncio.wait([task])
-            if task.cancelled():
-                raise Unavailable("the agent has died")
-            return task.result()
-
-        return call
-
-
-class _Head:
-    def __init__(self, rig):
-        self._rig = rig
-
-    def __getattr__(self, method):
-        async def call(*arguments, **keywords):
-            if self._rig.assembly is None:
-                raise Unavailable("the scheduler is restarting")
-            return await getattr(self._rig.runtime.blobs, method)(*arguments, **keywords)
-
-        return call
+    async def _carry(self, method, arguments):
+        task = asyncio.ensure_future(answer(Agent, self.real, method, arguments))
+        self.calls.add(task)
+        task.add_done_callback(self._forget)
+        await asyncio.wait([task])
+        if task.cancelled():
+            raise Unavailable("the agent has died")
+        return task.result()
 
 
 class _NoTraffic:

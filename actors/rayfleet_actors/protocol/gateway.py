@@ -4,14 +4,19 @@ Each message states the whole present situation, so either side may restart at a
 """
 
 import hashlib
-import json
+import logging
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from rayfleet.storage.files import replace_file
+from pydantic import TypeAdapter
 
-_FORMAT = 1
+from rayfleet.errors import NewerFormat
+from rayfleet.storage.versions import Format
+
+_FORMAT = Format("gateway's routes")
+
+logger = logging.getLogger(__name__)
 
 
 def token_digest(token: bytes) -> str:
@@ -55,24 +60,18 @@ class Routes:
     public: PublicListener | None = None
 
     def write(self, path: Path) -> None:
-        replace_file(path, json.dumps({"format": _FORMAT, **asdict(self)}).encode())
+        _FORMAT.write(path, asdict(self))
 
     @classmethod
     def read(cls, path: Path) -> "Routes":
+        """Read the saved routes. If they cannot be read there are none, until the controller sends them."""
         try:
-            data = json.loads(path.read_bytes())
-        except (
-            FileNotFoundError,
-            ValueError,
-        ):  # the latter after a power cut; the controller sends them again
+            return TypeAdapter(cls).validate_python(_FORMAT.read(path))
+        except FileNotFoundError:
             return cls()
-        if data["format"] != _FORMAT:
+        except (ValueError, NewerFormat) as error:  # the former after a power cut
+            logger.warning("Waiting for the scheduler's routes, as the saved ones cannot be read: %s", error)
             return cls()
-        services = {
-            name: Route(**{**route, "endpoints": [Endpoint(**endpoint) for endpoint in route["endpoints"]]})
-            for name, route in data["services"].items()
-        }
-        return cls(services, data["tokens"], data["public"] and PublicListener(**data["public"]))
 
 
 class Load(NamedTuple):

@@ -2,19 +2,29 @@
 
 The scheduler attaches, which gives it everything the agent knows, then polls for changes. After any
 error it attaches again, so neither side depends on one message arriving, or arriving once.
+
+The two may run different releases. Give each new field a default, rename none, and see `versions`.
 """
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Annotated, Literal, NamedTuple, Protocol
+
+from pydantic import PlainValidator, SkipValidation
 
 from rayfleet.errors import FleetError
 from rayfleet.protocol.catalog import NodeType
 from rayfleet.protocol.views import DiskView, PortView, Progress, SliceView, Usage
 from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.settings import FleetSettings
-from rayfleet_actors.protocol.versions import AGENT_ABILITIES, PROTOCOL
+from rayfleet_actors.protocol.checks import Check
+from rayfleet_actors.protocol.versions import AGENT_ABILITIES, PROTOCOL, Greeting
 
 CHUNK_BYTES = 4 * 2**20  # the most file or log data in one message
+
+# The head has checked these, perhaps by another release's rules, so the receiver only loads them.
+_SentSpec = Annotated[ActionSpec, PlainValidator(ActionSpec.from_store)]
+_SentSettings = Annotated[FleetSettings, PlainValidator(FleetSettings.from_store)]
+_SentNodeType = Annotated[NodeType, PlainValidator(NodeType.load)]
 
 
 class AttemptKey(NamedTuple):
@@ -30,8 +40,8 @@ class StaleSession(FleetError):
 class AgentConfig:
     cluster: str
     node_id: str
-    node_type: NodeType
-    settings: FleetSettings
+    node_type: _SentNodeType
+    settings: _SentSettings
     local_cloud: bool
     private_ip: str | None = None
     public_ip: str | None = None
@@ -47,10 +57,10 @@ class Submitter:
 
 @dataclass(frozen=True)
 class Launch:
-    """Idempotent on its key."""
+    """The order to start an attempt. Repeating it for the same key starts nothing."""
 
     key: AttemptKey
-    spec: ActionSpec  # its kind is applied, and `auto` is replaced by a size
+    spec: _SentSpec  # its kind is applied, and `auto` is replaced by a size
     slices: list[SliceView]
     cpus: float
     whole_cards: bool = False  # nobody shares its cards, so nothing is capped
@@ -102,7 +112,7 @@ class AttemptStatus:
     container: str | None = None
     ports: list[PortView] = field(default_factory=list)  # a replica's PORT is first, at its private address
     healthy: bool | None = None
-    progress: Progress | None = None
+    progress: SkipValidation[Progress | None] = None  # as reported: a whole number stays one
     notices: list[str] = field(default_factory=list)
 
 
@@ -172,7 +182,7 @@ class Agent(Protocol):
         """Begin a session: the node, and every attempt not yet forgotten. Logs resume at these offsets."""
 
     async def apply(self, session: str, orders: Orders) -> None:
-        """Returns at once; what comes of the orders arrives by `poll`."""
+        """Take orders, and return at once. What comes of them arrives by `poll`."""
 
     async def poll(self, session: str, wait: float) -> Report:
         """What has changed, as soon as anything has, or nothing after `wait` seconds.
@@ -181,24 +191,37 @@ class Agent(Protocol):
         """
 
     async def open_stream(self, key: AttemptKey, target: StreamTarget) -> str:
-        """A stream that nobody reads for a minute is closed."""
+        """Open a stream to an attempt, and return its name. One that nobody reads for a minute is closed."""
 
     async def write_stream(self, stream: str, data: bytes) -> None:
-        """Empty data ends the input."""
+        """Send data down a stream. Empty data ends its input."""
 
     async def read_stream(self, stream: str, wait: float) -> StreamData: ...
 
     async def close_stream(self, stream: str) -> None: ...
 
 
+class RemoteAgent(Agent, Protocol):
+    """An agent in an actor of its own, which may run another release than the scheduler."""
+
+    async def is_outdated(self, settings: _SentSettings) -> bool:
+        """Whether it was started with other settings than these, or with other code than its node now has."""
+
+    async def greet(self, scheduler: Greeting) -> Greeting:
+        """Exchange protocol versions and abilities."""
+
+    async def check_node(self) -> list[Check]:
+        """Run `rayfleet doctor`'s checks on its node."""
+
+
 class Head(Protocol):
     """What an agent asks of the scheduler. While that restarts, calls raise Unavailable."""
 
     async def read_code(self, digest: str, offset: int) -> bytes:
-        """Part of an uploaded folder's tar.gz; empty at its end."""
+        """Return a part of an uploaded folder's tar.gz, or nothing at its end."""
 
     async def read_outputs(self, action: str, offset: int) -> bytes:
-        """Part of the tar of the latest outputs; empty at its end."""
+        """Return a part of the tar of the action's latest outputs, or nothing at its end."""
 
     async def write_outputs(self, key: AttemptKey, offset: int, data: bytes, last: bool) -> None:
         """Send a tar in order from offset 0. The last part makes it the action's outputs."""

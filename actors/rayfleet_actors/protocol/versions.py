@@ -1,17 +1,31 @@
-"""Which protocol this release speaks, and what its agents can do.
+"""Which protocol this release speaks, and what its scheduler and its agents can do.
 
 The head is upgraded before its workers, so a scheduler meets agents of every earlier release. A new field
-with a default needs nothing here. What an older agent would get wrong by ignoring it needs a new ability.
+with a default needs nothing here. What the other side would get wrong by ignoring it needs a new ability.
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
-PROTOCOL = 2  # 1 was the first release's: pickles, with no greeting
+PROTOCOL = 2  # 1 was the first release's: pickled classes, and no greeting
 
 FIRST_RELEASE_ABILITIES = ("processes", "containers", "outputs", "streams", "checks")
 AGENT_ABILITIES = FIRST_RELEASE_ABILITIES
+SCHEDULER_ABILITIES = ("code", "outputs")
 
 
-def missing_abilities(abilities: Iterable[str]) -> list[str]:
-    """What this release's scheduler may order, and an agent with these abilities cannot do."""
-    return sorted(set(AGENT_ABILITIES).difference(abilities))
+@dataclass(frozen=True)
+class Greeting:
+    """What each side says of itself, before anything else."""
+
+    protocol: int
+    abilities: tuple[str, ...]
+
+
+SCHEDULER_GREETING = Greeting(PROTOCOL, SCHEDULER_ABILITIES)
+AGENT_GREETING = Greeting(PROTOCOL, AGENT_ABILITIES)
+
+
+def missing_abilities(abilities: Iterable[str], wanted: Iterable[str] = AGENT_ABILITIES) -> list[str]:
+    """What this release relies on, and the other side cannot do. By default that side is an agent."""
+    return sorted(set(wanted).difference(abilities))

@@ -1,54 +1,60 @@
-"""The agent as a Ray actor, and the two proxies through which it and the scheduler call each other."""
+"""This release's agent behind its actor: plain calls in, and a line back to the scheduler."""
 
 import asyncio
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, cast
 
-import ray
+from pydantic import TypeAdapter
 
-from rayfleet.errors import FleetError, Unavailable
-from rayfleet.protocol.catalog import NAMESPACE, SCHEDULER_ACTOR
+from rayfleet.protocol.catalog import SCHEDULER_ACTOR
 from rayfleet.storage.files import state_folder
 from rayfleet_actors.agent.checks import check_node
 from rayfleet_actors.agent.node import NodeAgent
-from rayfleet_actors.protocol.messages import AgentConfig
+from rayfleet_actors.protocol.calls import Caller, answer
+from rayfleet_actors.protocol.checks import Check
+from rayfleet_actors.protocol.messages import AgentConfig, AttemptKey, Head, RemoteAgent, Report
+from rayfleet_actors.protocol.plain import Reply
+from rayfleet_actors.protocol.versions import (
+    AGENT_GREETING,
+    SCHEDULER_ABILITIES,
+    Greeting,
+    missing_abilities,
+)
+from rayfleet_actors.ray.line import Line
 
 
-class Proxy:
-    """Turns `await proxy.method(...)` into a call of an actor's `call`, and Ray's errors into ours."""
+class AgentService:
+    """Implements `messages.RemoteAgent`. What it does not define itself goes straight to the agent."""
 
-    def __init__(self, name: str, handle: Any = None) -> None:
-        self._name = name
-        self._handle = handle
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self._config = TypeAdapter(AgentConfig).validate_python(config)
+        head = cast(Head, Caller(Head, Line.to_named(SCHEDULER_ACTOR).send))
+        self._agent = NodeAgent(self._config, head, state_folder())
+        self._scheduler_lacks: list[str] = []
 
-    def kill(self) -> None:
-        ray.kill(self._handle)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._agent, name)
 
-    def __getattr__(self, method: str) -> Any:
-        async def call(*arguments: object, **keywords: object) -> Any:
-            try:
-                if self._handle is None:
-                    self._handle = await asyncio.to_thread(ray.get_actor, self._name, NAMESPACE)
-                return await self._handle.call.remote(method, arguments, keywords)
-            except ray.exceptions.RayTaskError as error:
-                raise error.cause if isinstance(error.cause, FleetError) else error from None
-            except (ray.exceptions.RayError, ValueError) as error:
-                self._handle = None  # `ray up` replaces the scheduler by a namesake
-                raise Unavailable(
-                    f"The actor {self._name} is not answering; it may be restarting."
-                ) from error
+    async def answer(self, method: str, arguments: Mapping[str, Any]) -> Reply:
+        return await answer(RemoteAgent, self, method, arguments)
 
-        return call
+    async def greet(self, scheduler: Greeting) -> Greeting:
+        self._scheduler_lacks = missing_abilities(scheduler.abilities, SCHEDULER_ABILITIES)
+        return AGENT_GREETING
 
+    async def attach(self, session: str, log_offsets: dict[AttemptKey, int]) -> Report:
+        return self._closed_if_head_is_too_old(await self._agent.attach(session, log_offsets))
 
-class AgentActor:
-    async def __init__(self, config: AgentConfig) -> None:  # type: ignore[misc]
-        self._config = config
-        self._agent = NodeAgent(config, Proxy(SCHEDULER_ACTOR), state_folder())
-        await self._agent.start()
+    async def poll(self, session: str, wait: float) -> Report:
+        return self._closed_if_head_is_too_old(await self._agent.poll(session, wait))
 
-    async def call(self, method: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        if method == "config":
-            return self._config
-        if method == "check_node":
-            return await asyncio.to_thread(check_node, self._config, state_folder())
-        return await getattr(self._agent, method)(*arguments, **keywords)
+    async def check_node(self) -> list[Check]:
+        return await asyncio.to_thread(check_node, self._config, state_folder())
+
+    def _closed_if_head_is_too_old(self, report: Report) -> Report:
+        if not self._scheduler_lacks or report.node is None:
+            return report
+        lacks = ", ".join(self._scheduler_lacks)
+        problem = f"newer than the head, whose rayfleet lacks {lacks}; upgrade the head with `rayfleet up`"
+        return replace(report, node=replace(report.node, problem=problem))

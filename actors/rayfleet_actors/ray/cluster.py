@@ -1,6 +1,7 @@
 """Claims as Ray placement groups, and agents as actors inside them."""
 
 import asyncio
+import logging
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -19,13 +20,21 @@ from rayfleet_actors.head.scheduler.cluster import (
     PlacedClaim,
     RayNode,
 )
-from rayfleet_actors.protocol.messages import Agent, Head
-from rayfleet_actors.ray import _ray
-from rayfleet_actors.ray.agent import AgentActor, Proxy
+from rayfleet_actors.protocol import plain
+from rayfleet_actors.protocol.calls import Caller
+from rayfleet_actors.protocol.checks import Check
+from rayfleet_actors.protocol.messages import Agent, Head, RemoteAgent
+from rayfleet_actors.protocol.versions import SCHEDULER_GREETING
+from rayfleet_actors.ray import _ray, agent_actor, first_release, installed
+from rayfleet_actors.ray.line import Line
+
+AGENT_PREFIX = "agent-"  # of the actors' names
+
+logger = logging.getLogger(__name__)
 
 
 class RayCluster:
-    """Ray's calls block, so each runs in a thread."""
+    """Gives the scheduler its claims and its agents. Ray's calls block, so each runs in a thread."""
 
     def __init__(self, config: FleetConfig) -> None:
         self._config = config
@@ -39,7 +48,9 @@ class RayCluster:
             raise
 
     def _reconcile(self, claims: Mapping[str, ClaimWish]) -> ClusterView:
-        groups = self._groups = _existing_groups() if self._groups is None else self._groups
+        if self._groups is None:
+            self._groups = _existing_groups()
+        groups = self._groups
         for name in groups.keys() - claims.keys():
             ray.util.remove_placement_group(groups.pop(name))
         nodes = [node for node in ray.nodes() if NODE_ID_LABEL in node["Labels"]]
@@ -59,11 +70,8 @@ class RayCluster:
     def _create(
         self, groups: dict[str, PlacementGroup], name: str, wish: ClaimWish, nodes: list[Any]
     ) -> None:
-        if wish.machine is None:
-            resources = self._config.raw["available_node_types"][wish.type]["resources"]
-        elif found := [n for n in nodes if n["Alive"] and n["Labels"][NODE_ID_LABEL] == wish.machine]:
-            resources = found[0]["Resources"]
-        else:
+        resources = self._resources_of(wish, nodes)
+        if resources is None:
             return
         if "node:__internal_head__" in resources:
             # Never the head's CPUs: Ray jobs and plain tasks need them.
@@ -77,29 +85,52 @@ class RayCluster:
             bundle_label_selector=[{NODE_ID_LABEL: wish.machine}] if wish.machine else None,
         )
 
+    def _resources_of(self, wish: ClaimWish, nodes: list[Any]) -> Any:
+        """Return what the claimed node has, or None while the machine that is wished for is not in Ray."""
+        if wish.machine is None:
+            return self._config.raw["available_node_types"][wish.type]["resources"]
+        for node in nodes:
+            if node["Alive"] and node["Labels"][NODE_ID_LABEL] == wish.machine:
+                return node["Resources"]
+        return None
+
     async def agent(self, wish: AgentWish, head: Head) -> Agent:
-        proxy = await asyncio.to_thread(self._agent, wish)
-        if (await proxy.config()).settings != wish.config.settings:  # as after `ray up --no-restart`
-            await asyncio.to_thread(proxy.kill)
-            raise Unavailable(f"The agent of {wish.config.node_id} is being replaced, for the new settings.")
-        return cast(Agent, proxy)
+        node = wish.config.node_id
+        name = f"{AGENT_PREFIX}{node}-{wish.claim.id}"
+        line = Line.to_named(name, await asyncio.to_thread(_find_or_start_agent, name, wish))
+        agent = cast(RemoteAgent, Caller(RemoteAgent, line.send))
+        if await agent.is_outdated(wish.config.settings):
+            logger.info("Replacing the agent of node %s, for new settings or newly installed code", node)
+            await line.end_actor()
+            raise Unavailable(f"The agent of {node} is being replaced.")
+        greeting = await agent.greet(SCHEDULER_GREETING)
+        abilities = ", ".join(greeting.abilities)
+        logger.info("The agent of node %s speaks protocol %d, with %s", node, greeting.protocol, abilities)
+        return agent
 
-    def _agent(self, wish: AgentWish) -> Proxy:
-        name = f"agent-{wish.config.node_id}-{wish.claim.id}"
-        options = {
-            "name": name,
-            "namespace": NAMESPACE,
-            "get_if_exists": True,
-            "lifetime": "detached",
-            "num_cpus": 0,
-            "max_restarts": -1,
-            "enable_task_events": False,
-            "scheduling_strategy": PlacementGroupSchedulingStrategy(_group(wish.claim.id), 0),
-        }
-        return Proxy(name, ray.remote(AgentActor).options(**options).remote(wish.config))
+    async def check_node(self, agent: Agent) -> list[Check]:
+        return await cast(RemoteAgent, agent).check_node()
 
-    async def check_node(self, agent: Agent) -> list[dict[str, Any]]:
-        return list(await cast(Proxy, agent).check_node())
+
+def portable_agent_class() -> type:
+    """Return the agent's actor class, set to travel whole to a node that has another release installed."""
+    for module in (agent_actor, first_release, installed, plain):
+        ray.cloudpickle.register_pickle_by_value(module)
+    return agent_actor.AgentActor
+
+
+def _find_or_start_agent(name: str, wish: AgentWish) -> Any:
+    options = {
+        "name": name,
+        "namespace": NAMESPACE,
+        "get_if_exists": True,
+        "lifetime": "detached",
+        "num_cpus": 0,
+        "max_restarts": -1,
+        "enable_task_events": False,
+        "scheduling_strategy": PlacementGroupSchedulingStrategy(_group(wish.claim.id), 0),
+    }
+    return ray.remote(portable_agent_class()).options(**options).remote(plain.plain(wish.config))
 
 
 def _group(id: str) -> PlacementGroup:

@@ -4,32 +4,37 @@ import asyncio
 import contextlib
 import resource
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rayfleet.errors import Unavailable
 from rayfleet_actors.gateway.server import Gateway
-from rayfleet_actors.protocol.gateway import Routes, Traffic
+from rayfleet_actors.protocol.calls import Caller, answer
+from rayfleet_actors.protocol.gateway import GatewayLink, Routes, Traffic
+from rayfleet_actors.protocol.plain import Reply
+from rayfleet_actors.ray.installed import installed_code
+from rayfleet_actors.ray.line import Line, end_named_actor, is_of_first_release
 
 ACTOR_NAME = "gateway"
 _ANSWER_SECONDS = 30
 
 
 class GatewayActor:
-    async def __init__(self, port: int, state: Path) -> None:  # type: ignore[misc]
+    async def __init__(self, port: int, state: str) -> None:  # type: ignore[misc]
         with contextlib.suppress(ValueError):  # each request takes two descriptors
             most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-        self._gateway = Gateway(port, state)
+        self._code = installed_code()
+        self._gateway = Gateway(port, Path(state))
         await self._gateway.start()
 
-    async def sync(self, routes: Routes, load_after: float) -> dict[str, Traffic]:
-        return await self._gateway.sync(routes, load_after)
+    async def code(self) -> str:
+        return self._code
 
-    async def news(self, wait: float) -> bool:
-        return await self._gateway.news(wait)
+    async def request(self, method: str, arguments: dict[str, Any]) -> Reply:
+        return await answer(GatewayLink, self._gateway, method, arguments)
 
 
 class RayGateway:
@@ -38,40 +43,46 @@ class RayGateway:
     def __init__(self, port: int, state: Path) -> None:
         self.port = port
         self._state = state
-        self._actor: Any = None
-        self._finding = asyncio.Lock()
+        self._line = Line("The gateway", self._find_or_start)
+        self._gateway = cast(GatewayLink, Caller(GatewayLink, self._send))
 
     async def sync(self, routes: Routes, load_after: float) -> dict[str, Traffic]:
-        traffic: dict[str, Traffic] = await self._call("sync", routes, load_after)
-        return traffic
+        return await self._gateway.sync(routes, load_after)
 
     async def news(self, wait: float) -> bool:
-        return bool(await self._call("news", wait))
+        return await self._gateway.news(wait)
 
-    async def _call(self, method: str, *arguments: object) -> Any:
+    async def _send(self, method: str, arguments: dict[str, Any]) -> Reply:
         try:
-            async with self._finding:
-                self._actor = actor = self._actor or await asyncio.to_thread(self._find_or_start)
             async with asyncio.timeout(_ANSWER_SECONDS):
-                return await getattr(actor, method).remote(*arguments)
+                return await self._line.send(method, arguments)
         except ray.exceptions.RayTaskError as error:
             raise Unavailable(str(error.cause)) from error
-        except (ray.exceptions.RayError, TimeoutError) as error:
-            self._actor = None
+        except TimeoutError as error:
             raise Unavailable("The gateway is restarting.") from error
 
     def _find_or_start(self) -> Any:
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        return (
-            ray.remote(GatewayActor)
-            .options(
-                name=ACTOR_NAME,
-                get_if_exists=True,
-                lifetime="detached",
-                max_restarts=-1,
-                num_cpus=0,
-                scheduling_strategy=here,
-                enable_task_events=False,
-            )
-            .remote(self.port, self._state)
-        )
+        """Return a gateway that runs the installed code. One from before an upgrade is replaced."""
+        actor = self._named_actor()
+        if is_of_first_release(actor) or _code_of(actor) != installed_code():
+            end_named_actor(ACTOR_NAME)
+            return self._named_actor()
+        return actor
+
+    def _named_actor(self) -> Any:
+        options = {
+            "name": ACTOR_NAME,
+            "get_if_exists": True,
+            "lifetime": "detached",
+            "max_restarts": -1,
+            "num_cpus": 0,
+            "enable_task_events": False,
+            "scheduling_strategy": NodeAffinitySchedulingStrategy(
+                ray.get_runtime_context().get_node_id(), soft=False
+            ),
+        }
+        return ray.remote(GatewayActor).options(**options).remote(self.port, str(self._state))
+
+
+def _code_of(actor: Any) -> str:
+    return str(ray.get(actor.code.remote(), timeout=_ANSWER_SECONDS))

@@ -1,9 +1,8 @@
-"""`python -m rayfleet_actors.start`: the head's last start command, which starts the scheduler."""
+"""Starts the scheduler. This is the head's last start command."""
 
 import logging
 import os
 import sys
-import time
 from pathlib import Path
 
 import ray
@@ -15,24 +14,26 @@ from rayfleet.protocol.catalog import NAMESPACE, SCHEDULER_ACTOR
 from rayfleet.storage.files import state_folder
 from rayfleet_actors.head.store import backup
 from rayfleet_actors.ray import _ray
+from rayfleet_actors.ray.cluster import AGENT_PREFIX
+from rayfleet_actors.ray.line import end_named_actor, find_named_actor, is_of_first_release
 from rayfleet_actors.ray.scheduler import SchedulerActor
 
 _START_SECONDS = 300
 
 
 def _end_the_previous() -> None:
-    """`ray up --no-restart` leaves Ray running, but the scheduler must read the new cluster file."""
-    try:
-        ray.kill(ray.get_actor(SCHEDULER_ACTOR))
-        for _ in range(100):
-            time.sleep(0.1)
-            ray.get_actor(SCHEDULER_ACTOR)
-    except ValueError:  # there is none
-        return
+    """`ray up --no-restart` leaves Ray running, but the scheduler must read the new cluster file and code."""
+    end_named_actor(SCHEDULER_ACTOR)
+    # An agent of the first release would take its failure to call the new scheduler for lost outputs. So
+    # those go before it starts. Their actions run on, and the scheduler gives each node a new agent.
+    for name in ray.util.list_named_actors():
+        agent = find_named_actor(name) if name.startswith(AGENT_PREFIX) else None
+        if agent and is_of_first_release(agent):
+            end_named_actor(name)
 
 
 def start() -> str | None:
-    """Returns why the scheduler cannot run, if so."""
+    """Start the scheduler's actor, and return why it cannot run, if it cannot."""
     config = yaml.safe_load(Path("~/ray_bootstrap_config.yaml").expanduser().read_bytes())
     ray.init("auto", namespace=NAMESPACE, log_to_driver=False, logging_level=logging.ERROR)
     _end_the_previous()
