@@ -151,7 +151,7 @@ class Network:
         }
         self._stack = stack
         _run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", self.key)
-        _python_without_rayfleet(folder / "python")
+        python_without_rayfleet(folder / "python")
         # The bridge has a namespace of its own, where this machine's firewall does not apply.
         self._switch = stack.enter_context(contextlib.closing(Namespaces()))
         self._switch.run("ip link add switch type bridge; ip link set switch up")
@@ -188,7 +188,7 @@ class Network:
         }
 
 
-def _python_without_rayfleet(folder):
+def python_without_rayfleet(folder):
     venv.create(folder, symlinks=True)
     packages = next(folder.glob("lib/*/site-packages"))
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
