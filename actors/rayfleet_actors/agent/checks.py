@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from shutil import which
-from typing import Any, Literal
 
 import docker
 import requests
@@ -17,19 +16,13 @@ from rayfleet.specs.units import format_mib
 from rayfleet_actors.agent.tracker.cards import Cards
 from rayfleet_actors.agent.tracker.machine import disk_problem, read_disks
 from rayfleet_actors.agent.tracker.nvml import DriverProblem
+from rayfleet_actors.protocol.checks import Check, finding
 from rayfleet_actors.protocol.messages import AgentConfig
-
-Check = dict[str, Any]  # check, status, detail, fix
-Status = Literal["ok", "skip", "warn", "fail"]
 
 _DOCKER_TIMEOUT = 10
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # the kernel gives the first one this fixed number
 _PORTS_TRIED = 200
 _ROOM_FOR_AN_IMAGE_MIB = 10 * 1024
-
-
-def finding(check: str, status: Status, detail: str, fix: str | None = None) -> Check:
-    return {"check": check, "status": status, "detail": detail, "fix": fix}
 
 
 def _failure(check: str, problem: str, prefix: str = "") -> Check:

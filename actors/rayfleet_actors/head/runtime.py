@@ -12,7 +12,6 @@ from typing import Any
 from rayfleet.errors import Conflict, Unavailable
 from rayfleet.protocol.exchange import CloudReport, MachineOrders
 from rayfleet.specs.units import MIB
-from rayfleet_actors.agent.checks import finding
 from rayfleet_actors.head.access.secrets import Secrets
 from rayfleet_actors.head.access.tls import certificate
 from rayfleet_actors.head.access.tokens import Tokens
@@ -25,6 +24,7 @@ from rayfleet_actors.head.scheduler.cluster import AgentWish, Cluster
 from rayfleet_actors.head.scheduler.core import Scheduler
 from rayfleet_actors.head.store import retention
 from rayfleet_actors.head.store.database import HEAD_FOLDER, Store
+from rayfleet_actors.protocol.checks import finding
 from rayfleet_actors.protocol.messages import Agent, AttemptKey
 
 _PRUNE_SECONDS = 300
