@@ -10,7 +10,7 @@ def busybox():
         yield name
 
 
-@pytest.fixture(params=["process", "container"])
+@pytest.fixture(params=["process", pytest.param("container", marks=pytest.mark.slow)])
 def defaults(request):
     """What makes an action one of each launcher."""
     return {"image": request.getfixturevalue("busybox")} if request.param == "container" else {}

@@ -92,7 +92,7 @@ class Attempt:
 
     def resume(self, record: dict[str, Any]) -> None:
         """Take over from an earlier agent."""
-        spec = ActionSpec.parse(record["spec"])
+        spec = ActionSpec.from_store(record["spec"])
         launch = Launch(self.key, spec, record["slices"], record["cpus"], record["whole_cards"])
         job = self.job = self._job(launch, Workspace(record["workspace"]))
         job.facts, job.ports = record["facts"], [Binding(*binding) for binding in record["ports"]]

@@ -11,6 +11,7 @@ from rayfleet_actors.agent.attempt import Attempt
 from rayfleet_actors.agent.progress import merged
 from rayfleet_actors.agent.reports import Reports
 from rayfleet_actors.agent.supervisor.logs import masked
+from rayfleet_actors.agent.supervisor.supervision import Supervision
 from rayfleet_actors.agent.tracker import Container, Tracker, Verdict, Watch, judge
 from rayfleet_actors.protocol.messages import AttemptKey, NodeStatus
 
@@ -23,6 +24,7 @@ class Monitor:
     def __init__(
         self,
         tracker: Tracker,
+        supervision: Supervision,
         settings: FleetSettings,
         attempts: dict[AttemptKey, Attempt],
         reports: Reports,
@@ -30,6 +32,7 @@ class Monitor:
     ) -> None:
         self._tracker, self._settings, self._attempts = tracker, settings, attempts
         self._reports, self._children = reports, children
+        self._supervision = supervision
         self._verdict = Verdict()
         self._spot_notice: str | None = None
         self._progressed: set[Attempt] = set()
@@ -39,7 +42,8 @@ class Monitor:
         self._publish(self.node)
 
     def _publish(self, node: NodeStatus) -> None:
-        self.node = replace(node, spot_notice=self._spot_notice)
+        problem = node.problem or self._supervision.problem
+        self.node = replace(node, spot_notice=self._spot_notice, problem=problem)
         self._reports.node_changed(self.node)
 
     def accept_progress(self, name: str, news: Progress) -> bool:

@@ -65,7 +65,9 @@ class NodeAgent:
         workspaces = Workspaces(self._folder, [] if config.local_cloud else data_disks())
         cache = Cache(f"{self._folder.root}/cache")
         self._tracker = Tracker(config, [Path(state), *map(Path, workspaces.roots[1:])])
-        self._monitor = Monitor(self._tracker, config.settings, self._attempts, self._reports, self._children)
+        self._monitor = Monitor(
+            self._tracker, self._supervision, config.settings, self._attempts, self._reports, self._children
+        )
         self._progress = ProgressServer(self._folder, self._monitor.accept_progress)
         self._processes = ProcessLauncher(config, self._supervision, self._tracker, cache)
         self._docker: DockerLauncher | None = None

@@ -1,9 +1,7 @@
 """The launcher of actions without an image."""
 
-import asyncio
 import errno
 import os
-import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +12,7 @@ from rayfleet_actors.agent.launchers import environment
 from rayfleet_actors.agent.launchers.launcher import Exit, Job, Running, Stream
 from rayfleet_actors.agent.launchers.ports import LOOPBACK
 from rayfleet_actors.agent.launchers.streams import CommandStream
-from rayfleet_actors.agent.supervisor.family import TAG_LIMIT, signal_all, tag_of
+from rayfleet_actors.agent.supervisor.family import TAG_LIMIT
 from rayfleet_actors.agent.supervisor.folders import read_record
 from rayfleet_actors.agent.supervisor.supervision import Supervision, Watch
 from rayfleet_actors.agent.tracker import Container, Tracker, installed_torch
@@ -48,7 +46,6 @@ class ProcessLauncher:
     def __init__(self, config: AgentConfig, supervision: Supervision, tracker: Tracker, cache: Cache) -> None:
         self._config, self._supervision, self._tracker, self._cache = config, supervision, tracker, cache
         self._inherited = environment.inherited(os.environ)
-        self._mark = supervision.folder.mark
 
     async def prepare(self, job: Job) -> None:
         launch, env = job.launch, dict(self._inherited)
@@ -73,15 +70,15 @@ class ProcessLauncher:
             job.env |= self._tracker.caps(launch, job.env, torch)
 
     def _beside(self, job: Job) -> "_Process":
-        return _Process(job, self._supervision, tag_of(self._mark, job.name))
+        return _Process(job, self._supervision, self._supervision.tag_of(job.name))
 
     async def start(self, job: Job, record: dict[str, Any]) -> Running:
         spec, process = job.launch.spec, self._beside(job)
         assert spec.command
         process.watch = await self._supervision.begin(
+            "spawn",
             job.name,
             job.on_log,
-            do="spawn",
             argv=words(spec.command),
             env=job.env,
             workdir=job.facts["workdir"],
@@ -118,7 +115,7 @@ class _Process:
         facts = self.watch and self.watch.exit
         facts = facts or read_record(self._supervision.folder.attempt(self._job.name)).get("exit")
         if not facts:
-            await self._kill_unsupervised()
+            await self._supervision.kill_family(self._job.name)
             return Exit(None, "lost", "the node restarted, or its supervisor was killed")
         if "failure" in facts:
             return self._failure(**facts["failure"])
@@ -127,12 +124,6 @@ class _Process:
         if facts["survivors"]:
             self._job.notice(f"processes of another user could not be ended: {facts['survivors']}")
         return Exit(facts["exit_code"], at=facts["at"])
-
-    async def _kill_unsupervised(self) -> None:
-        while pids := (await asyncio.to_thread(self._supervision.families.scan)).get(self.tag):
-            if signal_all(pids, signal.SIGKILL) == pids:
-                return
-            await asyncio.sleep(0.02)
 
     def _failure(self, step: str, number: int | None, text: str) -> Exit:
         assert self._job.launch.spec.command

@@ -1,4 +1,4 @@
-"""Finds every process that an attempt started, without root or cgroups.
+"""Finds every process that an attempt started, without root or cgroups. It serves killing and measuring.
 
 A process can leave its group, its session, its parent and its environment behind, but it keeps its resource
 limits. So each attempt gets a value of its own for the limit on real-time scheduling, as a tag; at over a
@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 # Some desktops cap the first; Linux does not enforce the second.
 _CARRIERS = (resource.RLIMIT_RTTIME, resource.RLIMIT_RSS)
-TAG_LIMIT = _CARRIERS[resource.getrlimit(_CARRIERS[0])[1] != resource.RLIM_INFINITY]
+_REAL_TIME_IS_CAPPED = resource.getrlimit(resource.RLIMIT_RTTIME)[1] != resource.RLIM_INFINITY
+TAG_LIMIT = resource.RLIMIT_RSS if _REAL_TIME_IS_CAPPED else resource.RLIMIT_RTTIME
 _ATTEMPT_BITS = 34
 
 
@@ -23,6 +24,7 @@ def node_prefix(mark: str) -> int:
 
 
 def tag_of(mark: str, attempt: str) -> int:
+    """Return an attempt's tag. Processes outlive upgrades with it, so the formula must never change."""
     digest = int.from_bytes(hashlib.blake2s(attempt.encode(), digest_size=8).digest())
     return node_prefix(mark) << _ATTEMPT_BITS | digest % (1 << _ATTEMPT_BITS)
 
@@ -36,13 +38,15 @@ def _stat(pid: int) -> _Stat | None:
     try:
         with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
             fields = file.read(1024).rpartition(b")")[2].split()
-        return _Stat(int(fields[1]), fields[0] in b"ZX" and int(fields[17]) <= 1)
+        state = fields[0]
+        threads = int(fields[17])  # a process whose first thread has ended looks like a zombie too
+        return _Stat(parent=int(fields[1]), dead=state in b"ZX" and threads <= 1)
     except (OSError, IndexError):
         return None
 
 
 def _limits(pid: int) -> list[int] | None:
-    """None for another user's process."""
+    """Read the limits that may carry a tag. Returns None for another user's process."""
     try:
         return [resource.prlimit(pid, kind)[0] for kind in _CARRIERS]
     except PermissionError:
@@ -52,7 +56,7 @@ def _limits(pid: int) -> list[int] | None:
 
 
 def _published_limits(pid: int) -> list[int]:
-    """Slower, but also of a process that became another user's, as by sudo."""
+    """Read the same from /proc. That is slower, but works after a process has changed user, as by sudo."""
     with suppress(OSError), open(f"/proc/{pid}/limits") as file:
         values = [line.split()[3] for line in file if line.startswith(("Max realtime t", "Max resident"))]
         return [int(value) for value in values if value.isdigit()]
@@ -66,33 +70,46 @@ class _Seen(NamedTuple):
 
 
 class Families:
+    """The processes of one node's attempts. Once a process is known as an attempt's, it stays so."""
+
     def __init__(self, mark: str, supervisor: int | None = None) -> None:
         self._prefix = node_prefix(mark)
         self.supervisor = supervisor  # it wears each tag for a moment, to hand it down
         self._seen: dict[int, _Seen] = {}
 
-    def scan(self) -> dict[int, list[int]]:
-        """The living processes of this node's attempts, by tag."""
-        before, me = self._seen, os.getpid()
+    def scan(self, *, with_dead: bool = False) -> dict[int, list[int]]:
+        """List the living processes by tag. `with_dead` adds those that their parent has yet to reap."""
+        before = self._seen
         now: dict[int, _Seen] = {}
         families: dict[int, list[int]] = {}
         with os.scandir("/proc") as entries:
             for entry in entries:
-                if not entry.name.isdigit() or (pid := int(entry.name)) == self.supervisor:
+                if not entry.name.isdigit():
                     continue
-                seen = before.get(pid)
-                if seen is None or seen.inode != entry.inode():
-                    seen = _Seen(entry.inode(), self._inherited_tag(pid, now), _limits(pid) is not None)
-                elif seen.ours and not seen.tag and (tag := self._tag_among(_limits(pid))):
-                    seen = seen._replace(tag=tag)  # a command beside an attempt tags itself once it runs
-                now[pid] = seen
-                # The supervisor's dead children count until it reaps them: one may have forked during
-                # this scan. Others' may never be reaped, as under a container's first process.
-                stat = _stat(pid) if seen.tag else None
-                if stat and (not stat.dead or stat.parent == me == self.supervisor):
+                pid = int(entry.name)
+                if pid == self.supervisor:
+                    continue
+                seen = now[pid] = self._identify(pid, entry.inode(), before.get(pid), now)
+                if seen.tag and (with_dead or self._is_alive(pid)):
                     families.setdefault(seen.tag, []).append(pid)
         self._seen = now
         return families
+
+    def _identify(self, pid: int, inode: int, earlier: _Seen | None, others: dict[int, _Seen]) -> _Seen:
+        if earlier is None or earlier.inode != inode:
+            return _Seen(inode, self._inherited_tag(pid, others), ours=_limits(pid) is not None)
+        if earlier.tag or not earlier.ours:
+            return earlier
+        tag = self._tag_among(_limits(pid))  # a command beside an attempt tags itself once it runs
+        return earlier._replace(tag=tag) if tag else earlier
+
+    def _is_alive(self, pid: int) -> bool:
+        stat = _stat(pid)
+        if stat is None:
+            return False
+        # The supervisor's dead children count until it reaps them: one may have forked during this scan.
+        # Others' may never be reaped, as under a container's first process.
+        return not stat.dead or stat.parent == self.supervisor == os.getpid()
 
     def _tag_among(self, limits: list[int] | None) -> int:
         for limit in limits or ():
@@ -106,12 +123,13 @@ class Families:
                 return seen[pid].tag
             if tag := self._tag_among(_limits(pid) or _published_limits(pid)):
                 return tag
-            pid = stat.parent if (stat := _stat(pid)) else 0
+            stat = _stat(pid)
+            pid = stat.parent if stat else 0
         return 0
 
 
 def groups_of(pids: Iterable[int]) -> set[int]:
-    """An attempt begins in a session of its own, so these hold nobody else."""
+    """Return their process groups. An attempt begins in a session of its own, so nobody else is in them."""
     groups = set()
     for pid in pids:
         with suppress(ProcessLookupError):
@@ -120,7 +138,7 @@ def groups_of(pids: Iterable[int]) -> set[int]:
 
 
 def signal_all(pids: Iterable[int], number: int) -> list[int]:
-    """Returns those that we are not allowed to signal."""
+    """Signal each process that is still there. Returns those that we are not allowed to signal."""
     refused = []
     for pid in pids:
         try:

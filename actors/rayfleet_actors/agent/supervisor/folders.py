@@ -1,5 +1,6 @@
 """What the agent keeps on disk. The supervisor uses this too, so it imports little."""
 
+import errno
 import json
 import os
 import socket
@@ -11,6 +12,8 @@ FORMAT = 1
 
 
 class NodeFolder:
+    """The paths below a node's state folder."""
+
     def __init__(self, state: str | os.PathLike[str]) -> None:
         self.state = os.path.abspath(state)
         self.root = f"{self.state}/agent"
@@ -29,7 +32,7 @@ class NodeFolder:
 
     @property
     def mark(self) -> str:
-        """Tells this node's processes and containers from all others on the machine."""
+        """The text that tells this node's processes and containers from all others on the machine."""
         return os.readlink(self._identity)[:16]
 
     @property
@@ -37,7 +40,7 @@ class NodeFolder:
         return os.readlink(self._identity)[16:].encode()
 
     def attempt(self, name: str) -> str:
-        """Holds the attempt's record and log."""
+        """Return the folder of an attempt's record and log."""
         return f"{self.attempts}/{name}"
 
 
@@ -46,7 +49,10 @@ def attempt_name(action: str, number: int) -> str:
 
 
 def begin_record(attempt: str, facts: dict[str, Any]) -> None:
-    """An attempt is started only once this has succeeded, and it succeeds only once."""
+    """Create an attempt's record. This succeeds only once, and the attempt is started only afterwards.
+
+    The agent puts its own format among the facts, as the supervisor that writes them may be older.
+    """
     with suppress(FileExistsError):
         os.mkdir(attempt, 0o700)
     _append(attempt, {"format": FORMAT, **facts}, os.O_CREAT | os.O_EXCL)
@@ -62,24 +68,24 @@ def _append(attempt: str, facts: dict[str, Any], flags: int) -> None:
     try:
         line = b"\n" + json.dumps(facts).encode()
         if os.write(descriptor, line) < len(line):
-            raise OSError(28, "No space left on device")
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     finally:
         os.close(descriptor)
 
 
 def read_record(attempt: str) -> dict[str, Any]:
-    """All facts so far, the latest winning. Empty for an attempt that never began."""
+    """Merge the lines of a record, the latest winning. It is empty for an attempt that never began."""
     facts: dict[str, Any] = {}
     with suppress(FileNotFoundError, NotADirectoryError), open(f"{attempt}/record", "rb") as file:
         for line in file:
-            with suppress(ValueError, TypeError):  # torn by a full disk or a power cut
+            with suppress(ValueError, TypeError, RecursionError):  # torn by a full disk or a power cut
                 facts.update(json.loads(line))
     return facts
 
 
 @contextmanager
 def short_path(path: str) -> Iterator[str]:
-    """Another name for the path, within the 108 bytes that a socket's address may have."""
+    """Give the path another name, within the 108 bytes that a socket's address may have."""
     folder, name = os.path.split(path)
     descriptor = os.open(folder, os.O_PATH)
     try:

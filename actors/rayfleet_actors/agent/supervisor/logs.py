@@ -1,13 +1,13 @@
 """An attempt's log: files named by the offset of their first byte, the oldest dropped past a limit."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 MASK = b"***"
 SHORTEST_MASKED = 4  # masking a shorter value would give it away, and shred the log
 _SEGMENTS = 4
-_MOST_HELD = 2**20
+_MOST_PENDING = 2**20
 
 
 class Masker:
@@ -16,31 +16,30 @@ class Masker:
     def __init__(self, secrets: Iterable[str]) -> None:
         values = {secret.strip().encode(errors="surrogateescape") for secret in secrets}
         self._values = [value for value in values if len(value) >= SHORTEST_MASKED]
-        self._held = b""
+        self._pending = b""  # the end of the stream so far, which may be the beginning of a secret
 
     def feed(self, data: bytes, last: bool = False) -> bytes:
+        """Return as much of the stream as is safe to write, masked."""
         if not self._values:
             return data
-        data = self._held + data
+        data = self._pending + data
         cut = len(data)
-        if not last and len(self._held) < _MOST_HELD:
+        if not last and len(self._pending) < _MOST_PENDING:
             cut = min(_unfinished_at(data, value) for value in self._values)
-        parts, done = [], 0
+        parts = []
+        done = 0
         for start, end in self._spans(data):
             if end > cut:
                 cut = min(cut, start)
                 break
             parts += [data[done:start], MASK]
             done = end
-        self._held = data[cut:]
+        self._pending = data[cut:]
         return b"".join([*parts, data[done:cut]])
 
     def _spans(self, data: bytes) -> list[list[int]]:
-        found = []
-        for value in self._values:
-            at = -1
-            while (at := data.find(value, at + 1)) >= 0:
-                found.append([at, at + len(value)])
+        """Return the start and end of each secret in the data. Those that overlap are joined."""
+        found = [[at, at + len(value)] for value in self._values for at in _occurrences(data, value)]
         merged: list[list[int]] = []
         for span in sorted(found):
             if merged and span[0] < merged[-1][1]:
@@ -54,16 +53,25 @@ def masked(text: str, secrets: Iterable[str]) -> str:
     return Masker(secrets).feed(text.encode(errors="replace"), last=True).decode(errors="replace")
 
 
+def _occurrences(data: bytes, value: bytes, start: int = 0) -> Iterator[int]:
+    at = data.find(value, start)
+    while at >= 0:
+        yield at
+        at = data.find(value, at + 1)
+
+
 def _unfinished_at(data: bytes, value: bytes) -> int:
-    """Where the data's end begins to look like the value's beginning."""
-    at = max(0, len(data) - len(value) + 1) - 1
-    while (at := data.find(value[:1], at + 1)) >= 0:
+    """Find where the data's end begins to look like the value's beginning."""
+    earliest = max(0, len(data) - len(value) + 1)
+    for at in _occurrences(data, value[:1], earliest):
         if value.startswith(data[at:]):
             return at
     return len(data)
 
 
 class LogWriter:
+    """Writes an attempt's output, masked, and keeps about `limit` bytes of it."""
+
     def __init__(self, attempt: str, limit: int, secrets: Iterable[str], resume: bool = False) -> None:
         self._attempt = attempt
         self._segment_bytes = max(1, limit // _SEGMENTS)
@@ -78,7 +86,8 @@ class LogWriter:
         try:
             while data:
                 file = self._file_with_room()
-                written = os.write(file, data[: self._starts[-1] + self._segment_bytes - self.size])
+                room = self._starts[-1] + self._segment_bytes - self.size
+                written = os.write(file, data[:room])
                 self.size += written
                 data = data[written:]
         except OSError:  # a full disk must not stall or end the action
@@ -107,30 +116,30 @@ class LogWriter:
 
 
 def _starts(attempt: str) -> list[int]:
+    """List the offsets at which the log's files begin. Any other file is ignored."""
     try:
-        return sorted(int(name[:-4]) for name in os.listdir(attempt) if name.endswith(".log"))
-    except FileNotFoundError:
+        names = os.listdir(attempt)
+    except (FileNotFoundError, NotADirectoryError):
         return []
+    stems = [name.removesuffix(".log") for name in names if name.endswith(".log")]
+    return sorted(int(stem) for stem in stems if stem.isdecimal())
 
 
 def log_size(attempt: str) -> int:
-    """Of all that was ever written."""
+    """Count all bytes that were ever written, with those that rotation has dropped."""
     starts = _starts(attempt)
-    return starts[-1] + os.stat(f"{attempt}/{starts[-1]}.log").st_size if starts else 0
+    if not starts:
+        return 0
+    return starts[-1] + os.stat(f"{attempt}/{starts[-1]}.log").st_size
 
 
 def read_log(attempt: str, offset: int, limit: int) -> tuple[int, bytes]:
-    """Bytes from `offset`, or from the oldest that rotation has left after it, with their offset."""
+    """Read from `offset`, or from the oldest byte after it that is left. Returns where, and the bytes."""
     starts = _starts(attempt)
     first = max((index for index, start in enumerate(starts) if start <= offset), default=0)
     for start in starts[first:]:
-        try:
-            descriptor = os.open(f"{attempt}/{start}.log", os.O_RDONLY)
-        except FileNotFoundError:
-            continue
-        try:
-            if data := os.pread(descriptor, limit, max(0, offset - start)):
+        # Rotation may just have removed it, and one unreadable file must not stop the node's reports.
+        with suppress(OSError), open(f"{attempt}/{start}.log", "rb", buffering=0) as file:
+            if data := os.pread(file.fileno(), limit, max(0, offset - start)):
                 return max(offset, start), data
-        finally:
-            os.close(descriptor)
     return offset, b""

@@ -1,8 +1,10 @@
-"""The agent's line to the supervisor."""
+"""The agent's side of the line to the supervisor, which may be of an older or a newer release."""
 
 import asyncio
 import json
+import logging
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -11,136 +13,243 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rayfleet.errors import Unavailable
-from rayfleet_actors.agent.supervisor.family import Families
-from rayfleet_actors.agent.supervisor.folders import FORMAT, NodeFolder, short_path
+import tenacity
 
+from rayfleet.errors import Unavailable
+from rayfleet_actors.agent.supervisor.family import Families, signal_all, tag_of
+from rayfleet_actors.agent.supervisor.folders import NodeFolder, short_path
+from rayfleet_actors.agent.supervisor.protocol import Greeting, Message
+
+_log = logging.getLogger(__name__)
 _START = (
     "import sys; sys.path.append(sys.argv[1]); "
     "from rayfleet_actors.agent.supervisor.daemon import main; main(sys.argv[2])"
 )
 _TRIES = 20
+_LONGEST_LINE = 2**26  # the greeting carries every live attempt's environment
+_NOT_THERE = (ConnectionError, FileNotFoundError)
+
+
+class OrderRefused(Unavailable):
+    """The supervisor was sent an order, and did not carry it out."""
+
+
+class SupervisorOutdated(Unavailable):
+    """The supervisor has not declared an order, so that order was not sent."""
 
 
 class Watch:
     """What the supervisor says of one attempt."""
 
-    def __init__(
-        self, on_log: Callable[[int], None], pid: int | None = None, env: dict[str, str] | None = None
-    ) -> None:
-        self.on_log, self.pid, self.env = on_log, pid, env
+    def __init__(self, on_log: Callable[[int], None], env: dict[str, str] | None = None) -> None:
+        self.on_log = on_log
+        self.pid: int | None = None
+        self.env = env
         self.started_at: float | None = None
-        self.exit: dict[str, Any] | None = None  # None when `over`: the supervisor died
+        self.exit: Message | None = None  # still None when `over` if the supervisor has died
+        self.refusal: str | None = None
         self.answered = asyncio.Event()
         self.over = asyncio.Event()
 
-    def end(self, facts: dict[str, Any] | None) -> None:
+    def end(self, facts: Message | None) -> None:
         self.exit = facts
         self.answered.set()
         self.over.set()
 
 
 class Supervision:
+    """Gives the supervisor orders, hears its news, and replaces an outdated one once it has no attempt."""
+
     def __init__(self, folder: NodeFolder) -> None:
         self.folder = folder
-        self.families = Families(folder.mark)
+        self._mark = folder.mark
+        self.families = Families(self._mark)
         self._watches: dict[str, Watch] = {}
+        self._greeting: Greeting | None = None
         self._writer: asyncio.StreamWriter | None = None
         self._listening: asyncio.Task[None] | None = None
         self._connecting = asyncio.Lock()
+        self._dismissed: int | None = None  # the pid of the outdated supervisor that was left to exit
+
+    @property
+    def problem(self) -> str | None:
+        """Why the node can take no new action for now."""
+        if not (self._writer and self._greeting and self._greeting.missing):
+            return None
+        return (
+            f"its supervisor is of another rayfleet release, and cannot {', '.join(self._greeting.missing)}; "
+            "it is replaced once the actions that it runs have ended"
+        )
+
+    @property
+    def live(self) -> list[str]:
+        """The names of the attempts that the supervisor has."""
+        return list(self._watches)
+
+    def tag_of(self, name: str) -> int:
+        return tag_of(self._mark, name)
 
     async def connect(self) -> None:
         """Find the supervisor, or start one."""
         if self._writer:
             return
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(_NOT_THERE),
+            wait=tenacity.wait_incrementing(start=0, increment=0.05),
+            stop=tenacity.stop_after_attempt(_TRIES),
+        )
         async with self._connecting:
-            for tried in range(_TRIES):
-                if self._writer:
-                    return
-                with suppress(ConnectionError, FileNotFoundError):
-                    return await self._greet()
-                await asyncio.sleep(0.05 * tried)
-                await asyncio.to_thread(self._start)
-        raise Unavailable(f"The node's supervisor does not start; see {self.folder.root}/supervisor.log")
+            try:
+                async for trial in retrying:
+                    with trial:
+                        if trial.retry_state.attempt_number > 1:
+                            await asyncio.to_thread(self._start)
+                        if not self._writer:
+                            await self._greet()
+            except tenacity.RetryError:
+                log = f"{self.folder.root}/supervisor.log"
+                raise Unavailable(f"The node's supervisor does not start; see {log}") from None
 
-    async def _greet(self) -> None:
-        with socket.socket(socket.AF_UNIX) as line, short_path(self.folder.supervisor_socket) as address:
-            line.setblocking(False)
-            line.connect(address)
-            reader, writer = await asyncio.open_unix_connection(sock=line.dup(), limit=2**26)
-        try:
-            if not (greeting := await reader.readline()):
-                raise ConnectionResetError("it was just leaving")
-            hello = json.loads(greeting)
-            if hello["format"] != FORMAT:
-                raise Unavailable("Actions of another rayfleet version run on this node; let them end first.")
-        except BaseException:
+    def watching(self, name: str, on_log: Callable[[int], None]) -> Watch | None:
+        """Take over an attempt that the supervisor has from an earlier agent, if it has."""
+        if watch := self._watches.get(name):
+            watch.on_log = on_log
+        return watch
+
+    async def begin(self, do: str, name: str, on_log: Callable[[int], None], **order: Any) -> Watch:
+        """Order a `spawn` or an `attach`, and wait for the answer."""
+        await self.connect()
+        # Nothing is awaited from here until the watch is listed, so the supervisor is not dismissed between.
+        if not self._can(do):
+            raise SupervisorOutdated(f"the node's supervisor is of another release, and cannot {do}")
+        watch = self._watches[name] = Watch(on_log)
+        self._send({"do": do, "name": name, **order})
+        await watch.answered.wait()
+        if watch.refusal:
+            raise OrderRefused(f"the node's supervisor refused to {do} it ({watch.refusal})")
+        return watch
+
+    def end(self, name: str, grace: float) -> None:
+        """Have a process's family sent TERM, and KILL after the grace; or stop following a container."""
+        if self._can("end"):
+            self._send({"do": "end", "name": name, "grace": grace})
+
+    async def kill_family(self, name: str) -> None:
+        """Kill an attempt's processes without the supervisor, and wait until they are gone."""
+        while True:
+            families = await asyncio.to_thread(self.families.scan)
+            pids = families.get(self.tag_of(name), [])
+            if signal_all(pids, signal.SIGKILL) == pids:  # none is left that may be signalled
+                return
+            await asyncio.sleep(0.02)
+
+    async def close(self) -> None:
+        while self._listening and not self._listening.done():  # one that replaces starts the next
+            listening = self._listening
+            listening.cancel()
+            await asyncio.wait([listening])
+        if writer := self._writer:
+            self._writer = None
             writer.close()
-            raise
-        self.families.supervisor = hello["pid"]
-        self._watches = {name: Watch(lambda size: None, **facts) for name, facts in hello["live"].items()}
-        self._writer = writer
-        self._listening = asyncio.create_task(self._listen(reader, writer))
+            with suppress(ConnectionError):
+                await writer.wait_closed()
+
+    def _can(self, order: str) -> bool:
+        return self._greeting is not None and order in self._greeting.abilities
+
+    def _send(self, order: Message) -> None:
+        if self._writer and not self._writer.is_closing():
+            self._writer.write(json.dumps(order).encode() + b"\n")
 
     def _start(self) -> None:
+        """Run the supervisor's `main`, which does nothing while another one lives. Blocks."""
         packages = str(Path(__file__).parents[3])
+        env = {"RAYFLEET_STATE_DIR": self.folder.state}
+        if "LD_LIBRARY_PATH" in os.environ:
+            env["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"]
         with open(f"{self.folder.root}/supervisor.log", "ab") as log:
             subprocess.run(
                 [sys.executable, "-I", "-S", "-X", "utf8", "-c", _START, packages, self.folder.state],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env={"RAYFLEET_STATE_DIR": self.folder.state}
-                | {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
+                env=env,
                 start_new_session=True,
             )
 
-    async def _listen(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with suppress(ConnectionError):
-            while (line := await reader.readline()).endswith(b"\n"):
-                self._hear(json.loads(line))
-        writer.close()
-        watches, self._watches, self._writer = self._watches, {}, None
-        for watch in watches.values():
-            watch.end(None)
+    async def _greet(self) -> None:
+        with socket.socket(socket.AF_UNIX) as line, short_path(self.folder.supervisor_socket) as address:
+            line.setblocking(False)
+            line.connect(address)
+            reader, writer = await asyncio.open_unix_connection(sock=line.dup(), limit=_LONGEST_LINE)
+        try:
+            first_line = await reader.readline()
+            if not first_line.endswith(b"\n"):
+                raise ConnectionResetError("it was just leaving")
+            greeting = Greeting.from_message(json.loads(first_line))
+            if not greeting.live and self._dismiss(greeting):
+                raise ConnectionResetError("it is to be replaced")
+        except BaseException:
+            writer.close()
+            raise
+        self._greeting = greeting
+        self.families.supervisor = greeting.pid
+        self._watches = {name: Watch(_ignore, facts.get("env")) for name, facts in greeting.live.items()}
+        for name, facts in greeting.live.items():
+            self._watches[name].pid = facts["pid"]
+        self._writer = writer
+        self._listening = asyncio.create_task(self._listen(greeting, reader, writer))
 
-    def _hear(self, news: dict[str, Any]) -> None:
-        if not (watch := self._watches.get(news["name"])):
+    def _dismiss(self, greeting: Greeting) -> bool:
+        """Decide to hang up on an empty supervisor if it is outdated. With no agent, each release's exits.
+
+        Only one is ever dismissed: if its successor is outdated too, then so are the files on disk.
+        """
+        if not greeting.outdated or self._dismissed not in (None, greeting.pid):
+            return False
+        self._dismissed = greeting.pid
+        return True
+
+    async def _listen(
+        self, greeting: Greeting, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        dismissed = False
+        with suppress(ConnectionError):
+            while not dismissed:
+                line = await reader.readline()
+                if not line.endswith(b"\n"):
+                    break
+                self._hear(json.loads(line))
+                dismissed = not self._watches and self._dismiss(greeting)
+        writer.close()
+        self._writer = None
+        for watch in self._watches.values():
+            watch.end(None)
+        self._watches = {}
+        if dismissed:
+            _log.info("Replacing the supervisor, which speaks protocol %s", greeting.protocol)
+            with suppress(Unavailable):  # the next launch tries again, and reports it
+                await self.connect()
+
+    def _hear(self, news: Message) -> None:
+        name = news.get("name", "")
+        if "refused" in news:
+            _log.error("The supervisor refused to %s %s: %s", news.get("do"), name, news["refused"])
+        watch = self._watches.get(name)
+        if watch is None:
             return
         if "log_size" in news:
             watch.on_log(news["log_size"])
         if "started_at" in news:
-            watch.started_at, watch.pid = news["started_at"], news.get("pid")
+            watch.started_at = news["started_at"]
+            watch.pid = news.get("pid")
             watch.answered.set()
         if "exit" in news:
-            self._watches.pop(news["name"]).end(news["exit"])
+            self._watches.pop(name).end(news["exit"])
+        elif "refused" in news and news.get("do") != "end" and not watch.answered.is_set():
+            watch.refusal = news["refused"]
+            self._watches.pop(name).end(None)
 
-    def watching(self, name: str, on_log: Callable[[int], None]) -> Watch | None:
-        """For an attempt that the supervisor has from an earlier agent."""
-        if watch := self._watches.get(name):
-            watch.on_log = on_log
-        return watch
 
-    async def begin(self, name: str, on_log: Callable[[int], None], **order: Any) -> Watch:
-        """Order a `spawn` or an `attach`, and wait for the answer."""
-        await self.connect()
-        watch = self._watches[name] = Watch(on_log)
-        self._send({"name": name, **order})
-        await watch.answered.wait()
-        return watch
-
-    def end(self, name: str, grace: float) -> None:
-        self._send({"do": "end", "name": name, "grace": grace})
-
-    def _send(self, order: dict[str, Any]) -> None:
-        if self._writer and not self._writer.is_closing():
-            self._writer.write(json.dumps(order).encode() + b"\n")
-
-    async def close(self) -> None:
-        if self._listening:
-            self._listening.cancel()
-        if writer := self._writer:
-            self._writer = None
-            writer.close()
-            with suppress(ConnectionError):
-                await writer.wait_closed()
+def _ignore(size: int) -> None:
+    """Stand in for `on_log` until the attempt is taken over."""

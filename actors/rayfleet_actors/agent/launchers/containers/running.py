@@ -80,9 +80,9 @@ class RunningContainer:
 
     async def _attach(self) -> None:
         self._watch = await self._supervision.begin(
+            "attach",
             self._job.name,
             self._job.on_log,
-            do="attach",
             socket=self._engine.socket,
             request=upgrade_request(f"/containers/{self._id}/attach?stream=1&stdout=1&stderr=1"),
             secrets=self._job.secret_values,

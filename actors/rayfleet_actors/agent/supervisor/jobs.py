@@ -1,0 +1,105 @@
+"""What the supervisor keeps for each attempt: a process that it spawned, or a container that it follows."""
+
+import os
+import resource
+import signal
+import time
+
+from rayfleet_actors.agent.supervisor.family import TAG_LIMIT, groups_of, signal_all
+from rayfleet_actors.agent.supervisor.folders import NodeFolder
+from rayfleet_actors.agent.supervisor.frames import Frames
+from rayfleet_actors.agent.supervisor.logs import LogWriter
+from rayfleet_actors.agent.supervisor.protocol import Message
+
+
+class Job:
+    """An attempt whose output goes to its log.
+
+    Each field of an order is converted at once, so that a bad one is refused and cannot raise later.
+    """
+
+    def __init__(self, node: NodeFolder, order: Message, resume_log: bool) -> None:
+        self.name: str = order["name"]
+        self.folder = node.attempt(self.name)
+        self.log = LogWriter(self.folder, int(order["log_bytes"]), order["secrets"], resume_log)
+        self.output: int | None = None  # the descriptor that is read
+        self.pid = 0
+        self.env: dict[str, str] = {}  # kept for a later agent, as its secrets are never on disk
+
+
+class ProcessJob(Job):
+    def __init__(self, node: NodeFolder, order: Message) -> None:
+        super().__init__(node, order, resume_log=False)
+        self.env = order["env"]
+        self.tag = int(order["tag"])
+        self.leftover_grace = float(order["leftover_grace"])
+        self.exit_code: int | None = None
+        self._told_to_end = False
+        self._kill_at = float("inf")
+
+    def spawn(self, argv: list[str]) -> None:
+        """Start the command in a session of its own, with its tag, writing to a new pipe."""
+        reading, writing = os.pipe()
+        own_limit = resource.getrlimit(TAG_LIMIT)
+        try:
+            os.putenv("PATH", self.env["PATH"])  # posix_spawnp searches the supervisor's own
+            resource.setrlimit(TAG_LIMIT, (self.tag, own_limit[1]))
+            self.pid = os.posix_spawnp(
+                argv[0],
+                argv,
+                self.env,
+                file_actions=[(os.POSIX_SPAWN_DUP2, writing, 1), (os.POSIX_SPAWN_DUP2, writing, 2)],
+                setsid=True,
+                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
+            )
+        except Exception:
+            os.close(reading)
+            raise
+        finally:
+            resource.setrlimit(TAG_LIMIT, own_limit)
+            os.close(writing)
+        self.output = reading
+
+    def end_within(self, grace: float) -> None:
+        self._kill_at = min(self._kill_at, time.monotonic() + grace)
+
+    def signal_family(self, family: list[int], now: float) -> list[int] | None:
+        """Send TERM once, and KILL after the grace.
+
+        Returns None while there is something to wait for, and then the processes that may not be signalled.
+        """
+        pids = set(family)
+        if self.exit_code is None:
+            pids.add(self.pid)
+        survivors = []
+        if now >= self._kill_at:
+            survivors = signal_all(pids, signal.SIGKILL)
+        elif not self._told_to_end:
+            self._told_to_end = True
+            # By group, which also reaches a child that was forked since the scan.
+            groups = [-group for group in groups_of(pids)]
+            signal_all(groups, signal.SIGTERM)
+            signal_all(groups, signal.SIGCONT)
+        is_over = self.exit_code is not None and len(pids) == len(survivors)
+        return survivors if is_over else None
+
+
+class ContainerJob(Job):
+    """Docker answers with an HTTP head, and then sends the container's output in frames."""
+
+    def __init__(self, node: NodeFolder, order: Message) -> None:
+        super().__init__(node, order, resume_log=True)
+        self.attached = False
+        self._head = b""
+        self._frames = Frames()
+
+    def decode(self, data: bytes) -> bytes | None:
+        """Return the container's output in what Docker sent, or None if Docker has refused."""
+        if not self.attached:
+            self._head, blank_line, data = (self._head + data).partition(b"\r\n\r\n")
+            if not blank_line:
+                return b""
+            if not self._head.startswith((b"HTTP/1.1 101", b"HTTP/1.1 200")):
+                return None
+            self.attached = True
+        return b"".join(piece for _, piece in self._frames.feed(data))

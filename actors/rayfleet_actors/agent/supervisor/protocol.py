@@ -1,0 +1,41 @@
+"""What a supervisor and an agent say to each other, as one JSON object a line.
+
+A supervisor outlives upgrades, so either side may be of another release. It begins with a greeting, and the
+agent sends only the orders named there. An order has `do` and the attempt's `name`. News has that `name`, and
+any of `started_at`, `pid`, `log_size`, `exit` and `refused`. Each side ignores keys that it does not know.
+
+An order never changes its meaning: what an older supervisor would get wrong needs an order of a new name.
+Raise PROTOCOL with any change for which running supervisors should be replaced.
+"""
+
+from typing import Any, NamedTuple
+
+Message = dict[str, Any]
+
+PROTOCOL = 2  # 1 was the first release's, which declares nothing and crashes on an unknown order
+ORDERS = ("spawn", "attach", "end")
+_FIRST_RELEASE_ORDERS = ("spawn", "attach", "end")
+
+
+class Greeting(NamedTuple):
+    pid: int
+    live: dict[str, Message]  # by attempt, its `pid` and `env`
+    protocol: int = PROTOCOL
+    abilities: tuple[str, ...] = ORDERS
+
+    @classmethod
+    def from_message(cls, message: Message) -> "Greeting":
+        abilities = tuple(message.get("abilities", _FIRST_RELEASE_ORDERS))
+        return cls(message["pid"], message["live"], message.get("protocol", 1), abilities)
+
+    def to_message(self) -> Message:
+        return {"format": 1, **self._asdict()}  # an agent of the first release insists on this format
+
+    @property
+    def missing(self) -> list[str]:
+        """The orders that this release's agent needs, and that this supervisor has not declared."""
+        return [order for order in ORDERS if order not in self.abilities]
+
+    @property
+    def outdated(self) -> bool:
+        return self.protocol < PROTOCOL or bool(self.missing)
