@@ -19,11 +19,11 @@ def test_the_promises_hold_through_many_runs_of_faults():
 
 
 def forgets_slices_on_restart(self, action, attempt):
-    self._books.contact(attempt.node).actions[action.id] = action
+    pass
 
 
-def requeues_without_the_clouds_word(self, hold, known_dead):
-    self._nodes.drop(hold, "lost", "it stopped answering")
+def requeues_without_the_clouds_word(self, node, known_dead):
+    self._nodes.move(node, "machine_lost")
 
 
 @pytest.mark.slow

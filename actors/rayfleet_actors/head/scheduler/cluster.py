@@ -45,10 +45,10 @@ class AgentWish:
 
 class Cluster(Protocol):
     async def reconcile(self, claims: Mapping[str, ClaimWish]) -> ClusterView:
-        """Make these the only claims there are, then look."""
+        """Make these the only claims there are, then describe the cluster."""
 
     async def agent(self, wish: AgentWish, head: Head) -> Agent:
-        """The agent inside a claim, started if need be. It ends with its claim."""
+        """Find the agent inside a claim, and start it if need be. It ends with its claim."""
 
     async def check_node(self, agent: Agent) -> list[dict[str, Any]]:
-        """`rayfleet doctor`'s checks, run on that agent's node."""
+        """Run `rayfleet doctor`'s checks on that agent's node."""

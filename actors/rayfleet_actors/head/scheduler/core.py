@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
-from rayfleet.errors import Conflict, NotFound, StoreError
+from rayfleet.errors import NotFound, StoreError
 from rayfleet.protocol.exchange import CloudReport, MachineOrders
 from rayfleet.protocol.views import (
     ENDED_STATES,
@@ -18,6 +18,7 @@ from rayfleet.protocol.views import (
     ActionView,
     CostView,
     DryRunView,
+    EndingCode,
     EventView,
     LeaseView,
     NodeTypeView,
@@ -27,17 +28,16 @@ from rayfleet.protocol.views import (
 )
 from rayfleet_actors.head.artifacts.logs import Logs
 from rayfleet_actors.head.config import FleetConfig
-from rayfleet_actors.head.scheduler.actions.dispatch import BlobStore, Dispatch, SecretStore
-from rayfleet_actors.head.scheduler.actions.intake import Intake, Origin
-from rayfleet_actors.head.scheduler.actions.lifecycle import Lifecycle
-from rayfleet_actors.head.scheduler.actions.queue import Queue
+from rayfleet_actors.head.scheduler.actions.intake import Origin
+from rayfleet_actors.head.scheduler.actions.launches import BlobStore, SecretStore
+from rayfleet_actors.head.scheduler.actions.reasons import Reason
 from rayfleet_actors.head.scheduler.books import Books, Changes
 from rayfleet_actors.head.scheduler.cluster import AgentWish, ClaimWish, ClusterView
-from rayfleet_actors.head.scheduler.nodes import requests as node_requests
-from rayfleet_actors.head.scheduler.nodes.lifecycle import Nodes
-from rayfleet_actors.head.scheduler.nodes.supply import Supply
-from rayfleet_actors.head.scheduler.views.actions import action_view
-from rayfleet_actors.head.scheduler.views.nodes import node_type_views, node_views
+from rayfleet_actors.head.scheduler.nodes import wishes
+from rayfleet_actors.head.scheduler.parts import Parts
+from rayfleet_actors.head.scheduler.views.actions import action_view, describe_state
+from rayfleet_actors.head.scheduler.views.node_types import node_type_views
+from rayfleet_actors.head.scheduler.views.nodes import node_views
 from rayfleet_actors.head.scheduler.views.preview import preview
 from rayfleet_actors.head.store import billing, retention
 from rayfleet_actors.head.store.database import Store
@@ -45,8 +45,6 @@ from rayfleet_actors.head.store.records import Action, Leaving
 from rayfleet_actors.protocol.messages import AttemptKey, Orders, Report, StaleSession, Submitter
 
 LEASE_SECONDS = 10
-_LEASE_SECONDS_AFTER_RESTART = 30
-_TICK_SECONDS = 2  # at most, when all is well
 _NOWHERE = Submitter()
 
 
@@ -65,35 +63,25 @@ class Scheduler:
         clock: Callable[[], float] = time.time,
         new_id: Callable[[], str] = _random_id,
     ) -> None:
-        self.config, self.store, self.logs = config, store, logs
+        self.config = config
+        self.store = store
+        self.logs = logs
         self.on_change: Callable[[Changes], None] = lambda changes: None
-        self._secrets, self._blobs, self._clock, self._new_id = secrets, blobs, clock, new_id
-        self._stale = False
+        self._secrets = secrets
+        self._blobs = blobs
+        self._clock = clock
+        self._new_id = new_id
         self._load()
 
     def _load(self) -> None:
-        books = self._books = Books(self.config, self.store, self._clock)
-        queue = self._queue = Queue(books)
-        lifecycle = self._lifecycle = Lifecycle(books, queue)
-        self._nodes = Nodes(books, lifecycle, self._new_id)
-        self._supply = Supply(books, self._nodes, lifecycle)
-        self._dispatch = Dispatch(books, queue, lifecycle, self.logs, self._secrets, self._blobs)
-        self._intake = Intake(books, queue, self._secrets, self._blobs, self._new_id)
-        self._lease_ends: dict[str, float] = {}
-        self._ticked_at = self._clock()
-        self._doomed: list[Action] = []
-        for action in books.live.values():
-            if action.placed:
-                self._dispatch.restore(action, action.placed)
-            elif queue.admit(action):
-                self._doomed.append(action)
-            if action.lease:
-                self._lease_ends[action.id] = self._clock() + _LEASE_SECONDS_AFTER_RESTART
-        self._stale = False
+        books = Books(self.config, self.store, self._clock)
+        self._parts = Parts(books, self.logs, self._secrets, self._blobs, self._new_id)
+        self._books = books
+        self._stale = False  # while it is true, memory may differ from the store
 
     @contextmanager
     def atomically(self) -> Iterator[None]:
-        """One transaction. A request inside it that is refused has changed nothing, so it may be caught."""
+        """Run one transaction. A refused request inside it has changed nothing, so it may be caught."""
         if self.store.db.in_transaction:
             yield
             return
@@ -103,16 +91,17 @@ class Scheduler:
         try:
             with self.store.transaction():
                 self._stale = True
-                while self._doomed:
-                    self._lifecycle.admit(self._doomed.pop())
+                self._parts.give_up_on_the_doomed()
                 yield
-                self._dispatch.place()
-                self._books.flush()
+                self._parts.dispatch.place()
+                self._parts.actions.flush()
             self._stale = False
         finally:
             if self._stale:
                 self._load()
-        changes, self._books.changes = self._books.changes, Changes()
+        changes = self._books.changes
+        self._books.changes = Changes()
+        self._books.decisions.publish()
         self.on_change(changes)
 
     # What users ask for.
@@ -126,58 +115,53 @@ class Scheduler:
         service: str | None = None,
         lease: bool = False,
     ) -> list[str]:
-        """All are stored when it returns, or none."""
-        batch = self._intake.batch(specs, Origin(user, submitter, service, lease))
+        """Accept a batch and give its ids. All of it is stored when this returns, or none."""
+        parts = self._parts
+        batch = parts.intake.batch(specs, Origin(user, submitter, service, lease))
         with self.atomically():
             for action, spec in batch.new:
-                self._books.add(action, spec)
+                parts.actions.add(action, spec)
             for action, _ in batch.new:
-                self._lifecycle.admit(action)
+                parts.lifecycle.admit(action)
                 if lease:
-                    self._lease_ends[action.id] = self._clock() + LEASE_SECONDS
+                    parts.leases.grant(action.id, LEASE_SECONDS)
         return batch.ids
 
     def dry_run(self, specs: Sequence[object]) -> DryRunView:
-        batch = self._intake.batch(specs, Origin(None, _NOWHERE), uploaded=False)
-        return preview(self._books, self._queue, batch)
+        batch = self._parts.intake.batch(specs, Origin(None, _NOWHERE), uploaded=False)
+        return preview(self._books, self._parts.actions, self._parts.queue, batch)
 
-    def stop(self, id: str, reason: str = "stopped on request") -> None:
+    def stop(self, id: str, reason: str = "stopped on request", code: EndingCode = "stop_requested") -> None:
         action = self._find(id)
         with self.atomically():
-            self._lifecycle.interrupt(action, "stop", reason)
+            self._parts.lifecycle.interrupt(action, "stop", Reason(code, reason))
 
     def restart(
         self, id: str, changes: Mapping[str, Any] | None = None, same_container: bool = False
     ) -> None:
+        parts = self._parts
         action = self._find(id)
-        if action.lease:
-            raise Conflict(f"{action.id} is a lease, which runs no command; call reserve() again instead.")
-        if same_container and (changes or not action.spec.image):
-            raise Conflict("Only an unchanged action with an image can restart in the same container.")
-        spec_json = self._intake.changed(action, changes or {})
+        spec_json = parts.intake.spec_for_restart(action, changes or {}, same_container)
         with self.atomically():
-            self._queue.withdraw(action)
-            action.spec_json, action.same_container = spec_json, same_container
-            action.grown_mib = None if changes else action.grown_mib
-            self._books.history.save_spec(action)
-            self._lifecycle.restart(action, "restarted on request")
+            parts.queue.withdraw(action)
+            parts.actions.replace_spec(action, spec_json, same_container, changed=bool(changes))
+            parts.lifecycle.restart(action)
 
     def renew(self, id: str) -> None:
-        if id in self._lease_ends:
-            self._lease_ends[id] = self._clock() + LEASE_SECONDS
+        self._parts.leases.renew(id, LEASE_SECONDS)
 
     def add_node(
         self, type: str, name: str | None = None, keep_for: float | None = None, idle: float | None = None
     ) -> str:
-        hold = node_requests.new_hold(self._books, self._nodes, type, name, keep_for, idle)
+        draft = self._parts.node_requests.check_addition(type, name, keep_for, idle)
         with self.atomically():
-            self._nodes.update(hold, "claiming")
-        return hold.name or hold.key
+            self._parts.nodes.add(draft, "added", purpose=f"on request, as {draft.name}")
+        return draft.name or draft.key
 
     def operate_node(self, operation: str, node: str) -> None:
-        hold = node_requests.checked_target(self._books, self._nodes, self._supply, operation, node)
+        record = self._parts.node_requests.check_operation(operation, node)
         with self.atomically():
-            node_requests.operate(self._nodes, hold, cast(Leaving, operation))
+            self._parts.node_requests.operate(record, cast(Leaving, operation))
 
     def announce(self, type: str, subject: str, data: Mapping[str, Any]) -> None:
         with self.atomically():
@@ -186,24 +170,25 @@ class Scheduler:
     # What users read.
 
     def _find(self, reference: str) -> Action:
-        books = self._books
-        action = books.live.get(reference) or books.find(books.history.resolve(reference))
+        actions = self._parts.actions
+        action = actions.live.get(reference) or actions.find(self._books.history.resolve(reference))
         if action is None:
             raise NotFound(f"There is no action {reference!r}.")
         return action
 
     def _view(self, action: Action) -> ActionView:
-        reason = self._queue.why(action) if action.state == "pending" else action.reason
-        has_outputs = (action.number > 1 or action.ended_at is not None) and self._blobs.has_outputs(
-            action.id
-        )
-        return action_view(action, self._books.history, self._clock(), reason, has_outputs)
+        some_attempt_ended = action.number > 1 or action.ended_at is not None
+        has_outputs = some_attempt_ended and self._blobs.has_outputs(action.id)
+        view = action_view(action, self._books.history, self._clock(), has_outputs)
+        if action.state == "pending":
+            view["reason_code"], view["reason"] = self._parts.queue.explain(action)
+        return view
 
     def action(self, id: str) -> ActionView:
         return self._view(self._find(id))
 
     def state(self, id: str) -> tuple[State, int]:
-        """With the attempt's number; much cheaper than the whole view."""
+        """Give an action's state and the number of its attempt. It is much cheaper than the whole view."""
         action = self._find(id)
         return action.state, action.number
 
@@ -219,7 +204,7 @@ class Scheduler:
     ) -> list[ActionView]:
         columns = {"name": name, "project": project, "service": service}
         ids = self._books.history.select(states, labels or {}, columns, limit, after)
-        return [self._view(action) for id in ids if (action := self._books.find(id))]
+        return [self._view(action) for action in map(self._parts.actions.find, ids) if action]
 
     def counts(self) -> dict[State, int]:
         counts = self._books.history.counts()
@@ -227,11 +212,10 @@ class Scheduler:
 
     def why(self, id: str) -> str:
         action = self._find(id)
-        if action.state == "pending":
-            return self._queue.why(action)
-        where = f" on node {action.attempt.node}" if action.attempt else ""
-        verb = {"succeeded": "It", "failed": "It", "stopped": "It was"}.get(action.state, "It is")
-        return f"{verb} {action.state}{where}" + (f": {action.reason.rstrip('.')}." if action.reason else ".")
+        if action.state != "pending":
+            return describe_state(action)
+        _, sentence = self._parts.queue.explain(action)
+        return sentence
 
     def samples(self, id: str) -> list[SampleView]:
         action = self._find(id)
@@ -239,19 +223,17 @@ class Scheduler:
 
     def lease(self, id: str) -> LeaseView:
         action = self._find(id)
-        hold = self._books.hold_on(action.placed.node) if action.placed else None
-        claim = self._supply.claims.get(hold.claim) if hold else None
-        return LeaseView(
-            action=self._view(action),
-            claim=hold.claim if hold and claim else None,
-            claim_id=claim.id if claim else None,
-        )
+        node = self._parts.nodes.on(action.placed.node) if action.placed else None
+        placed = self._parts.seen.claims.get(node.claim) if node else None
+        if node is None or placed is None:
+            return LeaseView(action=self._view(action), claim=None, claim_id=None)
+        return LeaseView(action=self._view(action), claim=node.claim, claim_id=placed.id)
 
     def nodes(self) -> list[NodeView]:
-        return node_views(self._books, self._nodes, self._supply)
+        return node_views(self._books, self._parts.nodes, self._parts.seen)
 
     def node_types(self) -> list[NodeTypeView]:
-        return node_type_views(self._books, self._supply, self.nodes())
+        return node_type_views(self._books, self._parts.seen.shortages(), self.nodes())
 
     def cost(self, by: str = "action", since: float | None = None) -> CostView:
         return billing.cost_view(self.store, self._clock(), by, since)
@@ -268,25 +250,18 @@ class Scheduler:
     # What the runtime tells it, and takes from it.
 
     def tick(self, view: ClusterView, cloud: CloudReport | None) -> None:
-        """About once a second, with a fresh look at the cluster."""
+        """Take a fresh look at the cluster and act on it. The runtime calls this about once a second."""
+        parts = self._parts
         with self.atomically():
-            self._supply.observe(view, cloud)
+            parts.seen.take(view, cloud)
+            parts.supply.follow()
+            parts.purchasing.describe_market()
             if cloud:
                 billing.record_rentals(self.store, self.config, cloud)
-            self._queue.wake()
-            self._end_leases()
-            self._dispatch.place()
-            self._supply.purchase()
-
-    def _end_leases(self) -> None:
-        # While the scheduler itself stalls, owners cannot renew.
-        stalled, self._ticked_at = self._clock() - self._ticked_at - _TICK_SECONDS, self._clock()
-        if stalled > 0:
-            self._lease_ends = {id: end + stalled for id, end in self._lease_ends.items()}
-        for id in [id for id, end in self._lease_ends.items() if end < self._clock()]:
-            del self._lease_ends[id]
-            if action := self._books.live.get(id):
-                self._lifecycle.interrupt(action, "stop", "its owner is gone")
+            parts.queue.wake()
+            parts.leases.tick()
+            parts.dispatch.place()
+            parts.purchasing.purchase()
 
     def prune(self) -> retention.Pruned:
         with self.store.transaction():
@@ -298,13 +273,13 @@ class Scheduler:
         return pruned
 
     def claim_wishes(self) -> dict[str, ClaimWish]:
-        return self._supply.claim_wishes()
+        return wishes.claim_wishes(self.config, self._parts.nodes)
 
     def agent_wishes(self) -> dict[str, AgentWish]:
-        return self._supply.agent_wishes()
+        return wishes.agent_wishes(self.config, self._parts.nodes, self._parts.seen)
 
     def for_provider(self) -> MachineOrders:
-        return self._supply.for_provider()
+        return wishes.machine_orders(self._parts.nodes)
 
     def log_offsets(self, node: str) -> dict[AttemptKey, int]:
         actions = self._books.contact(node).actions.values()
@@ -312,24 +287,32 @@ class Scheduler:
 
     def hear(self, node: str, report: Report, attaching: bool = False) -> None:
         """Take in an agent's report. StaleSession asks for a new `attach`."""
-        hold = self._books.hold_on(node)
-        expected = node in self.config.pools or (hold is not None and hold.phase == "held")
+        parts = self._parts
+        record = parts.nodes.on(node)
+        expected = node in self.config.pools or (record is not None and record.in_service)
         if self._stale or not expected or not (attaching or self._books.contact(node).attached):
             raise StaleSession(f"The scheduler is not attached to node {node}.")
         with self.atomically():
-            (self._dispatch.attach if attaching else self._dispatch.absorb)(node, report)
+            if attaching:
+                parts.reports.attach(node, report)
+            else:
+                parts.reports.absorb(node, report)
             if report.node:
-                self._nodes.hear(node, report.node)
+                parts.nodes.hear(node, report.node)
 
     def detach(self, node: str) -> None:
-        if (contact := self._books.contacts.get(node)) and contact.attached:
-            contact.attached, contact.changed_at = False, self._clock()
-            if hold := self._books.hold_on(node):
-                self._nodes.tell_planner(hold)
+        contact = self._books.contacts.get(node)
+        if contact is None or not contact.attached:
+            return
+        contact.attached = False
+        contact.changed_at = self._clock()
+        if record := self._parts.nodes.on(node):
+            self._parts.nodes.refresh(record)
 
     def take_orders(self, node: str) -> Orders | None:
         contact = self._books.contacts.get(node)
         if self._stale or contact is None or not contact.attached:
             raise StaleSession(f"The scheduler is not attached to node {node}.")
-        orders, contact.orders = contact.orders, Orders()
+        orders = contact.orders
+        contact.orders = Orders()
         return orders if orders.launch or orders.stop or orders.forget else None

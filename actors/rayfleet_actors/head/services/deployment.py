@@ -132,7 +132,7 @@ class Deployment:
             self._expire(traffic, now)
         self._adjust(now)
         for id in drained:
-            self._scheduler.stop(id, reason="its service no longer needs it")
+            self._scheduler.stop(id, reason="its service no longer needs it", code="replica_retired")
             self._stopping.add(id)
 
     def _adjust(self, now: float) -> None:

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rayfleet.errors import Conflict, NotFound
-from rayfleet.planning.model import Need
 from rayfleet.planning.pricing.cost import attempt_cost
 from rayfleet.protocol.views import LIVE_STATES, EventView, SampleView
 from rayfleet.specs.action import ActionSpec
@@ -39,7 +38,7 @@ class History:
 
     def insert(self, action: Action, spec: ActionSpec) -> int:
         """Store a new action, and return its place in the order of submission."""
-        seq = self._store.write(
+        return self._store.write(
             "INSERT INTO actions (id, name, project, service, group_id, code, state, spec, record) "
             "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
             (
@@ -54,8 +53,6 @@ class History:
                 action.dump(),
             ),
         )
-        action.seq = seq
-        return seq
 
     def save_spec(self, action: Action) -> None:
         spec = action.spec
@@ -116,14 +113,14 @@ class History:
             row = ActionRow(*self._store.rows(_ACTION_ROW, (seq,))[0])
             self._store.report_unreadable(f"a record of the action {row.id}", error)
             latest = self.attempts(row.id, 1)
-            return _action_stand_in(row, latest[0] if latest else None)
+            return Action.stand_in(row, latest[0] if latest else None)
 
     def _load_attempt(self, action: str, row: AttemptRow) -> Attempt:
         try:
             return Attempt.load(row.record)
         except _UNREADABLE as error:
             self._store.report_unreadable(f"attempt {row.number} of the action {action}", error)
-            return _attempt_stand_in(row)
+            return Attempt.stand_in(row)
 
     def samples(self, action: str) -> list[SampleView]:
         sql = "SELECT samples FROM attempts WHERE action = ? ORDER BY number DESC LIMIT 1"
@@ -251,34 +248,3 @@ class History:
 
     def last_event(self) -> int:
         return int(self._store.rows("SELECT coalesce(max(number), 0) FROM events")[0][0])
-
-
-def _action_stand_in(row: ActionRow, latest: Attempt | None) -> Action:
-    return Action(
-        row.id,
-        row.spec,
-        fingerprint="",
-        submitted_at=latest.placed_at if latest else 0.0,
-        seq=row.seq,
-        service=row.service,
-        group_id=row.group_id,
-        state=row.state,
-        reason="its stored record cannot be read",
-        number=latest.number + (row.state == "pending") if latest else 1,
-        ended_at=row.ended_at,
-        attempt=None if row.state == "pending" else latest,
-    )
-
-
-def _attempt_stand_in(row: AttemptRow) -> Attempt:
-    return Attempt(
-        row.number,
-        row.node,
-        row.placed_at,
-        Need(),
-        share=row.share,
-        whole_share=row.whole_share,
-        price=row.price,
-        reason="its stored record cannot be read",
-        ended_at=row.ended_at,
-    )

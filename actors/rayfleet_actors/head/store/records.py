@@ -1,24 +1,52 @@
-"""What is stored of an action, an attempt and a node. Add fields with defaults; never rename one."""
+"""What is stored of an action, an attempt and a node.
+
+The records are frozen: each kind has one owner in the scheduler, which alone changes it. Unknown keys are
+ignored when a record is loaded, so a new field with a default needs no migration.
+"""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-from rayfleet.planning.model import Need
-from rayfleet.protocol.views import PortView, Progress, SampleView, SliceView, State, Usage
+from pydantic import TypeAdapter, ValidationError
+
+from rayfleet.planning.model import ALL_CARDS, Need
+from rayfleet.planning.needs import need_of
+from rayfleet.protocol.views import (
+    EndingCode,
+    PortView,
+    Progress,
+    ReasonCode,
+    SampleView,
+    SliceView,
+    State,
+    Usage,
+)
 from rayfleet.specs.action import ActionSpec
+from rayfleet_actors.head.store.rows import ActionRow, AttemptRow
 from rayfleet_actors.protocol.messages import AttemptKey
 
 # What the scheduler means to do with an action once the attempt that it has interrupted is over.
 Intent = Literal["stop", "fail", "requeue", "restart"]
-Phase = Literal["claiming", "held", "stopping", "stopped", "terminating"]
+Phase = Literal["claiming", "joining", "ready", "draining", "stopping", "stopped", "terminating"]
 Leaving = Literal["drain", "stop", "restart", "delete"]
 
+IN_SERVICE: tuple[Phase, ...] = ("joining", "ready", "draining")  # it has a claim, and an agent in it
+_UNREADABLE = "its stored record cannot be read"
 
-@dataclass(slots=True)
+# These are only shown, so a bad value in one of them is dropped and costs no attempt.
+_FOR_DISPLAY = frozenset({"reason", "reason_code", "peak", "ports", "progress", "notices", "cause", "detail"})
+_LONGEST_COMPLAINT = 300
+
+_Record = TypeVar("_Record")
+
+
+@dataclass(frozen=True, slots=True)
 class Attempt:
+    """One run of an action, from its placement on."""
+
     number: int
     node: str
     placed_at: float
@@ -31,6 +59,7 @@ class Attempt:
     env: dict[str, str] = field(default_factory=dict)
     intent: Intent | None = None
     reason: str | None = None
+    reason_code: EndingCode | None = None
     started_at: float | None = None
     ended_at: float | None = None
     exit_code: int | None = None
@@ -40,23 +69,41 @@ class Attempt:
     healthy: bool | None = None
     progress: Progress | None = None
     notices: list[str] = field(default_factory=list)
+    unreadable: str | None = None  # the stored text that this stands in for; its slices are unknown
     # The agent repeats these, so they are not stored with the rest.
     usage: Usage = field(default_factory=Usage)
     used_by_card: dict[str, int] = field(default_factory=dict)
     samples: list[SampleView] = field(default_factory=list)
 
     def dump(self) -> str:
-        need = _fields(self.need)
-        return json.dumps(_fields(self, but=("usage", "used_by_card", "samples")) | {"need": need})
+        fields = _fields(self, but=("usage", "used_by_card", "samples"))
+        fields["need"] = _fields(self.need)
+        return json.dumps(fields)
 
     @classmethod
     def load(cls, text: str) -> "Attempt":
-        data = json.loads(text)
-        need = Need(**data["need"] | {"models": tuple(data["need"]["models"])})
-        return cls(**data | {"need": need})
+        """Read a stored attempt. Raises ValueError if it cannot be read."""
+        return _checked(cls, _object(text))
+
+    @classmethod
+    def stand_in(cls, row: AttemptRow) -> "Attempt":
+        """Make do with a row's columns, as its record cannot be read. The record's text is kept."""
+        return cls(
+            row.number,
+            row.node,
+            row.placed_at,
+            Need(milli_cpus=0),
+            share=row.share,
+            whole_share=row.whole_share,
+            price=row.price,
+            reason=_UNREADABLE,
+            reason_code="unreadable_record",
+            ended_at=row.ended_at,
+            unreadable=_as_text(row.record),
+        )
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Action:
     id: str
     spec_json: str  # kept as text: a hundred thousand parsed specs would not fit in memory
@@ -68,10 +115,11 @@ class Action:
     lease: bool = False
     folder: str | None = None
     path: str | None = None
-    after: Sequence[str] = ()
+    after: tuple[str, ...] = ()
     group_id: str | None = None
     state: State = "pending"
     reason: str | None = None
+    reason_code: ReasonCode | None = None
     number: int = 1  # of the present attempt
     retries_used: int = 0
     quick_ends: int = 0  # in a row; sets the pause before the next attempt
@@ -79,11 +127,27 @@ class Action:
     grown_mib: int | None = None  # `auto`'s size after running out of memory
     same_container: bool = False
     ended_at: float | None = None
+    unreadable: str | None = None  # the stored text that this stands in for
     attempt: Attempt | None = None  # the present one, once it is placed
 
     @property
     def spec(self) -> ActionSpec:
-        return _parsed(self.spec_json)
+        """Its spec, or an empty one if that is unusable, which `spec_defect` then explains."""
+        return _read_spec(self.spec_json)[0]
+
+    @property
+    def spec_defect(self) -> str | None:
+        return _read_spec(self.spec_json)[1]
+
+    @property
+    def defect(self) -> str | None:
+        """Why it cannot be run as it is stored, if it cannot."""
+        if self.unreadable is not None:
+            return _UNREADABLE
+        attempt_readable = self.attempt is not None and self.attempt.unreadable is None
+        if self.state in ("starting", "running") and not attempt_readable:
+            return "the stored record of its attempt cannot be read"
+        return self.spec_defect
 
     @property
     def key(self) -> AttemptKey:
@@ -99,24 +163,51 @@ class Action:
 
     @classmethod
     def load(cls, seq: int, spec_json: str, record: str, attempt: str | None) -> "Action":
-        present = Attempt.load(attempt) if attempt else None
-        return cls(seq=seq, spec_json=spec_json, attempt=present, **json.loads(record))
+        """Read a stored action with its present attempt. Raises ValueError if either cannot be read."""
+        present = Attempt.load(attempt) if attempt is not None else None
+        return _checked(cls, _object(record) | {"seq": seq, "spec_json": spec_json, "attempt": present})
+
+    @classmethod
+    def stand_in(cls, row: ActionRow, latest: Attempt | None) -> "Action":
+        """Load as much as can be read of an action that `load` has refused."""
+        try:
+            return replace(cls.load(row.seq, row.spec, row.record, None), attempt=latest)
+        except (ValueError, TypeError):
+            return cls._from_columns(row, latest)
+
+    @classmethod
+    def _from_columns(cls, row: ActionRow, latest: Attempt | None) -> "Action":
+        waits = row.state == "pending"
+        last_number = latest.number if latest else 0
+        return cls(
+            row.id,
+            row.spec,
+            fingerprint="",
+            submitted_at=latest.placed_at if latest else row.ended_at or 0.0,
+            seq=row.seq,
+            service=row.service,
+            group_id=row.group_id,
+            state=row.state,
+            reason=_UNREADABLE,
+            reason_code="unreadable_record",
+            number=last_number + 1 if waits else max(last_number, 1),
+            ended_at=row.ended_at,
+            unreadable=_as_text(row.record),
+            attempt=None if waits else latest,
+        )
 
 
-@dataclass(slots=True)
-class Hold:
-    """The fleet's hold on one node, from the claim until the node is given back.
-
-    claiming -> held: Ray has placed the claim on a machine.
-    held -> stopping -> stopped -> claiming: `nodes stop` and `nodes restart`.
-    any -> terminating: deleted, reclaimed or lost; the record stays until the cloud confirms.
-    """
+@dataclass(frozen=True, slots=True)
+class NodeRecord:
+    """One node of the fleet, from its claim until it is given back."""
 
     key: str
     type: str
     claim: str
-    since: float  # of its phase
+    since: float  # when it entered its phase; the phases in service count as one
     phase: Phase = "claiming"
+    cause: str | None = None  # the trigger, in the table of transitions, that explains its phase
+    detail: str | None = None  # fills the gap in that trigger's sentence, as with the cloud's own words
     claimed_at: float = 0.0
     machine: str | None = None
     hardware: str | None = None  # what its type offered when it was bound
@@ -125,18 +216,74 @@ class Hold:
     kept: bool = False  # added by a user, so not released when empty
     keep_until: float | None = None
     keep_idle: float | None = None
-    # It takes nothing new, and this happens once it is empty.
-    leaving: Leaving | None = None
-    reason: str | None = None
+    leaving: Leaving | None = None  # what happens once it is empty
+
+    @property
+    def in_service(self) -> bool:
+        return self.phase in IN_SERVICE
 
     def dump(self) -> dict[str, Any]:
         return _fields(self)
 
+    @classmethod
+    def load(cls, stored: object) -> "NodeRecord":
+        """Read a stored node. Raises ValueError if it cannot be read."""
+        node = _checked(cls, stored)
+        if node.in_service and node.machine is None:
+            raise ValueError(f"it is {node.phase}, but has no machine")
+        if node.phase == "draining" and node.leaving is None:
+            raise ValueError("it is draining, but does not say what follows")
+        return node
 
-def _fields(record: Any, but: tuple[str, ...] = ()) -> dict[str, Any]:
+
+_ADAPTERS: dict[type, TypeAdapter[Any]] = {kind: TypeAdapter(kind) for kind in (Attempt, Action, NodeRecord)}
+
+
+def _fields(record: Any, but: Collection[str] = ()) -> dict[str, Any]:
     return {name: getattr(record, name) for name in record.__slots__ if name not in but}
 
 
+def _as_text(column: str | bytes) -> str:
+    return column if isinstance(column, str) else repr(column)
+
+
+def _object(text: str) -> dict[str, Any]:
+    stored = json.loads(text)
+    if not isinstance(stored, dict):
+        raise ValueError("it is not a JSON object")
+    return stored
+
+
+def _checked(kind: type[_Record], stored: Any) -> _Record:
+    """Build a record whose every field has the type that the scheduler relies on."""
+    record: _Record
+    try:
+        record = _ADAPTERS[kind].validate_python(stored)
+    except ValidationError as error:
+        bad_fields = {detail["loc"][0] if detail["loc"] else None for detail in error.errors()}
+        if not bad_fields <= _FOR_DISPLAY:
+            raise
+        rest = {name: value for name, value in stored.items() if name not in bad_fields}
+        record = _ADAPTERS[kind].validate_python(rest)
+    return record
+
+
 @lru_cache(maxsize=512)
-def _parsed(spec_json: str) -> ActionSpec:
-    return ActionSpec.parse(json.loads(spec_json))
+def _read_spec(spec_json: str) -> tuple[ActionSpec, str | None]:
+    """Read a stored spec. One that cannot be used gives an empty spec, and the cause."""
+    try:
+        spec = ActionSpec.from_store(json.loads(spec_json))
+        _check_plannable(spec)
+    except Exception as error:  # Whatever is wrong with one spec must not reach the scheduler's loop.
+        complaint = " ".join(str(error).split())[:_LONGEST_COMPLAINT]
+        return ActionSpec(), f"its stored spec cannot be used ({complaint})"
+    return spec, None
+
+
+def _check_plannable(spec: ActionSpec) -> None:
+    """Refuse the amounts that would let the planner overbook, since stored specs are read leniently."""
+    need = need_of(spec, spec.gpu_memory_guess)
+    if need.gpus < ALL_CARDS or need.milli_cpus < 0 or need.memory_mib < 0:
+        raise ValueError("it asks for a negative amount")
+    if need.gpu_mib is not None and (need.gpu_mib <= 0 or need.gpus == 0):
+        raise ValueError("it asks for an empty slice")

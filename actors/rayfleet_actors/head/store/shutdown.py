@@ -5,7 +5,7 @@ import json
 from rayfleet_actors.head.store.database import Store
 from rayfleet_actors.head.store.rows import LABELS, json_field
 
-_WHY = {"reason": "the cluster was shut down"}
+_WHY = {"reason": "the cluster was shut down", "reason_code": "cluster_shut_down"}
 
 _ANNOUNCE_ENDINGS = f"""
     INSERT INTO events (at, type, subject, data)

@@ -2,19 +2,19 @@
 
 import hashlib
 import json
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from rayfleet.errors import ActionTooLarge, Conflict, InvalidInput, LimitExceeded, NotFound
+from rayfleet.errors import ActionTooLarge, Conflict, InvalidInput, LimitExceeded
 from rayfleet.protocol.wire import MOST_BATCH
 from rayfleet.specs import kubernetes
-from rayfleet.specs.action import UPLOADED_CODE, ActionSpec
+from rayfleet.specs.action import MOST_SPEC_BYTES, UPLOADED_CODE, ActionSpec
 from rayfleet.specs.fields import FieldPath, InvalidFields
 from rayfleet.specs.kinds import apply_kind
-from rayfleet_actors.head.scheduler.actions.dispatch import BlobStore, SecretStore
+from rayfleet_actors.head.scheduler.actions.launches import SIZING_BYTES, BlobStore, SecretStore
+from rayfleet_actors.head.scheduler.actions.links import Entry, link, units_of, wrong
+from rayfleet_actors.head.scheduler.actions.owner import Actions
 from rayfleet_actors.head.scheduler.actions.queue import Queue, request_for
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.store.records import Action
@@ -40,159 +40,176 @@ class Origin:
 @dataclass(frozen=True)
 class Batch:
     ids: list[str]  # one for each spec, in order
-    new: list[tuple[Action, ActionSpec]]  # less those that were accepted before
+    new: list[Entry]  # less those that were accepted before
 
 
 class Intake:
     def __init__(
-        self, books: Books, queue: Queue, secrets: SecretStore, blobs: BlobStore, new_id: Callable[[], str]
+        self,
+        books: Books,
+        actions: Actions,
+        queue: Queue,
+        secrets: SecretStore,
+        blobs: BlobStore,
+        new_id: Callable[[], str],
     ) -> None:
         self._books = books
+        self._actions = actions
         self._queue = queue
         self._secrets = secrets
         self._blobs = blobs
         self._new_id = new_id
 
     def batch(self, specs: Sequence[object], origin: Origin, uploaded: bool = True) -> Batch:
+        """Check a batch whole. Without `uploaded`, as in a dry run, its code need not be on the head."""
         if len(specs) > MOST_BATCH:
             raise LimitExceeded(f"A batch holds at most {MOST_BATCH} actions; send several.")
-        ids, new, now = [], dict[str, tuple[Action, ActionSpec]](), self._books.now()
+        now = self._books.now()
+        ids = []
+        new: dict[str, Entry] = {}
         for index, data in enumerate(specs):
             at: FieldPath = (index,) if len(specs) > 1 else ()
-            given = ActionSpec.parse(data, at)
-            id, fingerprint = given.id or self._new_id(), _fingerprint(given)
+            # A replica comes from its service's stored spec, which was judged when it was deployed.
+            given = ActionSpec.from_store(data) if origin.service else ActionSpec.parse(data, at)
+            id = given.id or self._new_id()
             ids.append(id)
-            if earlier := (new[id][0] if id in new else self._books.find(id)):
-                if earlier.fingerprint != fingerprint:
-                    raise Conflict(
-                        f"id: {id!r} already names an action with another spec; choose another id."
-                    )
-                continue
-            spec = self._complete(given, origin.lease, at, uploaded)
-            action = Action(id, _stored(spec), fingerprint, now, user=origin.user, service=origin.service)
-            action.lease, action.folder, action.path = (
-                origin.lease,
-                origin.submitter.folder,
-                origin.submitter.path,
-            )
-            new[id] = action, spec
-        if new and len(self._books.live) + len(new) > MOST_LIVE:
+            fingerprint = _fingerprint(given)
+            if not self._is_repeat(id, fingerprint, new):
+                spec = self._complete(given, origin, at, uploaded)
+                new[id] = Entry(_new_action(id, spec, fingerprint, now, origin), spec)
+        if new and len(self._actions.live) + len(new) > MOST_LIVE:
             raise LimitExceeded(f"The queue holds at most {MOST_LIVE} actions; wait for some to end.")
-        batch = Batch(ids, list(new.values()))
-        self._link(batch)
-        return batch
+        entries = link(list(new.values()), self._books.history, self._new_id)
+        for members in units_of(entries).values():
+            _check_group_size(members)
+            self._check_fit(members, say_which=len(ids) > 1)
+        return Batch(ids, entries)
 
-    def changed(self, action: Action, changes: Mapping[str, Any]) -> str:
-        """The action's spec with these fields replaced."""
-        given = ActionSpec.parse(json.loads(action.spec_json) | dict(changes))
+    def _is_repeat(self, id: str, fingerprint: str, new: Mapping[str, Entry]) -> bool:
+        earlier = new[id].action if id in new else self._actions.find(id)
+        if earlier and earlier.fingerprint != fingerprint:
+            raise Conflict(f"id: {id!r} already names an action with another spec; choose another id.")
+        return earlier is not None
+
+    def spec_for_restart(self, action: Action, changes: Mapping[str, Any], same_container: bool) -> str:
+        """Check a restart, and give the action's spec, as it is stored, with these fields replaced."""
+        _check_restartable(action, changes, same_container)
+        spec = self._changed(action, changes) if changes else self._refreshed(action.spec)
+        self._check_means(spec, uploaded=True)
+        members = self._actions.members(action)
+        self._check_fit([Entry(one, spec if one.id == action.id else one.spec) for one in members])
+        return _stored(spec)
+
+    def _refreshed(self, stored: ActionSpec) -> ActionSpec:
+        """Apply a stored spec's kind as it is now. The rules for new input cannot refuse such a spec."""
+        try:
+            return self._runnable(stored)
+        except InvalidInput:
+            return stored
+
+    def _changed(self, action: Action, changes: Mapping[str, Any]) -> ActionSpec:
+        given = ActionSpec.parse(action.spec.dump() | dict(changes))
         for name in _FIXED_FIELDS:
             if getattr(given, name) != getattr(action.spec, name):
                 raise InvalidInput(f"{name}: cannot change in a restart; submit a new action instead")
-        spec = self._complete(given, lease=False, at=(), uploaded=True)
-        self._check_fit([(m, spec if m.id == action.id else m.spec) for m in self._books.members(action)])
-        return _stored(spec)
+        return self._runnable(given)
 
-    def _complete(self, spec: ActionSpec, lease: bool, at: FieldPath, uploaded: bool) -> ActionSpec:
+    def _complete(self, spec: ActionSpec, origin: Origin, at: FieldPath, uploaded: bool) -> ActionSpec:
         try:
-            if lease:
-                return _lease(spec)
-            spec = apply_kind(spec, self._books.config.settings.kinds) if spec.kind else spec
-            spec.check_runnable()
+            if origin.lease:
+                _check_lease(spec)
+                return spec
+            kinds = self._books.config.settings.kinds
+            spec = apply_kind(spec, kinds) if origin.service else self._runnable(spec)
             self._check_means(spec, uploaded)
         except InvalidFields as error:
             raise InvalidFields([((*at, *path), message) for path, message in error.problems]) from None
         return spec
 
+    def _runnable(self, spec: ActionSpec) -> ActionSpec:
+        """Apply the spec's kind, and check what can only be judged then."""
+        spec = apply_kind(spec, self._books.config.settings.kinds)
+        spec.check_runnable()
+        if spec.gpu_memory == "auto" and len(_stored(spec)) > MOST_SPEC_BYTES - SIZING_BYTES:
+            raise wrong("gpu_memory", "the action is too large to take a size; send large data as code")
+        return spec
+
     def _check_means(self, spec: ActionSpec, uploaded: bool) -> None:
-        if spec.pool and spec.pool not in self._books.config.pools:
-            raise _wrong("pool", f"there is no such pool; add provider.fleet.{spec.pool} to the cluster file")
-        if spec.pool and (pool := self._books.config.settings.kubernetes):
-            kubernetes.check(spec, pool)
-        if missing := spec.secrets and self._secrets.missing(spec.secrets.values()):
-            raise _wrong(
+        """Check that the cluster has the pool, the secrets and the code that the spec names."""
+        if spec.pool:
+            self._check_pool(spec, spec.pool)
+        missing = self._secrets.missing(spec.secrets.values()) if spec.secrets else []
+        if missing:
+            raise wrong(
                 "secrets", f"there is no secret {missing[0]!r}; run `rayfleet secret set {missing[0]}`"
             )
-        if (
-            uploaded
-            and spec.code
-            and UPLOADED_CODE.fullmatch(spec.code)
-            and not self._blobs.has_code(spec.code)
-        ):
-            raise _wrong("code", "that folder is not on the head; submit it again with the SDK or CLI")
+        code = spec.code if uploaded else None
+        if code and UPLOADED_CODE.fullmatch(code) and not self._blobs.has_code(code):
+            raise wrong("code", "that folder is not on the head; submit it again with the SDK or CLI")
 
-    def _link(self, batch: Batch) -> None:
-        """Form the groups, resolve `after`, and check that everything could start."""
-        units: dict[str, list[tuple[Action, ActionSpec]]] = defaultdict(list)
-        group_ids: dict[str, str] = defaultdict(self._new_id)
-        named: dict[str | None, list[str]] = defaultdict(list)
-        unit_of = {}
-        for action, spec in batch.new:
-            action.group_id = f"group/{group_ids[spec.group]}" if spec.group else None
-            unit_of[action.id] = action.group_id or action.id
-            units[unit_of[action.id]].append((action, spec))
-            named[spec.name].append(action.id)
-        graph: dict[str, set[str]] = defaultdict(set)
-        for action, spec in batch.new:
-            if spec.after:
-                action.after = [
-                    *dict.fromkeys(id for name in spec.after for id in self._meant(name, unit_of, named))
-                ]
-                graph[unit_of[action.id]].update(unit_of[id] for id in action.after if id in unit_of)
-        try:
-            TopologicalSorter(graph).prepare()
-        except CycleError as error:
-            specs = [units[unit][0][1] for unit in error.args[1][:10]]
-            circle = " -> ".join(spec.group or spec.name or spec.id or "?" for spec in specs)
-            raise _wrong(
-                "after", f"these would wait for each other for ever: {circle}; remove one link"
-            ) from None
-        for members in units.values():
-            if (group := members[0][1].group) and not 1 < len(members) <= MOST_IN_A_GROUP:
-                raise _wrong(
-                    "group",
-                    f"{group!r} has {len(members)} of the 2 to {MOST_IN_A_GROUP} members that a group takes; "
-                    "submit them together, in one file or one submit_many",
-                )
-            self._check_fit(members, say_which=len(batch.ids) > 1)
+    def _check_pool(self, spec: ActionSpec, pool: str) -> None:
+        config = self._books.config
+        if pool not in config.pools:
+            raise wrong("pool", f"there is no such pool; add provider.fleet.{pool} to the cluster file")
+        if config.settings.kubernetes:
+            kubernetes.check(spec, config.settings.kubernetes)
 
-    def _meant(
-        self, reference: str, in_batch: Mapping[str, str], named: Mapping[str | None, list[str]]
-    ) -> list[str]:
-        if reference in in_batch:
-            return [reference]
-        if reference in named:
-            return named[reference]
-        try:
-            return [self._books.history.resolve(reference)]
-        except NotFound:
-            raise _wrong(
-                "after", f"there is no action {reference!r}; submit it first, or in the same batch"
-            ) from None
-
-    def _check_fit(self, members: Sequence[tuple[Action, ActionSpec]], say_which: bool = False) -> None:
-        first, spec = members[0]
-        if any(member.pool for _, member in members):
-            if spec.group:
-                raise _wrong("group", "is not offered in a pool; remove group or pool")
+    def _check_fit(self, members: Sequence[Entry], say_which: bool = False) -> None:
+        """Refuse an action, or a group, that no node on offer could ever take."""
+        first = members[0]
+        if any(spec.pool for _, spec in members):
+            if first.spec.group:
+                raise wrong("group", "is not offered in a pool; remove group or pool")
             return
+        requests = [request_for(action, spec, self._queue.need(action, spec)) for action, spec in members]
         try:
-            self._books.planner.check(*(request_for(a, s, self._queue.need(a, s)) for a, s in members))
+            self._books.planner.check(*requests)
         except ActionTooLarge as error:
-            raise (
-                ActionTooLarge(f"{spec.group or spec.name or first.id}: {error}") if say_which else error
-            ) from None
+            if not say_which:
+                raise
+            which = first.spec.group or first.spec.name or first.action.id
+            raise ActionTooLarge(f"{which}: {error}") from None
 
 
-def _lease(spec: ActionSpec) -> ActionSpec:
+def _new_action(id: str, spec: ActionSpec, fingerprint: str, now: float, origin: Origin) -> Action:
+    return Action(
+        id,
+        _stored(spec),
+        fingerprint,
+        now,
+        user=origin.user,
+        service=origin.service,
+        lease=origin.lease,
+        folder=origin.submitter.folder,
+        path=origin.submitter.path,
+        reason_code="submitted",
+    )
+
+
+def _check_lease(spec: ActionSpec) -> None:
     if extra := sorted(spec.model_fields_set - _LEASE_FIELDS):
-        raise _wrong(extra[0], "does not apply to a lease, which runs no command; remove it")
+        raise wrong(extra[0], "does not apply to a lease, which runs no command; remove it")
     if spec.gpu_memory == "auto":
-        raise _wrong("gpu_memory", "a lease is not measured, so it cannot be auto; give a size")
-    return spec
+        raise wrong("gpu_memory", "a lease is not measured, so it cannot be auto; give a size")
 
 
-def _wrong(field: str, message: str) -> InvalidFields:
-    return InvalidFields([((field,), message)])
+def _check_group_size(members: Sequence[Entry]) -> None:
+    group = members[0].spec.group
+    if group and not 1 < len(members) <= MOST_IN_A_GROUP:
+        raise wrong(
+            "group",
+            f"{group!r} has {len(members)} of the 2 to {MOST_IN_A_GROUP} members that a group takes; "
+            "submit them together, in one file or one submit_many",
+        )
+
+
+def _check_restartable(action: Action, changes: Mapping[str, Any], same_container: bool) -> None:
+    if action.lease:
+        raise Conflict(f"{action.id} is a lease, which runs no command; call reserve() again instead.")
+    if defect := action.defect:
+        raise Conflict(f"{action.id} cannot be restarted, as {defect}; submit it again instead.")
+    if same_container and (changes or not action.spec.image):
+        raise Conflict("Only an unchanged action with an image can restart in the same container.")
 
 
 def _stored(spec: ActionSpec) -> str:

@@ -1,190 +1,217 @@
-"""Every change of an action's state.
-
-pending -> starting: it is placed.              starting -> running: its agent says so.
-starting, running -> succeeded, failed, stopped: its attempt has ended, and its resources are free.
-any -> pending: a retry, a requeue or a restart, as the next attempt.
-"""
+"""Decides what follows when an action is interrupted or its attempt ends: an end, a retry or a requeue."""
 
 from collections import deque
+from collections.abc import Collection, Mapping
 
 from rayfleet.planning.placement import sizing
-from rayfleet.protocol.views import State
+from rayfleet.protocol.views import EndingCode
 from rayfleet.specs.units import format_mib
+from rayfleet_actors.head.scheduler.actions.owner import Actions
 from rayfleet_actors.head.scheduler.actions.queue import Queue
+from rayfleet_actors.head.scheduler.actions.reasons import (
+    Reason,
+    blame_dependency,
+    blame_member,
+    reason_of,
+)
+from rayfleet_actors.head.scheduler.actions.transitions import Trigger
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.store.records import Action, Attempt, Intent
 from rayfleet_actors.protocol.messages import AttemptStatus
 
 _STEADY_SECONDS = 60  # an attempt that lasted this long is followed by the next without a pause
 _LONGEST_PAUSE = 60
-_STRENGTH: dict[Intent | None, int] = {None: 0, "requeue": 1, "fail": 2, "stop": 3, "restart": 3}
+# An interruption replaces an earlier one only if it is at least as strong.
+_STRENGTH: Mapping[Intent | None, int] = {None: 0, "requeue": 1, "fail": 2, "stop": 3, "restart": 3}
+_LOSSES: Collection[EndingCode] = ("attempt_lost", "node_lost", "gpu_lost")
 
 
 class Lifecycle:
-    def __init__(self, books: Books, queue: Queue) -> None:
+    def __init__(self, books: Books, actions: Actions, queue: Queue) -> None:
         self._books = books
+        self._actions = actions
         self._queue = queue
-        self._ended: deque[Action] = deque()
+        self._ended: deque[Action] = deque()  # whose dependents and groups have yet to hear of it
 
     def admit(self, action: Action) -> None:
-        if dependency := self._queue.admit(action):
-            self._end(action, "stopped", _blame(dependency, "which it depends on"))
+        """Queue a pending action, or end it if it can never start."""
+        if defect := action.defect:
+            self._end(action, "ruled_out", Reason("unreadable_record", defect))
+        elif dependency := self._queue.admit(action):
+            self._end(action, "cancelled", blame_dependency(dependency))
 
-    def interrupt(self, action: Action, intent: Intent, reason: str) -> None:
+    def readmit(self, action: Action) -> None:
+        self._queue.withdraw(action)
+        self.admit(action)
+
+    def give_up(self, action: Action) -> None:
+        """End an action that loading has found to be defective, or to depend on one that ended badly."""
+        reason = Reason("unreadable_record", action.defect or "")
+        if action.state == "pending":
+            self.admit(action)
+        elif action.placed:
+            self.interrupt(action, "fail", reason)
+        else:
+            # Nothing says where it runs. Its agent will report it, and it is then stopped as a stray.
+            self._end(action, "attempt_failed", reason)
+
+    def interrupt(self, action: Action, intent: Intent, reason: Reason) -> None:
         """End a live action, or its attempt. A placed one holds its resources until its agent confirms."""
         attempt = action.placed
         if attempt is None:
             if action.state == "pending" and intent in ("stop", "fail"):
-                self._end(action, "stopped" if intent == "stop" else "failed", reason)
-        elif _STRENGTH[intent] >= max(_STRENGTH[attempt.intent], 1):
-            attempt.intent, attempt.reason, action.reason = intent, reason, f"stopping: {reason}"
-            self._books.save(action)
+                self._end(action, "cancelled" if intent == "stop" else "ruled_out", reason)
+        elif _STRENGTH[intent] >= _STRENGTH[attempt.intent]:
+            self._actions.interrupt(action, intent, reason.code, reason.sentence)
             if action.lease:
                 self.finish(action, AttemptStatus(action.key, "ended", "stopped"))
             else:
                 self._books.orders(attempt.node).stop.append(action.key)
 
-    def restart(self, action: Action, reason: str) -> None:
-        for member in self._books.members(action):
-            member.retries_used = member.quick_ends = 0
-            member.not_before = 0.0
+    def restart(self, action: Action) -> None:
+        """Start it and its group afresh, whatever state each is in."""
+        reason = Reason("restart_requested", "restarted on request")
+        for member in self._actions.members(action):
+            self._actions.forget_failures(member)
             if member.placed:
                 self.interrupt(member, "restart", reason)
             elif member.state == "pending":
-                self._books.save(member)
-                self._readmit(member)
+                self.readmit(member)
             else:
-                self._again(member, reason)
+                self._queue_again(member, "revived", reason)
 
-    def vacate(self, action: Action, reason: str) -> None:
-        """Its node is about to be taken away."""
+    def vacate(self, action: Action, reason: Reason) -> None:
+        """Take an action off a node that the cloud is about to take away."""
         self.interrupt(action, "fail" if action.spec.on_node_loss == "fail" else "requeue", reason)
 
-    def give_up_on_vanished_nodes(self) -> None:
-        """What is placed on, or asks for, a node or pool that the fleet no longer has would wait for ever."""
-        books = self._books
-        known = {*books.config.pools, *(name for h in books.holds.values() for name in (h.machine, h.name))}
-        for node in sorted(books.contacts.keys() - known):
-            for action in list(books.contacts[node].actions.values()):
-                self.lose(action, f"{node} is no longer part of the cluster")
-            del books.contacts[node]
-        for id, node in [(id, node) for id, node in self._queue.pinned.items() if node not in known]:
-            self.interrupt(books.live[id], "fail", f"node {node}, which it asks for, is gone")
+    def give_up_on_vanished_nodes(self, known: Collection[str | None]) -> None:
+        """Settle the actions that are placed on, or ask for, a node or pool that is not among `known`."""
+        contacts = self._books.contacts
+        for node in sorted(contacts.keys() - known):
+            for action in list(contacts[node].actions.values()):
+                self.lose(action, Reason("node_lost", f"{node} is no longer part of the cluster"))
+            del contacts[node]
+        stranded = [(id, node) for id, node in self._queue.pinned.items() if node not in known]
+        for id, node in stranded:
+            reason = Reason("node_gone", f"node {node}, which it asks for, is gone")
+            self.interrupt(self._actions.live[id], "fail", reason)
 
-    def rule_out(self, action: Action, reason: str) -> None:
-        """The planner has dropped it as impossible; but a node that is only stopped may come back."""
-        if self._books.hold_on(self._queue.pinned.get(action.id, "")) and action.state == "pending":
-            self._readmit(action)
-        else:
-            self.interrupt(action, "fail", reason)
-
-    def _readmit(self, action: Action) -> None:
-        self._queue.withdraw(action)
-        self.admit(action)
-
-    def lose(self, action: Action, reason: str) -> None:
-        self.finish(action, AttemptStatus(action.key, "ended", "lost", reason))
+    def lose(self, action: Action, reason: Reason) -> None:
+        """End an attempt of which its agent will never tell."""
+        self._finish(action, reason, exit_code=None)
 
     def finish(self, action: Action, status: AttemptStatus) -> None:
-        attempt, books = action.placed, self._books
+        """End an attempt as its agent has reported."""
+        self._finish(action, reason_of(status), status.exit_code)
+
+    def _finish(self, action: Action, reason: Reason, exit_code: int | None) -> None:
+        attempt = action.placed
         assert attempt is not None
-        finished_first = status.outcome == "exited" and status.exit_code == 0
-        if finished_first and not (
-            attempt.intent == "restart" or action.group_id or action.spec.keep_running
-        ):
-            attempt.intent = None
-        if attempt.intent is None:
-            attempt.reason = status.reason or f"exited with code {status.exit_code}"
-        attempt.ended_at, attempt.exit_code = books.now(), status.exit_code
-        books.history.save_attempt(action.id, attempt)
-        books.planner.release(action.id, attempt.ended_at)
-        contact = books.contact(attempt.node)
-        del contact.actions[action.id]
-        contact.busy_at = attempt.ended_at
-        action.same_container = action.same_container and attempt.intent == "restart"
-        self._decide(action, attempt, status)
-
-    def _decide(self, action: Action, attempt: Attempt, status: AttemptStatus) -> None:
-        spec, reason = action.spec, attempt.reason or ""
-        if attempt.intent == "stop":
-            self._end(action, "stopped", reason)
-        elif attempt.intent == "fail" or action.lease:
-            self._end(action, "failed", reason)
-        elif attempt.intent:
+        intent = attempt.intent
+        if reason.code == "completed" and _success_stands(action, intent):
+            intent = None
+        if intent:
+            reason = Reason(attempt.reason_code or "unknown", attempt.reason or "")
+        self._actions.close_attempt(action, intent, reason.code, reason.sentence, exit_code)
+        if intent == "stop":
+            self._end(action, "attempt_stopped", reason)
+        elif intent == "fail" or action.lease:
+            self._end(action, "attempt_failed", reason)
+        elif intent:
             self._retry(action, reason)
-        elif status.outcome in ("lost", "gpu_lost"):
-            if spec.on_node_loss == "fail":
-                self._end(action, "failed", reason)
-            else:
-                self._retry(action, reason, pause=True)
-        elif status.outcome in ("overrun", "gpu_out_of_memory") and self._grow(action, attempt):
-            self._retry(action, f"{reason}; retrying with {format_mib(action.grown_mib or 0)}")
-        elif spec.keep_running and status.outcome not in ("launch_failed", "timeout"):
-            self._retry(action, reason, pause=True)
-        elif status.outcome == "exited" and status.exit_code == 0:
-            if spec.sizing_profile and (peak := attempt.peak.get("card_memory_mib")):
-                self._queue.learn_peak(spec.sizing_profile, peak)
-            self._end(action, "succeeded", reason)
-        elif action.retries_used < spec.retries:
-            action.retries_used += 1
-            self._retry(action, reason, pause=True)
+        elif reason.code in _LOSSES:
+            self._after_loss(action, attempt, reason)
         else:
-            self._end(action, "failed", reason)
+            self._after_own_end(action, attempt, reason)
 
-    def _grow(self, action: Action, attempt: Attempt) -> bool:
-        if action.spec.gpu_memory != "auto" or not attempt.slices:
-            return False
-        held = min(slice["memory_mib"] for slice in attempt.slices)
+    def _after_loss(self, action: Action, attempt: Attempt, reason: Reason) -> None:
+        """Requeue an action whose node or card has failed it. That uses none of its retries."""
+        if action.spec.on_node_loss == "fail":
+            self._end(action, "attempt_failed", reason)
+        else:
+            self._retry_after_pause(action, attempt, reason)
+
+    def _after_own_end(self, action: Action, attempt: Attempt, reason: Reason) -> None:
+        spec = action.spec
+        if larger := self._larger_size(action, attempt, reason):
+            self._actions.grow(action, larger)
+            self._retry(action, Reason(reason.code, f"{reason.sentence}; retrying with {format_mib(larger)}"))
+        elif spec.keep_running and reason.code not in ("launch_failed", "outputs_not_saved", "timeout"):
+            self._retry_after_pause(action, attempt, reason)
+        elif reason.code == "completed":
+            peak_mib = attempt.peak.get("card_memory_mib")
+            if spec.sizing_profile and peak_mib:
+                self._queue.learn_peak(spec.sizing_profile, peak_mib)
+            self._end(action, "completed", reason)
+        elif action.retries_used < spec.retries:
+            self._actions.use_retry(action)
+            self._retry_after_pause(action, attempt, reason)
+        else:
+            self._end(action, "attempt_failed", reason)
+
+    def _larger_size(self, action: Action, attempt: Attempt, reason: Reason) -> int | None:
+        """The next size for an `auto` action that has outgrown its slice, if any card has more."""
+        outgrown = reason.code in ("overrun", "gpu_out_of_memory")
+        if not outgrown or action.spec.gpu_memory != "auto" or not attempt.slices:
+            return None
+        held_mib = min(slice["memory_mib"] for slice in attempt.slices)
         largest = self._queue.largest_slice(action.spec)
-        size = sizing.larger_size(held, attempt.peak.get("card_memory_mib"), largest)
-        action.grown_mib = size or action.grown_mib
-        return size is not None
+        return sizing.larger_size(held_mib, attempt.peak.get("card_memory_mib"), largest)
 
-    def _retry(self, action: Action, reason: str, pause: bool = False) -> None:
-        if pause and action.attempt:
-            now = self._books.now()
-            action.quick_ends = (
-                action.quick_ends + 1 if now - action.attempt.placed_at < _STEADY_SECONDS else 0
-            )
-            if action.quick_ends > 1:
-                action.not_before = now + min(2 ** min(action.quick_ends - 2, 10), _LONGEST_PAUSE)
-        self._again(action, reason)
-        for member in self._books.members(action):
-            together = f"{action.id}, of its group, starts again"
+    def _retry_after_pause(self, action: Action, attempt: Attempt, reason: Reason) -> None:
+        """Retry at once the first time. The pause then doubles while attempts keep ending quickly."""
+        now = self._books.now()
+        ended_quickly = now - attempt.placed_at < _STEADY_SECONDS
+        quick_ends = action.quick_ends + 1 if ended_quickly else 0
+        not_before = action.not_before
+        if quick_ends > 1:
+            not_before = now + min(2 ** min(quick_ends - 2, 10), _LONGEST_PAUSE)
+        self._actions.pause(action, quick_ends, not_before)
+        self._retry(action, reason)
+
+    def _retry(self, action: Action, reason: Reason) -> None:
+        self._queue_again(action, "requeued", reason)
+        together = Reason("group_restarted", f"{action.id}, of its group, starts again")
+        for member in self._actions.members(action):
             if member.state == "succeeded":
-                self._again(member, together)
+                self._queue_again(member, "revived", together)
             elif member.placed and member.placed.intent is None:
                 self.interrupt(member, "requeue", together)
 
-    def _again(self, action: Action, reason: str) -> None:
-        released_others = action.state == "succeeded"
-        action.number += 1
-        action.attempt = None
-        self._books.set_state(action, "pending", reason)
+    def _queue_again(self, action: Action, trigger: Trigger, reason: Reason) -> None:
+        had_succeeded = action.state == "succeeded"
+        self._actions.queue_again(action, trigger, reason.code, reason.sentence)
         self.admit(action)
-        for other in list(self._books.live.values()) if released_others else ():
-            if action.id in other.after and other.state == "pending":
-                self._readmit(other)
+        if had_succeeded:
+            # Those that its success had let through must wait for it again.
+            for other in list(self._actions.live.values()):
+                if action.id in other.after and other.state == "pending":
+                    self.readmit(other)
 
-    def _end(self, action: Action, state: State, reason: str) -> None:
+    def _end(self, action: Action, trigger: Trigger, reason: Reason) -> None:
         if action.state == "pending":
             self._queue.withdraw(action)
-        self._books.set_state(action, state, reason)
+        self._actions.end(action, trigger, reason.code, reason.sentence)
         self._ended.append(action)
 
     def settle(self) -> None:
-        """Pass each ending on to dependents and groups. A loop, since a pipeline may be very long."""
+        """Pass each ending on to dependents and groups. It loops, since a pipeline may be very long."""
         while self._ended:
             ended = self._ended.popleft()
-            if ended.id in self._books.live:  # its group has revived it
+            if ended.id in self._actions.live:  # its group has revived it
                 continue
             for dependent in self._queue.after_end(ended):
-                self.interrupt(dependent, "stop", _blame(ended, "which it depends on"))
+                self.interrupt(dependent, "stop", blame_dependency(ended))
             if ended.state != "succeeded" and ended.group_id:
-                for member in self._books.members(ended):
-                    if not (member.placed and member.placed.intent == "stop"):
-                        self.interrupt(member, "stop", _blame(ended, "of its group"))
+                self._stop_group(ended)
+
+    def _stop_group(self, ended: Action) -> None:
+        for member in self._actions.members(ended):
+            already_stopping = member.placed and member.placed.intent == "stop"
+            if not already_stopping:
+                self.interrupt(member, "stop", blame_member(ended))
 
 
-def _blame(other: Action, relation: str) -> str:
-    return f"{other.id}, {relation}, {'failed' if other.state == 'failed' else 'was stopped'}"
+def _success_stands(action: Action, intent: Intent | None) -> bool:
+    """Whether an exit with code 0 counts, although the scheduler meant to interrupt the attempt."""
+    return not (intent == "restart" or action.group_id or action.spec.keep_running)

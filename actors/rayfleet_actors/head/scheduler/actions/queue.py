@@ -6,10 +6,15 @@ from dataclasses import replace
 from rayfleet.planning.model import Need, Request
 from rayfleet.planning.needs import need_of
 from rayfleet.planning.placement import sizing
+from rayfleet.protocol.views import ReasonCode
 from rayfleet.specs.action import DEFAULT_PROJECT, ActionSpec
 from rayfleet.specs.units import format_seconds
+from rayfleet_actors.head.scheduler.actions.owner import Actions
+from rayfleet_actors.head.scheduler.actions.reasons import blame_dependency
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.store.records import Action
+
+_MOST_NAMED = 3
 
 
 def request_for(action: Action, spec: ActionSpec, need: Need) -> Request:
@@ -20,13 +25,14 @@ def request_for(action: Action, spec: ActionSpec, need: Need) -> Request:
 
 
 class Queue:
-    def __init__(self, books: Books) -> None:
+    def __init__(self, books: Books, actions: Actions) -> None:
         self._books = books
+        self._actions = actions
         self._peaks = books.store.shelf("peaks")
         self._admitted: set[str] = set()
-        self._blockers: dict[str, list[str]] = {}
+        self._blockers: dict[str, list[str]] = {}  # by action: the dependencies that have yet to succeed
         self._dependents: dict[str, dict[str, Action]] = defaultdict(dict)
-        self._resting: dict[str, Action] = {}
+        self._resting: dict[str, Action] = {}  # in the pause before a retry
         self._learning: dict[str, dict[str, Action]] = defaultdict(dict)  # `auto` actions, by profile
         self.planned: dict[str, Need] = {}  # those in the planner's queue
         self.pinned: dict[str, str] = {}  # the one node that an action asks for
@@ -34,10 +40,9 @@ class Queue:
 
     def admit(self, action: Action) -> Action | None:
         """Take in a pending action, unless it depends on one that has ended badly, which is returned."""
-        dependencies = [found for id in action.after if (found := self._books.find(id))]
-        for dependency in dependencies:
-            if dependency.state in ("failed", "stopped"):
-                return dependency
+        dependencies = self._dependencies(action)
+        if ruined := _first_ruined(dependencies):
+            return ruined
         for dependency in dependencies:
             if dependency.state != "succeeded":
                 self._blockers.setdefault(action.id, []).append(dependency.id)
@@ -48,15 +53,20 @@ class Queue:
         self._offer(action)
         return None
 
+    def _dependencies(self, action: Action) -> list[Action]:
+        """Find what it waits for. One that the history has dropped is no obstacle."""
+        return [found for found in map(self._actions.find, action.after) if found]
+
     def withdraw(self, action: Action) -> None:
-        """Its group leaves the planner's queue with it, so that no part of it starts."""
+        """Take an action out of the queue. Its group leaves the planner too, so no part of it starts."""
         if action.id in self.planned:
-            for member in self._books.members(action):
+            for member in self._actions.members(action):
                 self._books.planner.withdraw(member.id)
                 self.planned.pop(member.id, None)
         self.forget(action)
 
     def forget(self, action: Action) -> None:
+        """Drop all that is noted of an action which the planner no longer queues."""
         self._admitted.discard(action.id)
         self.planned.pop(action.id, None)
         self.for_pools.pop(action.id, None)
@@ -64,7 +74,8 @@ class Queue:
         self._resting.pop(action.id, None)
         for blocker in self._blockers.pop(action.id, ()):
             self._dependents.get(blocker, {}).pop(action.id, None)
-        if self._learning and (profile := action.spec.sizing_profile) in self._learning:
+        profile = action.spec.sizing_profile if self._learning else None
+        if profile in self._learning:
             self._learning[profile].pop(action.id, None)
             if not self._learning[profile]:
                 del self._learning[profile]
@@ -80,60 +91,80 @@ class Queue:
         return []
 
     def wake(self) -> None:
+        """Offer to the planner the actions whose pause is over."""
         now = self._books.now()
-        for action in [action for action in self._resting.values() if action.not_before <= now]:
+        rested = [action for action in self._resting.values() if action.not_before <= now]
+        for action in rested:
             del self._resting[action.id]
             self._offer(action)
 
-    def why(self, action: Action) -> str:
+    def explain(self, action: Action) -> tuple[ReasonCode, str]:
+        """Say what a pending action waits for, as a code and a sentence."""
         now = self._books.now()
         if action.id in self.planned:
-            return self._books.planner.why(action.id, now)
+            waiting = self._books.planner.explain(action.id, now)
+            return waiting.code, waiting.sentence
         if blockers := self._blockers.get(action.id):
-            more = f" and {len(blockers) - 3} more" if len(blockers) > 3 else ""
-            return f"Waiting for {', '.join(blockers[:3])}{more} to succeed."
+            unnamed = len(blockers) - _MOST_NAMED
+            more = f" and {unnamed} more" if unnamed > 0 else ""
+            return "dependency", f"Waiting for {', '.join(blockers[:_MOST_NAMED])}{more} to succeed."
         if action.id in self._resting:
             pause = format_seconds(max(round(action.not_before - now), 1))
-            return f"Trying again in {pause}, after {action.reason}."
-        return f"Waiting for the rest of group {action.spec.group!r} to be ready."
+            return "retry_pause", f"Trying again in {pause}, after {action.reason}."
+        # Loading writes nothing, so these two are ended only by the first transaction after it.
+        if defect := action.defect:
+            return "unreadable_record", f"It is about to fail: {defect}."
+        if ruined := _first_ruined(self._dependencies(action)):
+            reason = blame_dependency(ruined)
+            return reason.code, f"It is about to be stopped: {reason.sentence}."
+        return "group", f"Waiting for the rest of group {action.spec.group!r} to be ready."
 
     def need(self, action: Action, spec: ActionSpec) -> Need:
         if spec.gpu_memory != "auto":
             return need_of(spec)
-        peaks = self._peaks.get(spec.sizing_profile or "") or []
-        size = action.grown_mib or sizing.auto_size(peaks, spec.gpu_memory_guess, self.largest_slice(spec))
-        return need_of(spec, size)
+        if action.grown_mib:
+            return need_of(spec, action.grown_mib)
+        peaks = self._peaks_of(spec.sizing_profile or "")
+        return need_of(spec, sizing.auto_size(peaks, spec.gpu_memory_guess, self.largest_slice(spec)))
 
     def largest_slice(self, spec: ActionSpec) -> int | None:
         return self._books.planner.largest_slice(replace(need_of(spec, 1), gpu_mib=1))
 
     def learn_peak(self, profile: str, peak_mib: int) -> None:
         """Remember a successful run's peak, and resize those of its profile that still wait."""
-        self._peaks.put(profile, [*(self._peaks.get(profile) or []), peak_mib][-sizing.RUNS_REMEMBERED :])
+        self._peaks.put(profile, [*self._peaks_of(profile), peak_mib][-sizing.RUNS_REMEMBERED :])
         for action in list(self._learning.get(profile, {}).values()):
             if self.planned.get(action.id) not in (None, self.need(action, action.spec)):
                 self.withdraw(action)
                 self.admit(action)
 
+    def _peaks_of(self, profile: str) -> list[int]:
+        """Read a profile's peaks. What cannot be read is simply learnt again."""
+        stored = self._peaks.get(profile)
+        if not isinstance(stored, list):
+            return []
+        return [peak for peak in stored if isinstance(peak, int) and peak > 0]
+
     def _offer(self, action: Action) -> None:
+        """Hand an action, with its group, to the planner or its pool, once all of them are ready."""
         if not self._is_ready(action):
             return
-        members = self._books.members(action)
+        members = self._actions.members(action)
         if not all(map(self._is_ready, members)):
             return
         if action.spec.pool:
             self.for_pools[action.id] = action
-            return
-        requests = []
-        for member in members:
-            spec = member.spec
-            self.planned[member.id] = self.need(member, spec)
-            requests.append(request_for(member, spec, self.planned[member.id]))
-            if spec.node and spec.node not in self._books.config.catalog:
-                self.pinned[member.id] = spec.node
-            if spec.gpu_memory == "auto" and spec.sizing_profile:
-                self._learning[spec.sizing_profile][member.id] = member
-        self._books.planner.enqueue(*requests)
+        else:
+            self._books.planner.enqueue(*map(self._plan, members))
+
+    def _plan(self, action: Action) -> Request:
+        spec = action.spec
+        self.planned[action.id] = self.need(action, spec)
+        if spec.node and spec.node not in self._books.config.catalog:
+            self.pinned[action.id] = spec.node
+        if spec.gpu_memory == "auto" and spec.sizing_profile:
+            self._learning[spec.sizing_profile][action.id] = action
+        return request_for(action, spec, self.planned[action.id])
 
     def _is_ready(self, action: Action) -> bool:
         return (
@@ -141,3 +172,10 @@ class Queue:
             and not self._blockers.get(action.id)
             and action.id not in self._resting
         )
+
+
+def _first_ruined(dependencies: list[Action]) -> Action | None:
+    for dependency in dependencies:
+        if dependency.state in ("failed", "stopped"):
+            return dependency
+    return None

@@ -1,93 +1,126 @@
-"""What users ask of nodes: add, stop, restart, drain and delete."""
+"""What users ask of nodes: add, stop, restart, drain and delete.
+
+A request is checked before its transaction begins, so that a refusal has nothing to roll back.
+"""
+
+from dataclasses import replace
 
 from rayfleet.errors import Conflict, InvalidInput, NotFound
 from rayfleet.specs.action import check_id
 from rayfleet.specs.fields import suggestion
 from rayfleet_actors.head.scheduler.books import Books
-from rayfleet_actors.head.scheduler.nodes.lifecycle import Nodes
-from rayfleet_actors.head.scheduler.nodes.supply import Supply
-from rayfleet_actors.head.store.records import Hold, Leaving
+from rayfleet_actors.head.scheduler.nodes import standing
+from rayfleet_actors.head.scheduler.nodes.owner import Nodes
+from rayfleet_actors.head.scheduler.nodes.sightings import Sightings
+from rayfleet_actors.head.store.records import Leaving, NodeRecord
 
-_DOING: dict[Leaving, str] = {
-    "stop": "being stopped",
-    "restart": "being restarted",
-    "drain": "drained",
-    "delete": "being deleted",
-}
+_OPERATIONS: tuple[Leaving, ...] = ("stop", "restart", "drain", "delete")
+_RAISE_THE_LIMIT = "Delete a node, or raise it in the cluster file."
+_IS_THE_HEAD = "That is the head. `rayfleet up` restarts it, and `rayfleet down` ends it."
 
 
-def new_hold(
-    books: Books, nodes: Nodes, type: str, name: str | None, keep_for: float | None, idle: float | None
-) -> Hold:
-    """Checked, but not yet stored."""
-    offers = {key: offer for key, offer in books.config.catalog.items() if offer.claimable and not offer.head}
-    if type not in offers:
-        hint = suggestion(type, list(offers)) if offers else "the cluster file has none"
-        raise InvalidInput(f"{type[:100]!r} is not a worker type that the fleet can use; {hint}")
-    taken = {*books.config.catalog, *(text for h in books.holds.values() for text in (h.name, h.machine))}
-    if name is not None and check_id(name) in taken:
-        raise Conflict(f"The name {name!r} is taken by a node or a node type; choose another.")
-    _check_room(books, nodes, type)
-    hold = nodes.claim(type)
-    hold.name, hold.kept, hold.keep_idle = name or hold.key, True, idle
-    hold.keep_until = None if keep_for is None else books.now() + keep_for
-    return hold
+class NodeRequests:
+    def __init__(self, books: Books, nodes: Nodes, seen: Sightings) -> None:
+        self._books = books
+        self._config = books.config
+        self._nodes = nodes
+        self._seen = seen
 
+    def check_addition(
+        self, type: str, name: str | None, keep_for: float | None, idle: float | None
+    ) -> NodeRecord:
+        """Check a request for a node, and give the draft of its record."""
+        self._check_type(type)
+        if name is not None:
+            self._check_name(name)
+        self._check_limits(type)
+        draft = self._nodes.draft(type)
+        keep_until = None if keep_for is None else self._books.now() + keep_for
+        return replace(draft, name=name or draft.key, kept=True, keep_until=keep_until, keep_idle=idle)
 
-def _check_room(books: Books, nodes: Nodes, type: str) -> None:
-    config = books.config
-    running = [hold for hold in books.holds.values() if hold.phase not in ("stopped", "terminating")]
-    workers = [hold for hold in running if not nodes.is_head(hold)]
-    fix = "Delete a node, or raise it in the cluster file."
-    if sum(hold.type == type for hold in workers) >= (limit := config.catalog[type].max_workers):
-        raise Conflict(f"Type {type!r} is at its max_workers of {limit}. {fix}")
-    if len(workers) >= config.max_workers:
-        raise Conflict(f"The cluster is at its max_workers of {config.max_workers}. {fix}")
-    types = [type, *(hold.type for hold in workers), *(t.name for t in config.catalog.values() if t.head)]
-    hourly = sum(offer.price or 0 for name in types if (offer := config.catalog.get(name)))
-    if (cap := config.settings.max_hourly_cost) is not None and hourly > cap:
-        raise Conflict(f"That would cost ${hourly:.2f} an hour, over max_hourly_cost of ${cap:.2f}. {fix}")
+    def _check_type(self, type: str) -> None:
+        usable = [name for name, offer in self._config.catalog.items() if offer.claimable and not offer.head]
+        if type not in usable:
+            hint = suggestion(type, usable) if usable else "the cluster file has none"
+            raise InvalidInput(f"{type[:100]!r} is not a worker type that the fleet can use; {hint}")
 
+    def _check_name(self, name: str) -> None:
+        check_id(name)
+        if name in self._config.catalog or any(name in (node.name, node.machine) for node in self._nodes):
+            raise Conflict(f"The name {name!r} is taken by a node or a node type; choose another.")
 
-def checked_target(books: Books, nodes: Nodes, supply: Supply, operation: str, reference: str) -> Hold:
-    if operation not in _DOING:
-        raise InvalidInput(
-            f"{operation[:40]!r} is not an operation on nodes; {suggestion(operation, [*_DOING])}"
-        )
-    hold = next((h for h in books.holds.values() if reference in (h.machine, h.name, h.key)), None)
-    if hold is None:
-        machine = supply.machines.get(reference)
+    def _check_limits(self, type: str) -> None:
+        config = self._config
+        workers = [
+            node.type
+            for node in self._nodes
+            if node.phase not in ("stopped", "terminating") and not standing.is_head(config, node)
+        ]
+        most_of_type = config.catalog[type].max_workers
+        if workers.count(type) >= most_of_type:
+            raise Conflict(f"Type {type!r} is at its max_workers of {most_of_type}. {_RAISE_THE_LIMIT}")
+        if len(workers) >= config.max_workers:
+            raise Conflict(f"The cluster is at its max_workers of {config.max_workers}. {_RAISE_THE_LIMIT}")
+        self._check_cost([type, *workers])
+
+    def _check_cost(self, workers: list[str]) -> None:
+        catalog = self._config.catalog
+        heads = [offer.name for offer in catalog.values() if offer.head]
+        hourly = sum(catalog[name].price or 0 for name in workers + heads if name in catalog)
+        cap = self._config.settings.max_hourly_cost
+        if cap is not None and hourly > cap:
+            raise Conflict(
+                f"That would cost ${hourly:.2f} an hour, over max_hourly_cost of ${cap:.2f}. "
+                f"{_RAISE_THE_LIMIT}"
+            )
+
+    def check_operation(self, operation: str, reference: str) -> NodeRecord:
+        """Check an operation, and give its node: a draft, if the machine is not the fleet's."""
+        if operation not in _OPERATIONS:
+            hint = suggestion(operation, [*_OPERATIONS])
+            raise InvalidInput(f"{operation[:40]!r} is not an operation on nodes; {hint}")
+        named = (node for node in self._nodes if reference in (node.machine, node.name, node.key))
+        node = next(named, None) or self._unclaimed(operation, reference)
+        if standing.is_head(self._config, node):
+            raise InvalidInput(_IS_THE_HEAD)
+        if operation != "delete":
+            self._check_node_allows(operation, node, reference)
+        return node
+
+    def _unclaimed(self, operation: str, reference: str) -> NodeRecord:
+        machine = self._seen.machines.get(reference)
         if machine is None:
             raise NotFound(f"There is no node {reference[:100]!r}. `rayfleet nodes` lists them.")
-        hold = nodes.claim(machine.type)
-        hold.machine, hold.phase = machine.id, "stopped"
-        if not machine.head and operation != "delete":
+        draft = replace(self._nodes.draft(machine.type), machine=machine.id, leaving="delete")
+        if machine.head:
+            raise InvalidInput(_IS_THE_HEAD)
+        if operation != "delete":
             raise Conflict(f"Node {reference} is not held by the fleet, so it can only be deleted.")
-    if nodes.is_head(hold):
-        raise InvalidInput("That is the head. `rayfleet up` restarts it, and `rayfleet down` ends it.")
-    if operation == "delete":
-        return hold
-    offer = books.config.catalog.get(hold.type)
-    if operation != "drain" and (books.config.cloud == "ssh" or offer is None or offer.spot):
-        raise InvalidInput("Spot machines and your own machines are never stopped; drain or delete the node.")
-    if hold.phase == "terminating" or hold.leaving == "delete":
-        raise Conflict(f"Node {reference} is being deleted.")
-    if hold.phase == "claiming":
-        raise Conflict(f"Node {reference} is still starting; wait for it, or delete it.")
-    if hold.phase == "stopped" and operation == "restart":
-        _check_room(books, nodes, hold.type)
-    return hold
+        return draft
 
+    def _check_node_allows(self, operation: str, node: NodeRecord, reference: str) -> None:
+        offer = self._config.catalog.get(node.type)
+        can_stop = self._config.cloud != "ssh" and offer is not None and not offer.spot
+        if operation != "drain" and not can_stop:
+            raise InvalidInput(
+                "Spot machines and your own machines are never stopped; drain or delete the node."
+            )
+        if node.phase == "terminating" or node.leaving == "delete":
+            raise Conflict(f"Node {reference} is being deleted.")
+        if node.phase == "claiming":
+            raise Conflict(f"Node {reference} is still starting; wait for it, or delete it.")
+        if node.phase == "stopped" and operation == "restart":
+            self._check_limits(node.type)
 
-def operate(nodes: Nodes, hold: Hold, operation: Leaving) -> None:
-    reason = _DOING[operation]
-    if hold.phase == "held":
-        nodes.empty(hold, operation, reason)
-    elif operation == "delete" and hold.machine is None:
-        nodes.drop(hold, "withdrawn", "deleted on request")
-    elif operation == "delete" and hold.phase != "terminating":
-        hold.leaving = operation
-        nodes.enter(hold, "terminating", reason)
-    elif operation in ("stop", "restart"):
-        hold.leaving = operation
-        nodes.update(hold)
+    def operate(self, node: NodeRecord, operation: Leaving) -> None:
+        """Carry out an operation that `check_operation` has passed."""
+        if self._nodes.get(node.key) is None:
+            self._nodes.add(node, "deleted_outright")
+        elif node.in_service:
+            self._nodes.drain(node, then=operation)
+        elif operation in ("stop", "restart"):
+            self._nodes.change_plan(node, then=operation)
+        elif operation == "delete" and node.machine is None:
+            self._nodes.move(node, "claim_deleted")
+        elif operation == "delete" and node.phase != "terminating":
+            self._nodes.delete(node)

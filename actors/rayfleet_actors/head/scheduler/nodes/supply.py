@@ -1,300 +1,233 @@
-"""Keeps the holds in step with what Ray and the cloud report, and with what the planner wants to buy."""
+"""Decides, from what Ray and the cloud report, which transition each node is due for."""
 
 import math
-from collections import Counter
+from dataclasses import replace
 
-from rayfleet.protocol.catalog import NodeType
-from rayfleet.protocol.exchange import CloudReport, Machine, MachineOrders, Shortage
+from rayfleet.protocol.exchange import Shortage
 from rayfleet.specs.units import format_seconds
 from rayfleet_actors.head.scheduler.actions.lifecycle import Lifecycle
 from rayfleet_actors.head.scheduler.books import Books, Contact
-from rayfleet_actors.head.scheduler.cluster import AgentWish, ClaimWish, ClusterView, PlacedClaim, RayNode
-from rayfleet_actors.head.scheduler.nodes.lifecycle import JOINING, Nodes
-from rayfleet_actors.head.store.records import Hold
-from rayfleet_actors.protocol.messages import AgentConfig
+from rayfleet_actors.head.scheduler.cluster import RayNode
+from rayfleet_actors.head.scheduler.nodes import standing
+from rayfleet_actors.head.scheduler.nodes.owner import Nodes
+from rayfleet_actors.head.scheduler.nodes.sightings import Sightings
+from rayfleet_actors.head.store.records import NodeRecord
 
 _DEAD_GRACE = 10  # `ray up` restarts Ray on a node in less
 _STALL_SECONDS = 60
-_RECONNECT_SECONDS = 30
 _PAUSE_SECONDS = 15 * 60
 
 
 class Supply:
-    def __init__(self, books: Books, nodes: Nodes, lifecycle: Lifecycle) -> None:
+    def __init__(self, books: Books, nodes: Nodes, seen: Sightings, lifecycle: Lifecycle) -> None:
         self._books = books
+        self._config = books.config
         self._nodes = nodes
+        self._seen = seen
         self._lifecycle = lifecycle
-        self.ray_nodes: dict[str, RayNode] = {}  # by machine
-        self.claims: dict[str, PlacedClaim] = {}
-        self.cloud: CloudReport | None = None
-        self.machines: dict[str, Machine] = {}
-        self._observed = False
-        self._before_stop: set[str] = set()  # Ray ids from before their machines were stopped
-        self._paused: dict[str, Shortage] = {}  # types whose last node's agent never answered
-        self._booting_at: dict[str, float] = {}  # by type: when a machine was last seen on its way
+        self._loaded_at = books.now()
 
-    def observe(self, view: ClusterView, cloud: CloudReport | None) -> None:
-        books = self._books
-        self.claims, self.cloud, self._observed = view.claims, cloud, True
-        self.machines = {machine.id: machine for machine in cloud.machines} if cloud else {}
-        # Ray goes on listing those as dead, which would hide that the machine is booting again.
-        stopped = {machine.id for machine in self.machines.values() if machine.stopped}
-        self._before_stop = {
-            node.ray_id
-            for node in view.nodes
-            if node.ray_id in self._before_stop or (node.machine in stopped and not node.alive)
-        }
-        known = (node for node in view.nodes if node.ray_id not in self._before_stop)
-        self.ray_nodes = {node.machine: node for node in sorted(known, key=lambda node: node.alive)}
-        for machine in self.machines.values():
-            if not machine.stopped and machine.id not in self.ray_nodes:
-                self._booting_at[machine.type] = books.now()
-        self._hold_the_head()
-        for hold in list(books.holds.values()):
-            if hold.phase == "claiming":
-                self._follow_claim(hold)
-            elif hold.phase == "held":
-                self._follow_held(hold)
-            else:
-                self._follow_departure(hold)
-        self._lifecycle.give_up_on_vanished_nodes()
-        books.planner.set_outside(*self._outside())
-        books.planner.set_shortages(self.shortages())
+    def follow(self) -> None:
+        """Bring every node up to date with the latest sightings."""
+        if self._nodes.some_unreadable:
+            self._recover_nodes()
+        if self._config.head_takes_actions:
+            self._adopt_the_head()
+        for key in [node.key for node in self._nodes]:
+            # Following one node may change another, so each is looked up afresh.
+            if node := self._nodes.get(key):
+                self._follow(node)
+        self._give_up_on_vanished_nodes()
 
-    def shortages(self) -> dict[str, str]:
-        known = self._paused | (self.cloud.shortages if self.cloud else {})
-        return {type: s.cause for type, s in known.items() if s.until > self._books.now()}
+    def _follow(self, node: NodeRecord) -> None:
+        if node.phase == "claiming":
+            self._follow_claim(node)
+        elif node.in_service:
+            self._follow_service(node)
+        else:
+            self._follow_departure(node)
 
-    def _hold_the_head(self) -> None:
-        books = self._books
-        for node in self.ray_nodes.values() if books.config.head_takes_actions else ():
-            type = books.config.catalog.get(node.type)
-            if node.alive and type and type.head and not books.hold_on(node.machine):
-                self._bind(self._nodes.claim(node.type), node)
+    def _recover_nodes(self) -> None:
+        """Make a new record for each machine that runs actions and has none, so that those go on."""
+        for id, contact in list(self._books.contacts.items()):
+            ray_node = self._seen.ray_nodes.get(id)
+            sighting = ray_node or self._seen.machines.get(id)
+            if sighting and contact.actions and not self._nodes.on(id):
+                self._nodes.adopt(sighting.type, id, ray_node.ip if ray_node else None)
 
-    def _bind(self, hold: Hold, node: RayNode) -> None:
-        hold.machine, hold.ip, hold.claimed_at = node.machine, node.ip, hold.since
-        hold.hardware = self._nodes.hardware_of(hold.type)
-        self._books.contacts.pop(node.machine, None)
-        self._nodes.enter(hold, "held", JOINING)
+    def _adopt_the_head(self) -> None:
+        for ray_node in self._seen.ray_nodes.values():
+            type = self._config.catalog.get(ray_node.type)
+            if ray_node.alive and type and type.head and not self._nodes.on(ray_node.machine):
+                self._nodes.adopt(ray_node.type, ray_node.machine, ray_node.ip)
 
-    def _node_of(self, hold: Hold) -> RayNode | None:
-        """The live node that its claim is placed on."""
-        placed = self.claims.get(hold.claim)
-        live = (node for node in self.ray_nodes.values() if node.alive)
-        return next((node for node in live if node.ray_id == placed.ray_id), None) if placed else None
+    def _give_up_on_vanished_nodes(self) -> None:
+        if self._nodes.some_unreadable and self._seen.cloud is None:
+            return  # the cloud's first listing may yet show a machine to recover
+        known: set[str | None] = {*self._config.pools}
+        for node in self._nodes:
+            known.update((node.machine, node.name))
+        self._lifecycle.give_up_on_vanished_nodes(known)
 
-    def _follow_claim(self, hold: Hold) -> None:
-        now = self._books.now()
-        if hold.machine and self._is_gone(hold):
-            self._nodes.drop(hold, "gone", "its machine no longer exists")
-        elif hold.type not in self._books.config.catalog:
-            self._nodes.enter(hold, "terminating", self._nodes.closed(hold))
-        elif node := self._node_of(hold):
-            self._take(hold, node)
-        elif hold.machine:
+    # Nodes that wait for a machine.
+
+    def _follow_claim(self, node: NodeRecord) -> None:
+        if node.machine and self._seen.is_gone(node):
+            self._nodes.move(node, "machine_vanished")
+        elif node.type not in self._config.catalog:
+            self._nodes.move(node, "type_outdated")
+        elif host := self._seen.host_of_claim(node):
+            self._take(node, host)
+        elif node.machine:
             return  # it is restarting, and its disk is not ours to give up
-        elif hold.kept:
-            self._expire(hold)
-        elif hold.name:
-            self._nodes.drop(hold, "withdrawn", "its lease ended before a machine came")
-        elif now - max(hold.since, self._booting_at.get(hold.type, 0)) > _STALL_SECONDS:
-            self._nodes.drop(hold, "withdrawn", "no machine came, so the purchase is planned again")
+        elif node.kept:
+            self._review_keeping(node)
+        elif node.name:
+            self._nodes.move(node, "keeping_ended")
+        elif self._has_stalled(node):
+            self._nodes.move(node, "claim_stalled")
 
-    def _take(self, hold: Hold, node: RayNode) -> None:
-        """Ray gives a node to any claim it likes, but a machine must go back to the hold that has it."""
-        owner = self._books.hold_on(node.machine)
-        if (owner is None and hold.machine is None) or owner is hold:
-            self._bind(hold, node)
+    def _has_stalled(self, node: NodeRecord) -> bool:
+        last_hope = max(node.since, self._seen.booting_at.get(node.type, 0))
+        return self._books.now() - last_hope > _STALL_SECONDS
+
+    def _take(self, node: NodeRecord, host: RayNode) -> None:
+        """Bind a placed claim. Ray places it where it likes, but a machine must go back to its own node."""
+        rightful = self._nodes.on(host.machine)
+        if node.machine == host.machine or (node.machine is None and rightful is None):
+            self._nodes.bind(node, host.machine, host.ip, node.claim)
             return
-        claim, hold.claim = hold.claim, self._nodes.claim_name()
-        self._nodes.update(hold)
-        waiting = (h for h in self._books.holds.values() if h.type == hold.type and h.machine is None)
-        if (owner := owner or next(waiting, None)) is None:
+        self._nodes.renew_claim(node)
+        rightful = rightful or self._node_without_machine(node.type)
+        if rightful is None:
             # While it idles it would take the new claim too, and the stopped machine would never start.
-            owner = self._nodes.claim(hold.type)
-            owner.machine = node.machine
-            self._nodes.enter(owner, "terminating", "idle, and in the way of a node that is restarting")
-        owner.claim = claim
-        if owner.phase == "claiming":
-            self._bind(owner, node)
-        elif owner.phase == "held":
-            self._nodes.update(owner)
+            self._nodes.add(replace(self._nodes.draft(node.type), machine=host.machine), "in_the_way")
+        elif rightful.phase == "claiming":
+            self._nodes.bind(rightful, host.machine, host.ip, node.claim)
+        elif rightful.in_service:
+            self._nodes.set_claim(rightful, node.claim)
 
-    def _is_gone(self, hold: Hold) -> bool:
-        return (
-            self.cloud is not None and self.cloud.listed_at > hold.since and hold.machine not in self.machines
-        )
+    def _node_without_machine(self, type: str) -> NodeRecord | None:
+        return next((node for node in self._nodes if node.type == type and node.machine is None), None)
 
-    def _is_stopped(self, hold: Hold) -> bool:
-        machine = self.machines.get(hold.machine or "")
-        return bool(self.cloud and self.cloud.listed_at > hold.since and machine and machine.stopped)
+    # Nodes in service.
 
-    def _follow_held(self, hold: Hold) -> None:
-        books, now = self._books, self._books.now()
-        node, contact = self.ray_nodes.get(hold.machine or ""), books.contact(hold.machine or "")
-        answers = node is not None and node.alive and contact.attached
-        if not answers and (self._is_gone(hold) or self._is_stopped(hold)):
-            self._nodes.drop(hold, "lost", "the cloud no longer runs it")
-        elif node is None or not node.alive:
-            self._follow_missing(hold, known_dead=node is not None)
+    def _follow_service(self, node: NodeRecord) -> None:
+        ray_node = self._seen.ray_nodes.get(node.machine or "")
+        contact = self._nodes.contact(node)
+        answers = ray_node is not None and ray_node.alive and contact.attached
+        if not answers and (self._seen.is_gone(node) or self._seen.is_stopped(node)):
+            self._nodes.move(node, "machine_lost")
+        elif ray_node is None or not ray_node.alive:
+            self._follow_missing(node, known_dead=ray_node is not None)
         else:
-            placed, was_missing = self.claims.get(hold.claim), self._nodes.missing_since.pop(hold.key, None)
-            if was_missing is not None or (placed and placed.ray_id != node.ray_id):
-                hold.claim, hold.ip, contact.changed_at = self._nodes.claim_name(), node.ip, now
-                self._nodes.update(hold)
-            self._follow_live(hold, contact)
+            if self._has_rejoined(node, ray_node):
+                self._nodes.rejoin(node, ray_node.ip)
+            self._follow_live(node, contact)
 
-    def _follow_live(self, hold: Hold, contact: Contact) -> None:
-        now = self._books.now()
-        silent = not contact.attached and now - contact.changed_at > self._patience
-        # A silent agent alone never costs anyone a running action.
-        wanted = any(action.attempt and not action.attempt.intent for action in contact.actions.values())
-        if silent and not wanted and not self._nodes.is_head(hold):
-            reason = f"its agent did not answer for {format_seconds(self._patience)}"
-            if hold.reason == JOINING:
-                cause = f"the last node was ended, as {reason}; see worker-*.err in Ray's logs"
-                self._paused[hold.type] = Shortage(cause, now + _PAUSE_SECONDS)
-            self._nodes.enter(hold, "terminating", reason)
+    def _has_rejoined(self, node: NodeRecord, ray_node: RayNode) -> bool:
+        placed = self._seen.claims.get(node.claim)
+        claim_left_behind = placed is not None and placed.ray_id != ray_node.ray_id
+        return node.key in self._nodes.missing_since or claim_left_behind
+
+    def _follow_live(self, node: NodeRecord, contact: Contact) -> None:
+        if self._is_hopeless(node, contact):
+            self._end_silent_node(node)
         elif contact.actions or contact.strays:
-            contact.busy_at = now
-        elif self._nodes.is_outdated(hold):
-            self._nodes.enter(hold, "terminating", self._nodes.closed(hold))
-        elif hold.leaving in ("stop", "restart"):
-            self._nodes.enter(hold, "stopping")
-        elif hold.leaving == "delete" or (hold.leaving == "drain" and not hold.kept):
-            self._nodes.enter(hold, "terminating")
-        if hold.phase == "held":
-            self._expire(hold)
-
-    @property
-    def _patience(self) -> float:
-        return self._books.config.settings.lost_node_timeout
-
-    def _follow_missing(self, hold: Hold, known_dead: bool) -> None:
-        """It may rejoin with its actions still running; that takes longest after the head has restarted."""
-        now = self._books.now()
-        if hold.key not in self._nodes.missing_since:
-            self._nodes.missing_since[hold.key] = now
-            self._nodes.update(hold, "unreachable")
-        if not self._books.contact(hold.machine or "").actions and known_dead:
-            wait: float = _DEAD_GRACE
+            contact.busy_at = self._books.now()
         else:
-            wait = self._patience if known_dead else self._books.config.settings.join_timeout
-        if now - self._nodes.missing_since[hold.key] <= wait:
-            return
-        if self._nodes.is_head(hold):
-            self._nodes.drop(hold, "lost", "it is no longer the head")
-        else:
-            self._nodes.enter(hold, "terminating", "it stopped answering")
+            self._follow_empty(node, contact)
+        present = self._nodes.get(node.key)
+        if present and present.in_service:
+            self._review_keeping(present)
 
-    def _follow_departure(self, hold: Hold) -> None:
-        if hold.machine is None or self._is_gone(hold):
-            self._nodes.drop(hold, "gone")
-        elif hold.phase == "terminating":
-            # Its actions wait for the cloud's word that it is gone, so that none runs twice at once.
-            if self._is_stopped(hold) or self._books.now() - hold.since > self._patience:
-                self._nodes.lose_actions(hold)
-        elif hold.phase == "stopping" and self._is_stopped(hold):
-            self._nodes.enter(hold, "stopped", "stopped on request")
-        if hold.phase == "stopped" and hold.leaving == "restart" and hold.key in self._books.holds:
-            hold.leaving, hold.reason, hold.claim = None, None, self._nodes.claim_name()
-            if not hold.kept or (hold.keep_until or math.inf) <= self._books.now():
-                # It must come back, even if no action waits for it.
-                hold.kept, hold.keep_until, hold.keep_idle = True, None, hold.keep_idle or 0
-            self._nodes.enter(hold, "claiming")
-
-    def _expire(self, hold: Hold) -> None:
-        now = self._books.now()
-        lease_over = hold.keep_until is not None and now >= hold.keep_until
-        contact = self._books.contacts.get(hold.machine or "")
-        ready = hold.phase == "held" and contact is not None and contact.attached
-        idle = now - max(contact.busy_at, contact.changed_at) if ready and contact else 0
-        if hold.kept and (lease_over or (ready and hold.keep_idle is not None and idle >= hold.keep_idle)):
-            hold.kept, hold.keep_until = False, None
-            self._nodes.update(hold)
-
-    def _outside(self) -> tuple[Counter[str], Counter[str]]:
-        """Workers that we do not hold, by type: those that can be claimed, and those that only count."""
-        books = self._books
-        held = {hold.machine for hold in books.holds.values() if self._nodes.is_planned(hold)}
-        types = {node.machine: node.type for node in self.ray_nodes.values() if node.alive}
-        types |= {machine.id: machine.type for machine in self.machines.values() if not machine.stopped}
-        idle: Counter[str] = Counter()
-        busy: Counter[str] = Counter()
-        for machine, name in types.items():
-            type, node = books.config.catalog.get(name), self.ray_nodes.get(machine)
-            if type and not type.head and machine not in held:
-                taken = books.hold_on(machine) or (node and (node.in_use or not node.alive))
-                (busy if taken or not type.claimable else idle)[name] += 1
-        idle -= Counter(hold.type for hold in books.holds.values() if hold.machine is None)
-        return idle, busy
-
-    def purchase(self) -> None:
-        books, now = self._books, self._books.now()
-        if not self._observed or any(self._is_reconnecting(hold) for hold in books.holds.values()):
-            return
-        purchase = books.planner.purchase(now)
-        for key in purchase.withdraw:
-            if not (hold := books.holds[key]).kept and hold.machine is None:
-                self._nodes.drop(hold, "withdrawn", self.shortages().get(hold.type, "no longer needed"))
-            elif not hold.kept and hold.phase == "held" and not books.contact(hold.machine or "").actions:
-                self._nodes.drop(hold, "released", "no longer needed")
-        for node in purchase.release:
-            self._release(node)
-        for type in purchase.claim:
-            self._nodes.update(self._nodes.claim(type), "claiming")
-        for eviction in purchase.evict:
-            self._lifecycle.interrupt(books.live[eviction.id], "requeue", eviction.reason)
-
-    def _release(self, node: str) -> None:
-        hold, status = self._books.hold_on(node), self._books.contact(node).status
-        faults = [card.problem for card in status.cards if card.problem] if status else []
-        if hold and faults and self._books.config.cloud != "ssh":
-            # Left to idle, it would be handed to the next claim.
-            self._nodes.enter(hold, "terminating", faults[0])
-        elif hold:
-            self._nodes.drop(hold, "released", "it has no action")
-
-    def _is_reconnecting(self, hold: Hold) -> bool:
-        """Buying waits a moment for a node that may have room once its agent is back."""
-        if hold.phase != "held" or (hold.reason == JOINING and not self._nodes.is_head(hold)):
+    def _is_hopeless(self, node: NodeRecord, contact: Contact) -> bool:
+        """Whether to give up on its silent agent. Silence alone never costs anyone a running action."""
+        silent_for = 0 if contact.attached else self._books.now() - contact.changed_at
+        if silent_for <= self._config.settings.lost_node_timeout or standing.is_head(self._config, node):
             return False
-        contact = self._books.contact(hold.machine or "")
-        return not contact.attached and self._books.now() - contact.changed_at < _RECONNECT_SECONDS
+        return all(attempt.intent for _, attempt in contact.attempts())
 
-    def claim_wishes(self) -> dict[str, ClaimWish]:
-        """A missing node's claim is given up, or Ray would buy a replacement for it."""
-        return {
-            hold.claim: ClaimWish(hold.type, hold.machine if hold.phase == "held" else None)
-            for hold in self._books.holds.values()
-            if (hold.phase == "held" and hold.key not in self._nodes.missing_since)
-            or (hold.phase == "claiming" and hold.type in self._books.config.catalog)
-        }
+    def _end_silent_node(self, node: NodeRecord) -> None:
+        patience = format_seconds(self._config.settings.lost_node_timeout)
+        if node.phase == "joining":
+            cause = (
+                f"the last node was ended, as its agent did not answer for {patience}; "
+                "see worker-*.err in Ray's logs"
+            )
+            self._seen.paused[node.type] = Shortage(cause, self._books.now() + _PAUSE_SECONDS)
+        self._nodes.move(node, "agent_silent", patience)
 
-    def agent_wishes(self) -> dict[str, AgentWish]:
-        config, wishes = self._books.config, {}
-        for hold in self._books.holds.values():
-            node = self._node_of(hold) if hold.phase == "held" else None
-            if node and node.machine == hold.machine:
-                machine = self.machines.get(node.machine)
-                type = config.catalog.get(hold.type) or NodeType(hold.type, 0, None)
-                agent = AgentConfig(
-                    config.cluster,
-                    node.machine,
-                    type,
-                    config.settings,
-                    config.cloud == "local",
-                    node.ip,
-                    machine.public_ip if machine else None,
-                )
-                wishes[node.machine] = AgentWish(self.claims[hold.claim], agent)
-        return wishes
+    def _follow_empty(self, node: NodeRecord, contact: Contact) -> None:
+        lacking = standing.lacking_abilities(contact) if contact.attached else None
+        if standing.is_outdated(self._config, node):
+            self._nodes.move(node, "type_outdated")
+        elif node.leaving in ("stop", "restart"):
+            self._nodes.move(node, "emptied_to_stop")
+        elif node.leaving == "delete" or (node.leaving == "drain" and not node.kept):
+            self._nodes.move(node, "emptied_to_end")
+        elif lacking and not standing.is_head(self._config, node):
+            self._end_outdated_agent(node, lacking)
 
-    def for_provider(self) -> MachineOrders:
-        def machines(*phases: str) -> list[str]:
-            return sorted(h.machine for h in self._books.holds.values() if h.machine and h.phase in phases)
+    def _end_outdated_agent(self, node: NodeRecord, lacking: str) -> None:
+        if self._was_rented_since_loading(node):
+            # Its successor would be set up in the same way, so renting one would only begin a loop.
+            cause = (
+                f"its last new node came with an older agent, which lacks {lacking}; "
+                "have the cluster file install the head's rayfleet on workers, then run `rayfleet up`"
+            )
+            self._seen.paused[node.type] = Shortage(cause, until=math.inf)
+        self._nodes.move(node, "agent_outdated", lacking)
 
-        return MachineOrders(
-            machines("held"), machines("terminating"), machines("stopping", "stopped"), machines("claiming")
-        )
+    def _was_rented_since_loading(self, node: NodeRecord) -> bool:
+        machine = self._seen.machines.get(node.machine or "")
+        if machine and machine.launched_at is not None and machine.launched_at < self._loaded_at:
+            return False
+        return node.claimed_at >= self._loaded_at
+
+    def _follow_missing(self, node: NodeRecord, known_dead: bool) -> None:
+        """Wait for a machine that Ray does not see. It may rejoin with its actions still running."""
+        if node.key not in self._nodes.missing_since:
+            self._nodes.mark_missing(node)
+        missing_for = self._books.now() - self._nodes.missing_since[node.key]
+        if missing_for > self._patience_with_missing(node, known_dead):
+            is_head = standing.is_head(self._config, node)
+            self._nodes.move(node, "head_replaced" if is_head else "missing_too_long")
+
+    def _patience_with_missing(self, node: NodeRecord, known_dead: bool) -> float:
+        if not known_dead:
+            return self._config.settings.join_timeout  # after the head has restarted, rejoining is slow
+        if self._nodes.contact(node).actions:
+            return self._config.settings.lost_node_timeout
+        return _DEAD_GRACE
+
+    def _review_keeping(self, node: NodeRecord) -> None:
+        """Stop keeping a node that a user added, once its time is over or it has idled long enough."""
+        if not node.kept:
+            return
+        time_over = node.keep_until is not None and self._books.now() >= node.keep_until
+        if time_over or self._has_idled_enough(node):
+            self._nodes.stop_keeping(node)
+
+    def _has_idled_enough(self, node: NodeRecord) -> bool:
+        if node.keep_idle is None or not node.in_service:
+            return False
+        contact = self._nodes.contact(node)
+        idle_for = self._books.now() - max(contact.busy_at, contact.changed_at)
+        return contact.attached and idle_for >= node.keep_idle
+
+    # Nodes that are stopping, stopped or terminating.
+
+    def _follow_departure(self, node: NodeRecord) -> None:
+        if node.machine is None or self._seen.is_gone(node):
+            self._nodes.move(node, "cloud_confirmed")
+        elif node.phase == "terminating":
+            # Its actions wait for the cloud's word that it is gone, so that none runs twice at once.
+            overdue = self._books.now() - node.since > self._config.settings.lost_node_timeout
+            if overdue or self._seen.is_stopped(node):
+                self._nodes.lose_actions(node)
+        elif node.phase == "stopped" or self._seen.is_stopped(node):
+            if node.phase == "stopping":
+                self._nodes.move(node, "cloud_stopped")
+            if node.leaving == "restart":
+                self._nodes.resume(node)

@@ -1,6 +1,7 @@
-"""An action, as `show` gives it."""
+"""An action, as `show` and `why` give it."""
 
 import json
+from typing import Any
 
 from rayfleet.planning.placement import sizing
 from rayfleet.protocol.views import ActionView, AttemptView, Usage
@@ -9,56 +10,97 @@ from rayfleet_actors.head.store.records import Action, Attempt
 
 _ATTEMPTS_SHOWN = 20
 _JUDGED_AFTER = 300  # seconds of running, before which a peak says little
+_OPENINGS = {"succeeded": "It", "failed": "It", "stopped": "It was"}
 
 
-def action_view(
-    action: Action, history: History, now: float, reason: str | None, has_outputs: bool
-) -> ActionView:
-    spec, attempt, placed = json.loads(action.spec_json), action.attempt, action.placed
-    attempts = (
-        history.attempts(action.id, _ATTEMPTS_SHOWN) if action.number > 1 else [attempt] if attempt else []
-    )
-    return ActionView(
+def action_view(action: Action, history: History, now: float, has_outputs: bool) -> ActionView:
+    """Show an action as it is recorded. What a pending one waits for now is the queue's to add."""
+    spec = _spec_as_given(action)
+    attempts = _latest_attempts(action, history)
+    view = ActionView(
         id=action.id,
         name=spec.get("name"),
         project=spec.get("project"),
-        labels=spec.get("labels", {}),
+        labels=spec.get("labels") or {},
         user=action.user,
         service=action.service,
         lease=action.lease,
         state=action.state,
-        reason=reason,
-        reason_code=None,
+        reason=action.reason,
+        reason_code=action.reason_code or (None if action.ended_at is None else "unknown"),
         attempt=action.number,
-        exit_code=attempt.exit_code if attempt else None,
-        node=attempt.node if attempt else None,
-        gpus=attempt.slices if attempt else [],
-        simulated=bool(attempt and attempt.simulated),
+        exit_code=None,
+        node=None,
+        gpus=[],
+        simulated=False,
         submitted_at=action.submitted_at,
-        started_at=attempt.started_at if attempt else None,
+        started_at=None,
         ended_at=action.ended_at,
-        usage=placed.usage if placed else Usage(),
-        peak=attempt.peak if attempt else Usage(),
+        usage=Usage(),
+        peak=Usage(),
         cost=history.cost(action.id, now) if attempts else 0.0,
-        advice=_advice(action, attempt, now) if attempt and spec.get("gpu_memory") != "auto" else None,
-        notices=attempt.notices if attempt else [],
-        container=attempt.container if attempt else None,
-        ports=placed.ports if placed else [],
-        healthy=placed.healthy if placed else None,
-        progress=attempt.progress if attempt else None,
+        advice=None,
+        notices=[],
+        container=None,
+        ports=[],
+        healthy=None,
+        progress=None,
         has_outputs=has_outputs,
-        attempts=[_attempt_view(each) for each in attempts],
+        attempts=[_attempt_view(attempt) for attempt in attempts],
         spec=spec,
     )
+    if action.attempt:
+        _add_attempt(view, action, action.attempt)
+        if spec.get("gpu_memory") != "auto":
+            view["advice"] = _advice(action, action.attempt, now)
+    return view
+
+
+def describe_state(action: Action) -> str:
+    """Say in one sentence where an action that is not pending stands."""
+    opening = _OPENINGS.get(action.state, "It is")
+    where = f" on node {action.attempt.node}" if action.attempt else ""
+    why = f": {action.reason.rstrip('.')}" if action.reason else ""
+    return f"{opening} {action.state}{where}{why}."
+
+
+def _spec_as_given(action: Action) -> dict[str, Any]:
+    """Give the stored fields of its spec, or none if clients could not rely on their types."""
+    if action.spec_defect:
+        return {}
+    fields: dict[str, Any] = json.loads(action.spec_json)
+    return fields
+
+
+def _latest_attempts(action: Action, history: History) -> list[Attempt]:
+    if action.number > 1:
+        return history.attempts(action.id, _ATTEMPTS_SHOWN)
+    return [action.attempt] if action.attempt else []
+
+
+def _add_attempt(view: ActionView, action: Action, attempt: Attempt) -> None:
+    view["exit_code"] = attempt.exit_code
+    view["node"] = attempt.node
+    view["gpus"] = attempt.slices
+    view["simulated"] = attempt.simulated
+    view["started_at"] = attempt.started_at
+    view["peak"] = attempt.peak
+    view["notices"] = attempt.notices
+    view["container"] = attempt.container
+    view["progress"] = attempt.progress
+    if action.placed:
+        view["usage"] = attempt.usage
+        view["ports"] = attempt.ports
+        view["healthy"] = attempt.healthy
 
 
 def _advice(action: Action, attempt: Attempt, now: float) -> str | None:
-    settled = action.state == "running" and now - (attempt.started_at or now) > _JUDGED_AFTER
-    if not attempt.slices or not (settled or action.state == "succeeded"):
+    running_for = now - (attempt.started_at or now)
+    settled = action.state == "succeeded" or (action.state == "running" and running_for > _JUDGED_AFTER)
+    if not settled or not attempt.slices:
         return None
-    return sizing.advice(
-        max(slice["memory_mib"] for slice in attempt.slices), attempt.peak.get("card_memory_mib")
-    )
+    held_mib = max(slice["memory_mib"] for slice in attempt.slices)
+    return sizing.advice(held_mib, attempt.peak.get("card_memory_mib"))
 
 
 def _attempt_view(attempt: Attempt) -> AttemptView:
@@ -71,5 +113,5 @@ def _attempt_view(attempt: Attempt) -> AttemptView:
         ended_at=attempt.ended_at,
         exit_code=attempt.exit_code,
         reason=attempt.reason,
-        reason_code=None,
+        reason_code=attempt.reason_code or (None if attempt.ended_at is None else "unknown"),
     )

@@ -1,72 +1,103 @@
-"""Nodes and node types, as `nodes` gives them."""
+"""Nodes, as `nodes` gives them: the fleet's, the cluster's other machines, and the pools."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 from rayfleet.protocol.catalog import NodeType
-from rayfleet.protocol.views import CardOfferView, CardView, HolderView, NodeState, NodeTypeView, NodeView
+from rayfleet.protocol.views import CardView, HolderView, NodeState, NodeView
 from rayfleet_actors.head.scheduler.books import Books, Contact
-from rayfleet_actors.head.scheduler.nodes.lifecycle import JOINING, Nodes
-from rayfleet_actors.head.scheduler.nodes.supply import Supply
-from rayfleet_actors.head.store.records import Hold
+from rayfleet_actors.head.scheduler.nodes.owner import Nodes
+from rayfleet_actors.head.scheduler.nodes.sightings import Sightings
+from rayfleet_actors.head.scheduler.nodes.transitions import sentence_for
+from rayfleet_actors.head.store.records import NodeRecord
+from rayfleet_actors.protocol.messages import NodeStatus
 
 
-def node_views(books: Books, nodes: Nodes, supply: Supply) -> list[NodeView]:
-    types = {node.machine: node.type for node in supply.ray_nodes.values() if node.alive}
-    types |= {machine.id: machine.type for machine in supply.machines.values()}
-    holds = {hold.machine or hold.key: hold for hold in books.holds.values() if hold.machine or hold.kept}
-    types |= {id: hold.type for id, hold in holds.items()}
-    coming = Counter(hold.type for hold in books.holds.values() if hold.machine is None)
+def node_views(books: Books, nodes: Nodes, seen: Sightings) -> list[NodeView]:
+    # A claim without a machine is shown only if a user has asked for it.
+    records = {node.machine or node.key: node for node in nodes if node.machine or node.kept}
+    awaited_types = {node.type for node in nodes if node.machine is None}
     views = []
-    for id, name in types.items():
-        type = books.config.catalog.get(name) or NodeType(name, 0, None)
-        machine, ray_node = supply.machines.get(id), supply.ray_nodes.get(id)
-        view = _view(id, type, books.contacts.get(id) if id in holds else None)
-        if hold := holds.get(id):
-            view["state"], view["reason"] = _held_state(hold, nodes, supply)
-            view["name"], view["keep_until"] = hold.name, hold.keep_until
-        elif machine and machine.stopped:
-            view["state"], view["reason"] = "stopped", "kept for the next launch of its type"
-        elif ray_node is None or (ray_node.alive and not ray_node.in_use and coming[name]):
-            view["state"] = "starting"
-        elif not ray_node.alive:
-            view["state"] = "releasing"
-        elif type.head:
-            view["state"], view["reason"] = "ready", "takes no actions, as it has no card"
+    for id, name in _types_by_id(records, seen).items():
+        view = _blank_view(id, books.config.catalog.get(name) or NodeType(name, 0, None))
+        if id in records:
+            _add_record(view, records[id], nodes, seen)
+            _add_contact(view, books.contacts.get(id))
         else:
-            view["state"] = "ray"
-            view["reason"] = "runs plain Ray work" if ray_node.in_use else "idle, and free for plain Ray work"
-        view["private_ip"] = ray_node.ip if ray_node else machine.private_ip if machine else None
-        view["public_ip"], view["since"] = (
-            (machine.public_ip, machine.launched_at) if machine else (None, None)
-        )
+            view["state"], view["reason"] = _unclaimed_state(view, seen, name in awaited_types)
+        _add_addresses(view, seen)
         views.append(view)
-    views.sort(key=lambda view: (not view["head"], view["type"], view["since"] or 0, view["id"]))
+    views.sort(key=_head_first)
     return views + [_pool_view(pool, books.contact(pool)) for pool in books.config.pools]
 
 
-def _held_state(hold: Hold, nodes: Nodes, supply: Supply) -> tuple[NodeState, str | None]:
-    if hold.phase == "claiming":
-        return "starting", supply.shortages().get(hold.type, "waiting for its machine")
-    if hold.phase != "held":
-        return "stopped" if hold.phase == "stopped" else "releasing", hold.reason
-    if hold.key in nodes.missing_since:
-        return "unreachable", nodes.closed(hold)
-    if hold.reason == JOINING:
-        return "starting", JOINING
-    return "draining" if hold.leaving else "ready", nodes.closed(hold)
+def _types_by_id(records: dict[str, NodeRecord], seen: Sightings) -> dict[str, str]:
+    in_ray = {node.machine: node.type for node in seen.ray_nodes.values() if node.alive}
+    in_cloud = {machine.id: machine.type for machine in seen.machines.values()}
+    return in_ray | in_cloud | {id: node.type for id, node in records.items()}
+
+
+def _head_first(view: NodeView) -> tuple[bool, str, float, str]:
+    return not view["head"], view["type"], view["since"] or 0, view["id"]
+
+
+def _add_record(view: NodeView, node: NodeRecord, nodes: Nodes, seen: Sightings) -> None:
+    view["state"], view["reason"] = _claimed_state(node, nodes, seen)
+    view["name"] = node.name
+    view["keep_until"] = node.keep_until
+
+
+def _claimed_state(node: NodeRecord, nodes: Nodes, seen: Sightings) -> tuple[NodeState, str | None]:
+    if node.phase == "claiming":
+        return "starting", seen.shortages().get(node.type, "waiting for its machine")
+    if node.phase == "stopped":
+        return "stopped", sentence_for(node)
+    if node.phase in ("stopping", "terminating"):
+        return "releasing", sentence_for(node)
+    if node.key in nodes.missing_since:
+        return "unreachable", nodes.why_closed(node)
+    if node.phase == "joining":
+        return "starting", sentence_for(node)
+    return "draining" if node.phase == "draining" else "ready", nodes.why_closed(node)
+
+
+def _unclaimed_state(view: NodeView, seen: Sightings, awaited: bool) -> tuple[NodeState, str | None]:
+    """Describe a machine that the fleet has not claimed. With `awaited`, a claim waits for its type."""
+    machine = seen.machines.get(view["id"])
+    ray_node = seen.ray_nodes.get(view["id"])
+    if machine and machine.stopped:
+        return "stopped", "kept for the next launch of its type"
+    if ray_node is None:
+        return "starting", None
+    if not ray_node.alive:
+        return "releasing", None
+    if awaited and not ray_node.in_use:
+        return "starting", None
+    if view["head"]:
+        return "ready", "takes no actions, as it has no card"
+    return "ray", "runs plain Ray work" if ray_node.in_use else "idle, and free for plain Ray work"
+
+
+def _add_addresses(view: NodeView, seen: Sightings) -> None:
+    if machine := seen.machines.get(view["id"]):
+        view["private_ip"] = machine.private_ip
+        view["public_ip"] = machine.public_ip
+        view["since"] = machine.launched_at
+    if ray_node := seen.ray_nodes.get(view["id"]):
+        view["private_ip"] = ray_node.ip
 
 
 def _pool_view(name: str, contact: Contact) -> NodeView:
-    view = _view(name, NodeType(name, 0, None), contact)
+    view = _blank_view(name, NodeType(name, 0, None))
+    _add_contact(view, contact)
     view["reason"] = contact.status.problem if contact.attached and contact.status else "not answering"
-    view["cpus"] = view["memory_mib"] = None
     view["state"] = "unreachable" if view["reason"] else "ready"
+    view["cpus"] = None
+    view["memory_mib"] = None
     return view
 
 
-def _view(id: str, type: NodeType, contact: Contact | None) -> NodeView:
-    status = contact.status if contact else None
-    needs = [action.attempt.need for action in contact.actions.values() if action.attempt] if contact else []
+def _blank_view(id: str, type: NodeType) -> NodeView:
+    """Show a node of which only the type is known."""
     return NodeView(
         id=id,
         name=None,
@@ -80,31 +111,51 @@ def _view(id: str, type: NodeType, contact: Contact | None) -> NodeView:
         public_ip=None,
         since=None,
         keep_until=None,
-        actions=len(needs),
-        cpus=status.cpus if status else type.cpus or None,
-        reserved_cpus=sum(need.milli_cpus for need in needs) / 1000,
-        used_cpus=status.used_cpus if status else None,
-        memory_mib=status.memory_mib if status else type.memory_mib,
-        reserved_memory_mib=sum(need.memory_mib for need in needs),
-        used_memory_mib=status.used_memory_mib if status else None,
-        architecture=status.architecture if status else None,
-        driver=status.driver if status else None,
-        protocol=status.protocol if status else None,
-        disks=status.disks if status else [],
-        gpus=_cards(contact) if contact else [],
+        actions=0,
+        cpus=type.cpus or None,
+        reserved_cpus=0.0,
+        used_cpus=None,
+        memory_mib=type.memory_mib,
+        reserved_memory_mib=0,
+        used_memory_mib=None,
+        architecture=None,
+        driver=None,
+        protocol=None,
+        disks=[],
+        gpus=[],
     )
 
 
-def _cards(contact: Contact) -> list[CardView]:
+def _add_contact(view: NodeView, contact: Contact | None) -> None:
+    if contact is None:
+        return
+    needs = [attempt.need for _, attempt in contact.attempts()]
+    view["actions"] = len(needs)
+    view["reserved_cpus"] = sum(need.milli_cpus for need in needs) / 1000
+    view["reserved_memory_mib"] = sum(need.memory_mib for need in needs)
+    if status := contact.status:
+        view["cpus"] = status.cpus
+        view["used_cpus"] = status.used_cpus
+        view["memory_mib"] = status.memory_mib
+        view["used_memory_mib"] = status.used_memory_mib
+        view["architecture"] = status.architecture
+        view["driver"] = status.driver
+        view["protocol"] = status.protocol
+        view["disks"] = status.disks
+        view["gpus"] = _card_views(contact, status)
+
+
+def _card_views(contact: Contact, status: NodeStatus) -> list[CardView]:
     holders: dict[str, list[HolderView]] = defaultdict(list)
-    for action in contact.actions.values():
-        if attempt := action.attempt:
-            for slice in attempt.slices:
-                used = attempt.used_by_card.get(slice["uuid"])
-                holder = HolderView(
-                    action=action.id, name=action.spec.name, reserved_mib=slice["memory_mib"], used_mib=used
-                )
-                holders[slice["uuid"]].append(holder)
+    for action, attempt in contact.attempts():
+        for slice in attempt.slices:
+            holder = HolderView(
+                action=action.id,
+                name=action.spec.name,
+                reserved_mib=slice["memory_mib"],
+                used_mib=attempt.used_by_card.get(slice["uuid"]),
+            )
+            holders[slice["uuid"]].append(holder)
     return [
         CardView(
             uuid=card.uuid,
@@ -119,39 +170,5 @@ def _cards(contact: Contact) -> list[CardView]:
             problem=card.problem,
             slices=holders[card.uuid],
         )
-        for card in (contact.status.cards if contact.status else [])
+        for card in status.cards
     ]
-
-
-def node_type_views(books: Books, supply: Supply, nodes: list[NodeView]) -> list[NodeTypeView]:
-    counts = Counter(node["type"] for node in nodes if node["state"] != "stopped")
-    learnt, shortages, views = books.planner.capacities(), supply.shortages(), []
-    for type in books.config.catalog.values():
-        cards = [CardOfferView(model=card.model, memory_mib=card.memory_mib) for card in type.cards]
-        if (capacity := learnt.get(type.name)) and len(capacity.models) == len(capacity.card_mib):
-            pairs = zip(capacity.models, capacity.card_mib, strict=True)
-            cards = [CardOfferView(model=model, memory_mib=mib) for model, mib in pairs]
-        reason = shortages.get(type.name)
-        if type.head:
-            reason = "it is the head"
-        elif not type.claimable:
-            reason = "for plain Ray work only"
-        elif counts[type.name] >= type.max_workers:
-            reason = f"at its max_workers of {type.max_workers}"
-        views.append(
-            NodeTypeView(
-                name=type.name,
-                head=type.head,
-                cpus=type.cpus,
-                memory_mib=type.memory_mib,
-                gpus=cards,
-                simulated=type.simulated,
-                price=type.price,
-                spot=type.spot,
-                nodes=counts[type.name],
-                max_workers=type.max_workers,
-                available=reason is None,
-                reason=reason,
-            )
-        )
-    return views

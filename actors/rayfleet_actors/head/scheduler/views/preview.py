@@ -1,39 +1,66 @@
 """What a batch would launch and cost, worked out on a copy of the planner."""
 
 import copy
-from collections import Counter, defaultdict
+from collections import Counter
 
-from rayfleet.planning.model import Claim, Request
+from rayfleet.planning.model import Claim
+from rayfleet.planning.planner import Planner
 from rayfleet.protocol.views import DryRunView
 from rayfleet_actors.head.scheduler.actions.intake import Batch
+from rayfleet_actors.head.scheduler.actions.links import Entry, units_of
+from rayfleet_actors.head.scheduler.actions.owner import Actions
 from rayfleet_actors.head.scheduler.actions.queue import Queue, request_for
 from rayfleet_actors.head.scheduler.books import Books
+from rayfleet_actors.head.store.records import Action
 
 
-def preview(books: Books, queue: Queue, batch: Batch) -> DryRunView:
-    planner, now = copy.deepcopy(books.planner), books.now()
-    units: dict[str, list[Request]] = defaultdict(list)
-    waiting, start_now = [], 0
-    for action, spec in batch.new:
-        if spec.pool:
-            start_now += 1
-        elif any((other := books.find(id)) is None or other.state != "succeeded" for id in action.after):
-            waiting.append(f"Waiting for {', '.join(spec.after[:3])} to succeed; not in these figures.")
+def preview(books: Books, actions: Actions, queue: Queue, batch: Batch) -> DryRunView:
+    in_pools = 0
+    waiting = []
+    ready = []
+    for entry in batch.new:
+        if entry.spec.pool:
+            in_pools += 1
+        elif _is_blocked(entry.action, actions):
+            waiting.append(f"Waiting for {', '.join(entry.spec.after[:3])} to succeed; not in these figures.")
         else:
-            units[action.group_id or action.id].append(request_for(action, spec, queue.need(action, spec)))
-    for requests in units.values():
-        planner.enqueue(*requests)
+            ready.append(entry)
+    now = books.now()
+    planner = copy.deepcopy(books.planner)
+    queued = _enqueue(planner, queue, ready)
     placed = {placement.id for placement in planner.place(now).placements}
+    launches = _launches(planner, now)
+    waiting += [planner.explain(id, now).sentence for id in queued if id not in placed]
+    return DryRunView(
+        launches=dict(launches),
+        hourly_cost=_hourly_cost(books, launches),
+        start_now=in_pools + len(placed.intersection(queued)),
+        waiting=waiting,
+    )
+
+
+def _is_blocked(action: Action, actions: Actions) -> bool:
+    return any(other is None or other.state != "succeeded" for other in map(actions.find, action.after))
+
+
+def _enqueue(planner: Planner, queue: Queue, entries: list[Entry]) -> list[str]:
+    ids: list[str] = []
+    for members in units_of(entries).values():
+        planner.enqueue(*(request_for(action, spec, queue.need(action, spec)) for action, spec in members))
+        ids += (action.id for action, _ in members)
+    return ids
+
+
+def _launches(planner: Planner, now: float) -> Counter[str]:
+    """Let the planner buy until it is content, and count its purchases by type."""
     launches: Counter[str] = Counter()
     while types := planner.purchase(now).claim:
         for type in types:
             launches[type] += 1
             planner.add_claim(Claim(f"{type}-{launches[type]}", type))
-    ids = [request.id for requests in units.values() for request in requests]
+    return launches
+
+
+def _hourly_cost(books: Books, launches: Counter[str]) -> float | None:
     prices = [books.config.catalog[type].price for type in launches.elements()]
-    return DryRunView(
-        launches=dict(launches),
-        hourly_cost=None if None in prices else sum(price or 0.0 for price in prices),
-        start_now=start_now + len(placed.intersection(ids)),
-        waiting=waiting + [planner.why(id, now) for id in ids if id not in placed],
-    )
+    return None if None in prices else sum(price or 0.0 for price in prices)

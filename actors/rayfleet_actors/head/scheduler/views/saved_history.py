@@ -29,4 +29,4 @@ class SavedHistory:
     ) -> list[ActionView]:
         ids = self._history.select(states, labels or {}, {"name": name, "project": project}, limit, after)
         found = filter(None, map(self._history.get, ids))
-        return [action_view(action, self._history, time.time(), action.reason, False) for action in found]
+        return [action_view(action, self._history, time.time(), has_outputs=False) for action in found]

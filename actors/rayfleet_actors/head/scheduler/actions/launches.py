@@ -1,0 +1,72 @@
+"""Makes the order that starts an attempt on its node."""
+
+from collections.abc import Iterable
+from typing import Protocol
+
+from rayfleet.planning.model import ALL_CARDS, Need
+from rayfleet.specs.action import ActionSpec
+from rayfleet.specs.kinds import generate_secrets
+from rayfleet_actors.head.config import FleetConfig
+from rayfleet_actors.head.store.records import Action, Attempt
+from rayfleet_actors.protocol.messages import Launch, Submitter
+
+SIZING_BYTES = 64  # the most by which `sized` lengthens a spec
+
+
+class SecretStore(Protocol):
+    def missing(self, names: Iterable[str]) -> list[str]: ...
+    def values(self, names: Iterable[str]) -> dict[str, str]: ...
+
+
+class BlobStore(Protocol):
+    def has_code(self, digest: str) -> bool: ...
+    def has_outputs(self, action: str) -> bool: ...
+
+
+class Launches:
+    def __init__(self, config: FleetConfig, secrets: SecretStore, blobs: BlobStore) -> None:
+        self._config = config
+        self._secrets = secrets
+        self._blobs = blobs
+
+    def make(self, action: Action, attempt: Attempt) -> Launch:
+        """Make the order. Raises NotFound or Conflict if one of its secrets cannot be had."""
+        spec = action.spec
+        return Launch(
+            action.key,
+            sized(spec, attempt.need),
+            attempt.slices,
+            cpus=attempt.need.milli_cpus / 1000,
+            whole_cards=bool(attempt.slices) and attempt.need.gpu_mib is None,
+            env={name: value for name, value in attempt.env.items() if name not in spec.env},
+            secrets=self._secret_variables(spec),
+            submitter=Submitter(action.folder, action.path),
+            restore_outputs=action.number > 1 and self._blobs.has_outputs(action.id),
+            same_container=action.same_container,
+            replica=action.service is not None,
+        )
+
+    def _secret_variables(self, spec: ActionSpec) -> dict[str, str]:
+        values = self._secrets.values(spec.secrets.values()) if spec.secrets else {}
+        variables = {variable: values[name] for variable, name in spec.secrets.items()}
+        if spec.kind:
+            variables |= generate_secrets(spec, self._config.settings.kinds)
+        return variables
+
+
+def sized(spec: ActionSpec, need: Need) -> ActionSpec:
+    """Replace `gpu_memory: auto` by the chosen size, in words that a user could have written."""
+    if spec.gpu_memory != "auto":
+        return spec
+    gpus = "all" if need.gpus == ALL_CARDS else need.gpus
+    return spec.model_copy(update={"gpu_memory": need.gpu_mib, "gpus": gpus, "gpu_memory_guess": None})
+
+
+def group_variables(rank: int, size: int, address: str, port: str) -> dict[str, str]:
+    """Tell a member its rank and where its group meets, also in the words that torchrun reads."""
+    return {
+        **dict.fromkeys(("RAYFLEET_GROUP_RANK", "RANK", "PET_NODE_RANK"), str(rank)),
+        **dict.fromkeys(("RAYFLEET_GROUP_SIZE", "WORLD_SIZE", "PET_NNODES"), str(size)),
+        **dict.fromkeys(("RAYFLEET_GROUP_ADDRESS", "MASTER_ADDR", "PET_MASTER_ADDR"), address),
+        **dict.fromkeys(("RAYFLEET_GROUP_PORT", "MASTER_PORT", "PET_MASTER_PORT"), port),
+    }

@@ -1,0 +1,95 @@
+"""Ties the actions of one batch together: it forms their groups, and resolves each `after` to ids."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from graphlib import CycleError, TopologicalSorter
+from typing import NamedTuple
+
+from rayfleet.errors import NotFound
+from rayfleet.specs.action import ActionSpec
+from rayfleet.specs.fields import InvalidFields
+from rayfleet_actors.head.store.history import History
+from rayfleet_actors.head.store.records import Action
+
+_MOST_NAMED = 10
+
+
+class Entry(NamedTuple):
+    """An action that is not stored yet, with its parsed spec."""
+
+    action: Action
+    spec: ActionSpec
+
+
+def link(entries: Sequence[Entry], history: History, new_id: Callable[[], str]) -> list[Entry]:
+    """Fill in each action's `group_id` and `after`. Raises InvalidFields if one could never start."""
+    group_ids: dict[str, str] = defaultdict(lambda: f"group/{new_id()}")
+    references = _References(entries, history)
+    linked = []
+    for action, spec in entries:
+        if spec.group or spec.after:
+            group_id = group_ids[spec.group] if spec.group else None
+            action = replace(action, group_id=group_id, after=references.resolve(spec.after))
+        linked.append(Entry(action, spec))
+    _refuse_circles(linked)
+    return linked
+
+
+def units_of(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
+    """Gather the entries into what starts together: a group, or an action by itself."""
+    units: dict[str, list[Entry]] = defaultdict(list)
+    for entry in entries:
+        units[_unit_of(entry.action)].append(entry)
+    return units
+
+
+def wrong(field: str, message: str) -> InvalidFields:
+    return InvalidFields([((field,), message)])
+
+
+class _References:
+    """Looks up the words in `after`: among the batch's ids, then its names, then the history."""
+
+    def __init__(self, entries: Sequence[Entry], history: History) -> None:
+        self._history = history
+        self._ids = {action.id for action, _ in entries}
+        self._named: dict[str | None, list[str]] = defaultdict(list)
+        for action, spec in entries:
+            self._named[spec.name].append(action.id)
+
+    def resolve(self, references: Sequence[str]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(id for reference in references for id in self._meant(reference)))
+
+    def _meant(self, reference: str) -> list[str]:
+        if reference in self._ids:
+            return [reference]
+        if reference in self._named:
+            return self._named[reference]
+        try:
+            return [self._history.resolve(reference)]
+        except NotFound:
+            message = f"there is no action {reference!r}; submit it first, or in the same batch"
+            raise wrong("after", message) from None
+
+
+def _unit_of(action: Action) -> str:
+    return action.group_id or action.id
+
+
+def _refuse_circles(entries: Sequence[Entry]) -> None:
+    unit_by_id = {action.id: _unit_of(action) for action, _ in entries}
+    waits_for: dict[str, set[str]] = defaultdict(set)
+    for action, _ in entries:
+        if action.after:
+            waits_for[_unit_of(action)].update(unit_by_id[id] for id in action.after if id in unit_by_id)
+    try:
+        TopologicalSorter(waits_for).prepare()
+    except CycleError as error:
+        circle = _describe_circle(error.args[1], units_of(entries))
+        raise wrong("after", f"these would wait for each other for ever: {circle}; remove one link") from None
+
+
+def _describe_circle(circle: list[str], units: Mapping[str, list[Entry]]) -> str:
+    specs = [units[unit][0].spec for unit in circle[:_MOST_NAMED]]
+    return " -> ".join(spec.group or spec.name or spec.id or "?" for spec in specs)

@@ -1,0 +1,231 @@
+"""The one owner of actions and attempts. Others decide what should happen; only this makes it so."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from types import MappingProxyType
+
+from rayfleet.protocol.views import ENDED_STATES, EndingCode, ReasonCode, SampleView
+from rayfleet.specs.action import ActionSpec
+from rayfleet.specs.units import format_mib
+from rayfleet_actors.head.scheduler.actions.transitions import Trigger, next_state
+from rayfleet_actors.head.scheduler.books import Books
+from rayfleet_actors.head.store.records import Action, Attempt, Intent
+from rayfleet_actors.protocol.messages import AttemptStatus
+
+_MOST_SAMPLES = 240
+
+
+class Actions:
+    """Keeps the live actions in memory, and stores, announces and logs each change."""
+
+    def __init__(self, books: Books) -> None:
+        self._books = books
+        live = (action for action in books.history.live() if action.state not in ENDED_STATES)
+        in_order = sorted(live, key=lambda action: action.seq)
+        self._live = {action.id: action for action in in_order}
+        self.live: Mapping[str, Action] = MappingProxyType(self._live)
+        self._unsaved: dict[str, Action] = {}
+        self._group = lru_cache(maxsize=256)(books.history.group)
+        for action in in_order:
+            if action.placed:
+                books.contact(action.placed.node).actions[action.id] = action
+
+    def find(self, id: str) -> Action | None:
+        return self._live.get(id) or self._unsaved.get(id) or self._books.history.get(id)
+
+    def members(self, action: Action) -> list[Action]:
+        """List its group in order of rank, or itself alone."""
+        if action.group_id is None:
+            return [action]
+        found = (action if id == action.id else self.find(id) for id in self._group(action.group_id))
+        return [member for member in found if member]
+
+    def flush(self) -> None:
+        """Write each action that this transaction has changed, once however often it changed."""
+        for action in self._unsaved.values():
+            self._books.history.save(action)
+        self._unsaved.clear()
+
+    # Changes of state.
+
+    def add(self, action: Action, spec: ActionSpec) -> None:
+        _assign(action, seq=self._books.history.insert(action, spec))
+        self._live[action.id] = action
+        self._announce(action)
+
+    def place(self, action: Action, attempt: Attempt) -> None:
+        self._move(action, "placed", attempt=attempt)
+        self._books.contact(attempt.node).actions[action.id] = action
+        if self._books.decisions.wanted:
+            self._books.decisions.note(
+                f"placed action {action.id} (attempt {action.number}) on {attempt.node}: {_holding(attempt)}"
+            )
+
+    def start(self, action: Action, at: float) -> None:
+        attempt = _present_attempt(action)
+        if attempt.intent:
+            self._move(action, "started", action.reason_code, action.reason)
+        else:
+            self._move(action, "started")
+        _assign(attempt, started_at=at)
+
+    def end(self, action: Action, trigger: Trigger, code: EndingCode, reason: str) -> None:
+        self._move(action, trigger, code, reason)
+        if self._books.decisions.wanted:
+            self._books.decisions.note(f"ended action {action.id} as {action.state} [{code}]: {reason}")
+
+    def queue_again(self, action: Action, trigger: Trigger, code: EndingCode, reason: str) -> None:
+        """Make it pending, as its next attempt."""
+        self._move(action, trigger, code, reason, number=action.number + 1, attempt=None)
+        self._books.decisions.note(
+            f"requeued action {action.id} as attempt {action.number} [{code}]: {reason}"
+        )
+
+    def _move(
+        self,
+        action: Action,
+        trigger: Trigger,
+        code: ReasonCode | None = None,
+        reason: str | None = None,
+        **fields: object,
+    ) -> None:
+        state = next_state(action.id, action.state, trigger)
+        if state in ENDED_STATES:
+            ended_at = self._books.now()
+            self._live.pop(action.id, None)
+        else:
+            ended_at = None
+            self._live[action.id] = action
+        _assign(action, state=state, reason_code=code, reason=reason, ended_at=ended_at, **fields)
+        self._save(action)
+        self._announce(action)
+
+    def _announce(self, action: Action) -> None:
+        spec = action.spec
+        attempt = action.attempt
+        data = {
+            "state": action.state,
+            "reason": action.reason,
+            "reason_code": action.reason_code,
+            "attempt": action.number,
+            "exit_code": attempt and attempt.exit_code,
+            "node": attempt and attempt.node,
+            "name": spec.name,
+            "project": spec.project,
+            "labels": spec.labels,
+            "user": action.user,
+        }
+        self._books.announce("action.state", action.id, data)
+
+    def _save(self, action: Action) -> None:
+        self._unsaved[action.id] = action
+        self._books.changes.actions.add(action.id)
+
+    # Changes of the present attempt.
+
+    def add_variables(self, action: Action, variables: Mapping[str, str]) -> None:
+        attempt = _present_attempt(action)
+        _assign(attempt, env={**attempt.env, **variables})
+        self._save(action)
+
+    def take_status(self, action: Action, status: AttemptStatus, notices: list[str]) -> None:
+        """Take in what its agent has measured. The agent repeats it, so most of it is not saved at once."""
+        attempt = _present_attempt(action)
+        if status.container != attempt.container or status.ports != attempt.ports:
+            self._save(action)
+        _assign(
+            attempt,
+            container=status.container,
+            ports=status.ports,
+            healthy=status.healthy,
+            progress=status.progress or attempt.progress,
+            notices=notices,
+            usage=status.usage,
+            used_by_card=status.used_by_card,
+            peak=status.peak or attempt.peak,
+        )
+        if status.usage and status.phase == "running":
+            _add_sample(attempt.samples, SampleView(at=self._books.now(), usage=status.usage))
+        self._books.changes.actions.add(action.id)
+
+    def show_activity(self, action: Action, activity: str | None) -> None:
+        """Show what its agent is busy with, such as a pull, unless the action is being stopped."""
+        if _present_attempt(action).intent is None:
+            _assign(action, reason=activity)
+
+    def interrupt(self, action: Action, intent: Intent, code: EndingCode, reason: str) -> None:
+        """Record that its attempt is to be stopped, and what follows then."""
+        attempt = _present_attempt(action)
+        _assign(attempt, intent=intent, reason_code=code, reason=reason)
+        _assign(action, reason_code=code, reason=f"stopping: {reason}")
+        self._save(action)
+        self._books.decisions.note(f"stopping action {action.id} on {attempt.node} [{code}]: {reason}")
+
+    def close_attempt(
+        self, action: Action, intent: Intent | None, code: EndingCode, reason: str, exit_code: int | None
+    ) -> None:
+        """Record the end of its attempt and free what that held. The action's own state changes next."""
+        books = self._books
+        attempt = _present_attempt(action)
+        now = books.now()
+        _assign(attempt, intent=intent, reason_code=code, reason=reason, exit_code=exit_code, ended_at=now)
+        _assign(action, same_container=action.same_container and intent == "restart")
+        books.history.save_attempt(action.id, attempt)
+        books.planner.release(action.id, now)
+        contact = books.contact(attempt.node)
+        del contact.actions[action.id]
+        contact.busy_at = now
+
+    # Changes that shape the next attempt.
+
+    def replace_spec(self, action: Action, spec_json: str, same_container: bool, changed: bool) -> None:
+        grown_mib = None if changed else action.grown_mib
+        _assign(action, spec_json=spec_json, same_container=same_container, grown_mib=grown_mib)
+        self._books.history.save_spec(action)
+
+    def use_retry(self, action: Action) -> None:
+        _assign(action, retries_used=action.retries_used + 1)
+        self._save(action)
+
+    def forget_failures(self, action: Action) -> None:
+        _assign(action, retries_used=0, quick_ends=0, not_before=0.0)
+        self._save(action)
+
+    def pause(self, action: Action, quick_ends: int, until: float) -> None:
+        _assign(action, quick_ends=quick_ends, not_before=until)
+        self._save(action)
+
+    def grow(self, action: Action, mib: int) -> None:
+        _assign(action, grown_mib=mib)
+        self._save(action)
+
+
+def _assign(record: Action | Attempt, **fields: object) -> None:
+    """Change a frozen record. It is done in place, as the queue and the contacts share the one object."""
+    for name, value in fields.items():
+        object.__setattr__(record, name, value)
+
+
+def _present_attempt(action: Action) -> Attempt:
+    attempt = action.placed
+    assert attempt is not None, f"action {action.id} is not placed"
+    return attempt
+
+
+def _holding(attempt: Attempt) -> str:
+    parts = [f"{format_mib(slice['memory_mib'])} of card {slice['index']}" for slice in attempt.slices]
+    parts.append(f"{attempt.need.milli_cpus / 1000:g} CPUs")
+    if attempt.need.memory_mib:
+        parts.append(f"{format_mib(attempt.need.memory_mib)} of memory")
+    return ", ".join(parts)
+
+
+def _add_sample(samples: list[SampleView], sample: SampleView) -> None:
+    """Keep a bounded, evenly spaced series however long the attempt runs."""
+    if samples:
+        spacing = (sample["at"] - samples[0]["at"]) / _MOST_SAMPLES
+        if sample["at"] - samples[-1]["at"] < spacing:
+            return
+    samples.append(sample)
+    if len(samples) > _MOST_SAMPLES:
+        del samples[1::2]

@@ -1,0 +1,237 @@
+"""The one owner of the nodes' records. Others decide what should happen; only this makes it so."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from types import MappingProxyType
+
+from rayfleet_actors.head.scheduler.actions.lifecycle import Lifecycle
+from rayfleet_actors.head.scheduler.actions.reasons import Reason
+from rayfleet_actors.head.scheduler.books import Books, Contact
+from rayfleet_actors.head.scheduler.cluster import CLAIM_PREFIX
+from rayfleet_actors.head.scheduler.nodes import standing
+from rayfleet_actors.head.scheduler.nodes.picture import Picture
+from rayfleet_actors.head.scheduler.nodes.transitions import Trigger, sentence_for, transition_for
+from rayfleet_actors.head.store.records import IN_SERVICE, Leaving, NodeRecord
+from rayfleet_actors.protocol.messages import NodeStatus
+
+_ASKED: Mapping[Leaving, Trigger] = {
+    "drain": "drain_asked",
+    "stop": "stop_asked",
+    "restart": "restart_asked",
+    "delete": "delete_asked",
+}
+
+
+class Nodes:
+    """Stores, announces and logs each change of a node, and tells the planner of it.
+
+    A record is a snapshot. Every method acts on the present record with the same key, so a stale or an
+    altered copy cannot be written back.
+    """
+
+    def __init__(self, books: Books, lifecycle: Lifecycle, new_id: Callable[[], str]) -> None:
+        self._books = books
+        self._lifecycle = lifecycle
+        self._new_id = new_id
+        self._shelf = books.store.shelf("nodes")
+        self._picture = Picture(books)
+        self._records: dict[str, NodeRecord] = {}
+        self._by_machine: dict[str, NodeRecord] = {}
+        self._missing_since: dict[str, float] = {}
+        self.missing_since = MappingProxyType(self._missing_since)  # by key: Ray does not see its machine
+        for key, stored in self._shelf.items():
+            self._load(key, stored)
+        # Such a row is left as it is, for whoever wants to know what became of it.
+        self.some_unreadable = len(self._records) < len(self._shelf.keys())
+
+    def _load(self, key: str, stored: object) -> None:
+        try:
+            node = replace(NodeRecord.load(stored), key=key)
+        except ValueError as error:
+            self._books.store.report_unreadable(f"a record of the node {key!r}", error)
+        else:
+            self._remember(node)
+
+    def __iter__(self) -> Iterator[NodeRecord]:
+        return iter(self._records.values())
+
+    def get(self, key: str) -> NodeRecord | None:
+        return self._records.get(key)
+
+    def on(self, machine: str) -> NodeRecord | None:
+        return self._by_machine.get(machine)
+
+    def contact(self, node: NodeRecord) -> Contact:
+        assert node.machine is not None, f"{node.key} has no machine"
+        return self._books.contact(node.machine)
+
+    def why_closed(self, node: NodeRecord) -> str | None:
+        missing = node.key in self._missing_since
+        return standing.why_closed(self._books.config, node, self.contact(node), missing)
+
+    def draft(self, type: str) -> NodeRecord:
+        """Make a record that is not stored yet. It counts once `add` is called with it."""
+        key = f"node-{self._new_id()}"
+        return NodeRecord(key, type, claim=self._claim_name(), since=self._books.now())
+
+    def _claim_name(self) -> str:
+        return CLAIM_PREFIX + self._new_id()
+
+    # Changes of phase.
+
+    def add(self, draft: NodeRecord, trigger: Trigger, purpose: str | None = None) -> None:
+        """Take in a new node. `purpose` says, for the log, what it is rented for."""
+        assert draft.key not in self._records, f"{draft.key} is known already"
+        self._apply(draft, trigger, purpose=purpose)
+
+    def adopt(self, type: str, machine: str, ip: str | None) -> None:
+        """Take in a machine that is there already, with whatever is placed on it."""
+        self._apply(self._bound(self.draft(type), machine, ip), "found")
+
+    def move(self, node: NodeRecord, trigger: Trigger, detail: str | None = None) -> None:
+        """Apply a trigger that changes nothing but the phase and its cause."""
+        self._apply(self._records[node.key], trigger, detail)
+
+    def bind(self, node: NodeRecord, machine: str, ip: str, claim: str) -> None:
+        """Give a node the machine on which Ray has placed this claim."""
+        self._books.contacts.pop(machine, None)
+        self._apply(self._bound(replace(self._records[node.key], claim=claim), machine, ip), "claim_placed")
+
+    def _bound(self, node: NodeRecord, machine: str, ip: str | None) -> NodeRecord:
+        hardware = standing.hardware_of(self._books.config, node.type)
+        return replace(node, machine=machine, ip=ip, hardware=hardware, claimed_at=node.since)
+
+    def hear(self, machine: str, status: NodeStatus) -> None:
+        """Take in an agent's account of its node."""
+        self._books.contact(machine).status = status
+        node = self.on(machine)
+        if node is None or not node.in_service:
+            return
+        if status.spot_notice and node.leaving != "delete":
+            node = self._apply(replace(node, leaving="delete"), "spot_notice", status.spot_notice)
+            reason = Reason("spot_reclaimed", f"node {machine} is {sentence_for(node)}")
+            for action in list(self.contact(node).actions.values()):
+                self._lifecycle.vacate(action, reason)
+        elif node.phase == "joining":
+            self._apply(node, "agent_reported")
+        else:
+            self.refresh(node)
+
+    def drain(self, node: NodeRecord, then: Leaving) -> None:
+        """Requeue its actions, at a user's request. `then` says what happens once it is empty."""
+        node = self._apply(replace(self._records[node.key], leaving=then), _ASKED[then])
+        reason = Reason("node_drained", f"node {node.machine} is {sentence_for(node)}")
+        for action in list(self.contact(node).actions.values()):
+            self._lifecycle.interrupt(action, "requeue", reason)
+
+    def delete(self, node: NodeRecord) -> None:
+        """End the machine of a node that is not in service."""
+        self._apply(replace(self._records[node.key], leaving="delete"), "deleted_outright")
+
+    def resume(self, node: NodeRecord) -> None:
+        """Claim a stopped node's machine again."""
+        node = replace(self._records[node.key], leaving=None, claim=self._claim_name())
+        if not node.kept or (node.keep_until or math.inf) <= self._books.now():
+            # It must come back, even if no action waits for it.
+            node = replace(node, kept=True, keep_until=None, keep_idle=node.keep_idle or 0)
+        self._apply(node, "resumed")
+
+    def _apply(
+        self, node: NodeRecord, trigger: Trigger, detail: str | None = None, purpose: str | None = None
+    ) -> NodeRecord:
+        source = node.phase if node.key in self._records else None
+        transition = transition_for(node.key, source, trigger)
+        if not transition.keeps_cause:
+            node = replace(node, cause=trigger, detail=detail)
+        if transition.target is None:
+            self._drop(node)
+        elif source in IN_SERVICE and transition.target in IN_SERVICE:
+            node = self._save(replace(node, phase=transition.target))
+        else:
+            self._missing_since.pop(node.key, None)
+            node = self._save(replace(node, phase=transition.target, since=self._books.now()))
+        self._announce(node, transition.event)
+        self._books.decisions.note(self._log_line(node, transition.event, trigger, purpose))
+        return node
+
+    # Changes within a phase.
+
+    def change_plan(self, node: NodeRecord, then: Leaving) -> None:
+        """Say whether a node that is stopping or stopped is to start again."""
+        self._save(replace(self._records[node.key], leaving=then))
+
+    def stop_keeping(self, node: NodeRecord) -> None:
+        """Let the planner release a node that a user had added."""
+        self._save(replace(self._records[node.key], kept=False, keep_until=None))
+
+    def set_claim(self, node: NodeRecord, claim: str) -> None:
+        self._save(replace(self._records[node.key], claim=claim))
+
+    def renew_claim(self, node: NodeRecord) -> None:
+        self.set_claim(node, self._claim_name())
+
+    def mark_missing(self, node: NodeRecord) -> None:
+        """Note that Ray no longer sees its machine."""
+        node = self._records[node.key]
+        self._missing_since[node.key] = self._books.now()
+        self._save(node)
+        self._announce(node, "unreachable")
+
+    def rejoin(self, node: NodeRecord, ip: str) -> None:
+        """Claim its machine anew, as that has come back to Ray or has a new identity there."""
+        self._missing_since.pop(node.key, None)
+        self.contact(node).changed_at = self._books.now()
+        self._save(replace(self._records[node.key], claim=self._claim_name(), ip=ip))
+
+    def refresh(self, node: NodeRecord) -> None:
+        """Show the node to the planner again, after a change in its contact."""
+        self._picture.update(self._records[node.key], node.key in self._missing_since)
+
+    def lose_actions(self, node: NodeRecord) -> None:
+        reason = Reason("node_lost", f"node {node.machine} was lost: {sentence_for(node)}")
+        for action in list(self.contact(node).actions.values()):
+            self._lifecycle.lose(action, reason)
+
+    # Storing and telling.
+
+    def _save(self, node: NodeRecord) -> NodeRecord:
+        self._shelf.put(node.key, node.dump())
+        self._remember(node)
+        return node
+
+    def _remember(self, node: NodeRecord) -> None:
+        self._records[node.key] = node
+        if node.machine:
+            self._by_machine[node.machine] = node
+        self.refresh(node)
+
+    def _drop(self, node: NodeRecord) -> None:
+        if node.machine:
+            self.lose_actions(node)
+            self._books.contacts.pop(node.machine, None)
+            self._by_machine.pop(node.machine, None)
+        self._picture.remove(node)
+        self._missing_since.pop(node.key, None)
+        del self._records[node.key]
+        self._shelf.delete(node.key)
+
+    def _announce(self, node: NodeRecord, event: str) -> None:
+        data: dict[str, object] = {
+            "state": event,
+            "type": node.type,
+            "name": node.name,
+            "reason": sentence_for(node),
+        }
+        if event == "ready":
+            data["launch_seconds"] = self._books.now() - node.claimed_at
+        self._books.announce("node.state", node.machine or node.key, data)
+
+    def _log_line(self, node: NodeRecord, event: str, trigger: Trigger, purpose: str | None) -> str:
+        offer = self._books.config.catalog.get(node.type)
+        price = f"${offer.price:g} an hour" if offer and offer.price is not None else "price unknown"
+        verb = {"claiming": "renting", "held": "claimed"}.get(event, event)
+        machine = f"machine {node.machine}, " if node.machine else ""
+        why = purpose or sentence_for(node)
+        line = f"{verb} {node.key} ({machine}type {node.type}, {price}) [{trigger}]"
+        return f"{line}: {why}" if why else line

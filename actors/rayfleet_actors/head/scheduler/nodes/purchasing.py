@@ -1,0 +1,127 @@
+"""Tells the planner what the market offers, and carries out what it decides to rent and to give back."""
+
+from collections import Counter
+from itertools import islice
+
+from rayfleet_actors.head.scheduler.actions.lifecycle import Lifecycle
+from rayfleet_actors.head.scheduler.actions.owner import Actions
+from rayfleet_actors.head.scheduler.actions.queue import Queue
+from rayfleet_actors.head.scheduler.actions.reasons import Reason
+from rayfleet_actors.head.scheduler.books import Books
+from rayfleet_actors.head.scheduler.nodes import standing
+from rayfleet_actors.head.scheduler.nodes.owner import Nodes
+from rayfleet_actors.head.scheduler.nodes.sightings import Sightings
+from rayfleet_actors.head.store.records import NodeRecord
+
+_RECONNECT_SECONDS = 30
+_MOST_EXPLAINED = 50  # of the queued actions, to name some that a rental is for
+_MOST_NAMED = 3
+
+
+class Purchasing:
+    def __init__(
+        self,
+        books: Books,
+        nodes: Nodes,
+        seen: Sightings,
+        actions: Actions,
+        queue: Queue,
+        lifecycle: Lifecycle,
+    ) -> None:
+        self._books = books
+        self._nodes = nodes
+        self._seen = seen
+        self._actions = actions
+        self._queue = queue
+        self._lifecycle = lifecycle
+
+    def describe_market(self) -> None:
+        self._books.planner.set_outside(*self._workers_outside())
+        self._books.planner.set_shortages(self._seen.shortages())
+
+    def _workers_outside(self) -> tuple[Counter[str], Counter[str]]:
+        """Count by type the workers that the planner has not got: those it can claim, and the others."""
+        config = self._books.config
+        planned = {node.machine for node in self._nodes if standing.is_planned(config, node)}
+        idle: Counter[str] = Counter()
+        busy: Counter[str] = Counter()
+        for machine, name in self._running_machines().items():
+            type = config.catalog.get(name)
+            if type is None or type.head or machine in planned:
+                continue
+            if type.claimable and self._is_free(machine):
+                idle[name] += 1
+            else:
+                busy[name] += 1
+        idle -= Counter(node.type for node in self._nodes if node.machine is None)
+        return idle, busy
+
+    def _running_machines(self) -> dict[str, str]:
+        """Give the type of each machine that Ray or the cloud knows to be running."""
+        in_ray = {node.machine: node.type for node in self._seen.ray_nodes.values() if node.alive}
+        in_cloud = {one.id: one.type for one in self._seen.machines.values() if not one.stopped}
+        return in_ray | in_cloud
+
+    def _is_free(self, machine: str) -> bool:
+        if self._nodes.on(machine):
+            return False
+        ray_node = self._seen.ray_nodes.get(machine)
+        return ray_node is None or (ray_node.alive and not ray_node.in_use)
+
+    def purchase(self) -> None:
+        if any(self._is_reconnecting(node) for node in self._nodes):
+            return
+        purchase = self._books.planner.purchase(self._books.now())
+        for key in purchase.withdraw:
+            self._withdraw(key)
+        for machine in purchase.release:
+            self._release(machine)
+        purpose = self._purpose() if purchase.claim else None
+        for type in purchase.claim:
+            self._nodes.add(self._nodes.draft(type), "needed", purpose)
+        for eviction in purchase.evict:
+            action = self._actions.live[eviction.id]
+            self._lifecycle.interrupt(action, "requeue", Reason("consolidated", eviction.reason))
+
+    def _is_reconnecting(self, node: NodeRecord) -> bool:
+        """Whether buying should wait a moment, as this node may have room once its agent is back."""
+        is_new_worker = node.phase == "joining" and not standing.is_head(self._books.config, node)
+        if not node.in_service or is_new_worker:
+            return False
+        contact = self._nodes.contact(node)
+        return not contact.attached and self._books.now() - contact.changed_at < _RECONNECT_SECONDS
+
+    def _withdraw(self, key: str) -> None:
+        node = self._nodes.get(key)
+        if node is None or node.kept:
+            return
+        if node.machine is None:
+            shortage = self._seen.shortages().get(node.type)
+            self._nodes.move(node, "claim_unneeded" if shortage is None else "claim_refused", shortage)
+        elif node.in_service and not self._nodes.contact(node).actions:
+            self._nodes.move(node, "unneeded")
+
+    def _release(self, machine: str) -> None:
+        node = self._nodes.on(machine)
+        if node is None:
+            return
+        status = self._nodes.contact(node).status
+        faults = [card.problem for card in status.cards if card.problem] if status else []
+        if faults and self._books.config.cloud != "ssh":
+            self._nodes.move(node, "card_faulty", faults[0])
+        else:
+            self._nodes.move(node, "idle")
+
+    def _purpose(self) -> str | None:
+        """Say, for the log, what the planner is renting for."""
+        if not self._books.decisions.wanted:
+            return None
+        queued = self._queue.planned
+        if not queued:
+            return "to take over the work of dearer nodes"
+        now = self._books.now()
+        first = islice(queued, _MOST_EXPLAINED)
+        served = (id for id in first if self._books.planner.explain(id, now).code == "node_starting")
+        names = ", ".join(islice(served, _MOST_NAMED))
+        purpose = f"for the queue of {len(queued)}"
+        return f"{purpose}, among them {names}" if names else purpose

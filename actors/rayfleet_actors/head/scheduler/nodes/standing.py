@@ -1,0 +1,75 @@
+"""Questions about one node that its record, the cluster file and its agent's last report answer."""
+
+import json
+
+from rayfleet_actors.head.config import FleetConfig
+from rayfleet_actors.head.scheduler.books import Contact
+from rayfleet_actors.head.scheduler.nodes.transitions import OUTDATED_TYPE, sentence_for
+from rayfleet_actors.head.store.records import NodeRecord
+from rayfleet_actors.protocol.versions import missing_abilities
+
+
+def is_head(config: FleetConfig, node: NodeRecord) -> bool:
+    type = config.catalog.get(node.type)
+    return bool(type and type.head)
+
+
+def hardware_of(config: FleetConfig, type: str) -> str | None:
+    """Describe what a type offers, as text that changes whenever the offer does."""
+    offer = config.catalog.get(type)
+    return json.dumps([offer.cpus, offer.memory_mib, offer.dump()["cards"]]) if offer else None
+
+
+def is_outdated(config: FleetConfig, node: NodeRecord) -> bool:
+    """Whether its type has since changed or gone, so that it says nothing of the next node of that type."""
+    hardware = hardware_of(config, node.type)
+    if hardware is None:
+        return True
+    return node.hardware not in (None, hardware) and not is_head(config, node)
+
+
+def is_planned(config: FleetConfig, node: NodeRecord) -> bool:
+    """Whether the planner counts on it, as a node or as one on its way."""
+    if node.in_service:
+        return not is_outdated(config, node)
+    restarting = node.leaving == "restart" and node.phase != "terminating"
+    return (node.phase == "claiming" or restarting) and node.type in config.catalog
+
+
+def lacking_abilities(contact: Contact) -> str | None:
+    """Name what this scheduler may order and the node's agent cannot do, if there is anything."""
+    lacking = missing_abilities(contact.status.abilities) if contact.status else []
+    return ", ".join(lacking) or None
+
+
+def why_closed(config: FleetConfig, node: NodeRecord, contact: Contact, missing: bool) -> str | None:
+    """Say why a node in service takes no new action, in words that follow "it is"."""
+    if is_outdated(config, node):
+        return OUTDATED_TYPE
+    if node.phase == "draining":
+        return sentence_for(node) or "draining"
+    if missing:
+        return "not answering"
+    if not contact.attached:
+        return "reconnecting"
+    return _outdated_agent(config, node, contact) or _passing_trouble(contact)
+
+
+def _outdated_agent(config: FleetConfig, node: NodeRecord, contact: Contact) -> str | None:
+    lacking = lacking_abilities(contact)
+    if lacking is None:
+        return None
+    if is_head(config, node):
+        fix = "run `rayfleet up` again once its actions have ended"
+    else:
+        fix = "it is replaced once it is empty, which `rayfleet nodes drain` brings about now"
+    return f"running an older agent, which lacks {lacking}; {fix}"
+
+
+def _passing_trouble(contact: Contact) -> str | None:
+    if contact.strays:
+        return "stopping attempts that were given up"
+    # Nobody knows which slices such an attempt holds, so none can be given out beside it.
+    if any(attempt.unreadable is not None for _, attempt in contact.attempts()):
+        return "stopping an attempt whose record cannot be read"
+    return contact.status.problem if contact.status else None
