@@ -1,4 +1,4 @@
-# A fleet on EC2. It needs the `aws` extra and AWS credentials; see docs/clouds.md.
+# A fleet on EC2. It needs the `aws` extra and AWS credentials; see docs/guides/cloud.md.
 cluster_name: fleet
 max_workers: 8
 provider:

@@ -1,5 +1,5 @@
 # Cloud TPUs for plain Ray work, which asks for resources={"TPU": 4}, or for a whole slice with
-# {"TPU-v5litepod-16-head": 1}. Actions do not run on TPUs. See docs/clouds.md.
+# {"TPU-v5litepod-16-head": 1}. Actions do not run on TPUs. See docs/reference/gcp.md.
 cluster_name: tpu-fleet
 max_workers: 3
 idle_timeout_minutes: 10        # a TPU takes minutes to come back

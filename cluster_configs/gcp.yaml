@@ -1,4 +1,4 @@
-# A fleet on Compute Engine. It needs the `gcp` extra and Google credentials; see docs/clouds.md.
+# A fleet on Compute Engine. It needs the `gcp` extra and Google credentials; see docs/guides/cloud.md.
 cluster_name: fleet
 max_workers: 8
 provider:

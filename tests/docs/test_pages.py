@@ -3,18 +3,26 @@
 import json
 import re
 import shlex
+from typing import get_args
 
 import click
 import pytest
 import yaml
 
 from rayfleet.cli.root import root
+from rayfleet.protocol.views import ReasonCode
 from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.service import ServiceSpec
 from rayfleet.specs.settings import FleetSettings
-from rigs.pages import PAGES, ROOT, blocks, prose
+from rigs.pages import MANUAL, PAGES, ROOT, blocks, page_id, prose
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+REFERENCE = ROOT / "docs/reference"
+each_page = pytest.mark.parametrize("page", PAGES, ids=page_id)
+
+
+def links(page):
+    """List the path and the anchor of each link within the project."""
+    return re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page))
 
 
 def anchors(page):
@@ -24,7 +32,7 @@ def anchors(page):
 
 @each_page
 def test_its_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+    for path, anchor in links(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
@@ -54,15 +62,52 @@ def test_its_files_and_snippets_are_valid(page):
             assert json.loads(block.text)
         elif block.language == "yaml":
             data = yaml.safe_load(block.text)
-            if "provider" in data:
+            if isinstance(data, list):
+                assert [ActionSpec.parse(action) for action in data]
+            elif "provider" in data:
                 assert FleetSettings.of(data)
             elif not {"apiVersion", "scrape_configs"} & set(data):  # other programs' files
                 assert (ServiceSpec if "autoscaling" in data else ActionSpec).parse(data)
 
 
-def test_every_setting_and_field_is_documented_and_every_page_is_listed():
-    for model, page in ((FleetSettings, "reference.md"), (ActionSpec, "actions.md")):
-        text = (ROOT / "docs" / page).read_text()
-        assert [name for name in model.model_fields if f"`{name}`" not in text] == []
-    readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in PAGES[1:] if f"{page.name})" not in readme] == []
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("settings.md", FleetSettings.model_fields),
+        ("actions.md", ActionSpec.model_fields),
+        ("reason-codes.md", get_args(ReasonCode)),
+    ],
+)
+def test_the_reference_names_every_setting_field_and_reason_code(page, names):
+    text = (REFERENCE / page).read_text()
+
+    assert [name for name in names if f"`{name}`" not in text] == []
+
+
+def test_the_reference_gives_every_route_its_role():
+    published = json.loads((ROOT / "docs/openapi.json").read_text())
+    declared = {
+        f"{method.upper()} {path}": operation["x-role"]
+        for path, operations in published["paths"].items()
+        for method, operation in operations.items()
+    }
+    rows = re.findall(r"^\| (`[A-Z]+ /[^|]+) \| ([a-z-]+) \|", prose(REFERENCE / "http-api.md"), re.MULTILINE)
+
+    assert {route: role for routes, role in rows for route in re.findall(r"`([^`]+)`", routes)} == declared
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    listed = {index.parent / path for path, _ in links(index)}
+
+    assert set(MANUAL) - listed == {index}
+
+
+def test_pages_that_messages_and_comments_name_exist():
+    folders = ["rayfleet", "provider", "actors", "cluster_configs", "examples", "scripts"]
+    files = [file for folder in folders for file in (ROOT / folder).rglob("*") if file.is_file()]
+    sources = [file.read_text() for file in files if file.suffix in ("", ".py", ".yaml", ".sh")]
+    named = set(re.findall(r"docs/[\w/-]+\.md", "\n".join(sources)))
+
+    assert named
+    assert [path for path in named if not (ROOT / path).exists()] == []

@@ -30,7 +30,7 @@ class Namespace:
         self.k8s, self.door, self._folder = k8s, door, folder
         self.name = f"test-{next(_numbers)}"
         k8s.call("POST", "/api/v1/namespaces", {"metadata": {"name": self.name}})
-        manual = (Path(__file__).parents[2] / "docs/kubernetes.md").read_text()
+        manual = (Path(__file__).parents[2] / "docs/guides/kubernetes.md").read_text()
         self.create("roles", yaml.safe_load(re.search(r"```yaml\n(apiVersion: rbac.*?)```", manual, re.S)[1]))
         binding = {
             "metadata": {"name": "rayfleet"},

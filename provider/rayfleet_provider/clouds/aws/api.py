@@ -52,7 +52,7 @@ _CODES: dict[str, type[CloudError]] = {
     for code in codes.split()
 }
 _FIXES = {
-    Denied: " Check your AWS credentials, and the permissions in docs/clouds.md.",
+    Denied: " Check your AWS credentials, and the permissions in docs/reference/aws.md.",
     QuotaExceeded: " Ask for more in AWS's Service Quotas.",
 }
 BOTO_ERRORS = (exceptions.ClientError, exceptions.BotoCoreError, ResponseParserError)

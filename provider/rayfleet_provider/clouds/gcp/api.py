@@ -69,7 +69,7 @@ _STATUSES: dict[int, type[CloudError]] = {
 }
 _RPC_STATUSES = {3: 400, 5: 404, 7: 403, 8: 429, 9: 400, 10: 409, 16: 401}  # a TPU operation's code in HTTP
 _FIXES = {
-    Denied: " Check your Google credentials, and the APIs and roles in docs/clouds.md.",
+    Denied: " Check your Google credentials, and the APIs and roles in docs/reference/gcp.md.",
     QuotaExceeded: " Ask for more on the project's Quotas page.",
 }
 _LOG_IN = "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS."
