@@ -7,7 +7,7 @@ import click
 from rayfleet.cli.options import DURATION, cluster_option, connect, json_option
 from rayfleet.cli.output import counted, moment, print_json, print_table, say
 from rayfleet.errors import InvalidInput
-from rayfleet.formats.text import decode
+from rayfleet.formats.text import decode_secret
 from rayfleet.protocol.wire import MOST_SECRET_BYTES, Role
 
 
@@ -47,7 +47,7 @@ def _piped_value() -> str:
             f"A secret holds at most {MOST_SECRET_BYTES // 1024} KiB; send large data as code."
         )
     try:
-        text = decode(content, "strict")
+        text = decode_secret(content)
     except UnicodeDecodeError:
         raise InvalidInput("A secret is text; encode other data first, as with base64.") from None
     # `echo` adds a line end that is no part of a token, but a PEM key needs its last one.

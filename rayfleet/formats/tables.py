@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 from unicodedata import normalize
 
 from rayfleet.errors import InvalidInput
-from rayfleet.formats.documents import decode
+from rayfleet.formats.text import decode_document
 from rayfleet.protocol.catalog import CardOffer
 from rayfleet.specs.action import MOST_GPUS, ActionSpec
 from rayfleet.specs.units import parse_mib, parse_seconds
@@ -166,7 +166,7 @@ def _text(path: Path) -> str:
         raise InvalidInput(f"{path} is over {MOST_BYTES // 2**20} MiB; use a part of it")
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InvalidInput(f"{path} is a workbook; save its sheet as CSV")
-    return decode(content, str(path))
+    return decode_document(content, str(path))
 
 
 def _from_header(
