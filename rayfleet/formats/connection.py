@@ -1,16 +1,16 @@
 """The record that `ray up` leaves on the user's machine, by which clients find a cluster."""
 
-import json
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from rayfleet.errors import InvalidInput, NotFound
+from rayfleet.errors import InvalidInput, NewerFormat, NotFound
 from rayfleet.specs.spelling import CLUSTER_NAME
-from rayfleet.storage.files import replace_file
+from rayfleet.storage.versions import Format, from_known_fields
 
-_FORMAT = 1
+CONNECTION = Format("connection file")
 _RECORD = "connection.json"
+_CLUSTER_FILE = "cluster.yaml"
 HISTORY_FILE = "backup.tar"  # from `down`: nothing in it is live
 
 
@@ -22,7 +22,7 @@ class SshAccess:
     proxy_command: str | None = None
 
     def command(self, *options: str) -> list[str]:
-        """The `ssh` command line, with such options as `-N -L ...`. A remote command may be appended."""
+        """Build the `ssh` command line, with such options as `-N -L`. A remote command may be appended."""
         # As in Ray's own connections, host keys are not checked: clouds hand addresses out again.
         settings = [
             "StrictHostKeyChecking=no",
@@ -33,9 +33,11 @@ class SshAccess:
             "ConnectTimeout=20",
             "ServerAliveInterval=5",
             "ServerAliveCountMax=6",
-            *([f"ProxyCommand={self.proxy_command}"] if self.proxy_command else []),
-            *(["IdentitiesOnly=yes"] if self.key else []),
         ]
+        if self.proxy_command:
+            settings.append(f"ProxyCommand={self.proxy_command}")
+        if self.key:
+            settings.append("IdentitiesOnly=yes")
         key = ["-i", self.key] if self.key else []
         flags = [part for setting in settings for part in ("-o", setting)]
         return ["ssh", *key, *options, *flags, "-l", self.user, "--", self.host]
@@ -43,7 +45,7 @@ class SshAccess:
 
 @dataclass(frozen=True)
 class Connection:
-    """The ports are on the head's loopback: this machine's if `ssh` is None, else behind a tunnel."""
+    """How to reach a cluster. The ports are on the head's loopback, which is ours if `ssh` is None."""
 
     name: str
     cloud: str
@@ -55,39 +57,39 @@ class Connection:
 
     @property
     def url(self) -> str | None:
-        """The API's, where it needs no tunnel."""
+        """The API's address, or None if it needs a tunnel."""
         return None if self.ssh else f"http://127.0.0.1:{self.api_port}"
 
     def save(self) -> None:
-        record = json.dumps({"format": _FORMAT, **asdict(self)}, indent=1)
-        replace_file(cluster_folder(self.name) / _RECORD, record.encode())
+        CONNECTION.write(cluster_folder(self.name) / _RECORD, asdict(self))
 
     def __repr__(self) -> str:
         return f"Connection({self.name!r}, cloud={self.cloud!r})"  # without the token
 
 
 def cluster_folder(name: str) -> Path:
-    """Holds the record, and what outlasts the cluster, such as its history."""
+    """Give the folder of a cluster's record, and of what outlasts the cluster, such as its history."""
     if not CLUSTER_NAME.fullmatch(name):
         raise InvalidInput(f"{name[:80]!r} is not a cluster's name; use up to 63 letters, digits, _ . and -")
     return clusters_folder() / name
 
 
 def cluster_file(name: str) -> Path:
-    """A copy of the cluster file as it was last brought up, which `ray down` accepts."""
-    return cluster_folder(name) / "cluster.yaml"
+    """Give the path of the cluster file as it was last brought up, a copy that `ray down` accepts."""
+    return cluster_folder(name) / _CLUSTER_FILE
 
 
 def by_name(name: str) -> Connection:
     path = cluster_folder(name) / _RECORD
     try:
-        record = json.loads(path.read_bytes())
-        if record.pop("format") != _FORMAT:
-            raise InvalidInput(f"{path} was written by a newer rayfleet; upgrade this one")
-        return Connection(**{**record, "ssh": record["ssh"] and SshAccess(**record["ssh"])})
+        record = CONNECTION.read(path)
+        ssh = record["ssh"] and from_known_fields(SshAccess, record["ssh"])
+        return from_known_fields(Connection, record | {"ssh": ssh})
+    except NewerFormat:
+        raise
     except FileNotFoundError:
         raise NotFound(f"Cluster {name!r} is not up. Start it with: rayfleet up FILE") from None
-    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError):
         raise NotFound(f"{path} is damaged. Write it anew with: rayfleet up FILE") from None
 
 
@@ -101,22 +103,21 @@ def name_in_file(file: str | os.PathLike[str]) -> str:
 
 
 def by_file(file: str | os.PathLike[str]) -> Connection:
-    """Raises NotFound without a record; `python -m rayfleet_provider.locate FILE` then asks the cloud."""
+    """Find the cluster that a file describes. Raises NotFound if this machine has no record of it."""
     return by_name(name_in_file(file))
 
 
 def last() -> Connection:
-    """Of the clusters that are up, the one last brought up."""
-    names = [
-        (
-            file.stat().st_mtime_ns if (file := record.with_name("cluster.yaml")).exists() else 0,
-            record.parent.name,
-        )
-        for record in clusters_folder().glob(f"*/{_RECORD}")
-    ]
+    """Find, of the clusters that are up, the one last brought up."""
+    names = [record.parent.name for record in clusters_folder().glob(f"*/{_RECORD}")]
     if not names:
         raise NotFound("No cluster is up. Start one with `rayfleet up`, or name one with --cluster.")
-    return by_name(max(names)[1])
+    return by_name(max(names, key=lambda name: (_brought_up_at(name), name)))
+
+
+def _brought_up_at(name: str) -> int:
+    file = clusters_folder() / name / _CLUSTER_FILE
+    return file.stat().st_mtime_ns if file.exists() else 0
 
 
 def forget(name: str) -> None:

@@ -4,13 +4,20 @@ Each states the whole present situation, so a missed or repeated read does no ha
 """
 
 import json
+import logging
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from pathlib import Path
-from typing import Any
 
-from rayfleet.storage.files import replace_file
+from rayfleet.errors import NewerFormat
+from rayfleet.storage.versions import Format, Record, from_known_fields
 
-_FORMAT = 1
+REPORT_FILE = "cloud.json"
+ORDERS_FILE = "holds.json"
+REPORT = Format("provider's report")
+ORDERS = Format("file of orders to the provider")
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -33,7 +40,7 @@ class Shortage:
 
 @dataclass(frozen=True)
 class CloudReport:
-    """From the provider, after each listing and each failed launch."""
+    """The provider writes this after each listing and each failed launch."""
 
     listed_at: float  # when the listing began
     machines: list[Machine] = field(default_factory=list)  # one that is absent is confirmed gone
@@ -42,20 +49,30 @@ class CloudReport:
     errors: dict[str, int] = field(default_factory=dict)  # by kind of error
 
     def write(self, state: Path) -> None:
-        _write(state / "cloud.json", asdict(self))
+        REPORT.write(state / REPORT_FILE, asdict(self))
 
     @classmethod
     def read(cls, state: Path) -> "CloudReport | None":
-        if (data := _read(state / "cloud.json")) is None:
+        """Read the latest report, or give None if there is none that can be used.
+
+        One of a newer format is logged and not raised. After a return to an older release, the scheduler
+        must go on to write its orders, or the provider would never get as far as a new report.
+        """
+        try:
+            record = _read(REPORT, state / REPORT_FILE)
+        except NewerFormat as refusal:
+            _log_once(str(refusal))
             return None
-        data["machines"] = [Machine(**machine) for machine in data["machines"]]
-        data["shortages"] = {name: Shortage(**value) for name, value in data["shortages"].items()}
-        return cls(**data)
+        except (FileNotFoundError, ValueError):  # A power cut can damage it, and it is soon replaced.
+            return None
+        machines = [from_known_fields(Machine, machine) for machine in record["machines"]]
+        shortages = {name: from_known_fields(Shortage, data) for name, data in record["shortages"].items()}
+        return from_known_fields(cls, record | {"machines": machines, "shortages": shortages})
 
 
 @dataclass(frozen=True)
 class MachineOrders:
-    """From the scheduler. Each list holds machine ids."""
+    """The scheduler's orders to the provider. Each is a list of machine ids."""
 
     busy: list[str] = field(default_factory=list)  # have live attempts: never end these as idle
     terminate: list[str] = field(default_factory=list)  # end now, for good, running or stopped
@@ -63,20 +80,25 @@ class MachineOrders:
     resume: list[str] = field(default_factory=list)  # stopped; the next launch of its type starts it
 
     def write(self, state: Path) -> None:
-        _write(state / "holds.json", asdict(self))
+        ORDERS.write(state / ORDERS_FILE, asdict(self))
 
     @classmethod
     def read(cls, state: Path) -> "MachineOrders":
-        return cls(**(_read(state / "holds.json") or {}))
+        """Read the latest orders, which are empty until the scheduler has written some.
+
+        Raises NewerFormat, or ValueError for a damaged file: taking either for none would end busy machines.
+        """
+        try:
+            return from_known_fields(cls, _read(ORDERS, state / ORDERS_FILE))
+        except FileNotFoundError:
+            return cls()
 
 
-def _write(path: Path, data: dict[str, Any]) -> None:
-    replace_file(path, json.dumps({"format": _FORMAT, **data}).encode())
+def _read(kind: Format, path: Path) -> Record:
+    """Read the other side's file. It is migrated in memory only, as its writer may replace it meanwhile."""
+    return kind.upgrade(json.loads(path.read_bytes()), path)
 
 
-def _read(path: Path) -> dict[str, Any] | None:
-    try:
-        data: dict[str, Any] = json.loads(path.read_bytes())
-    except (FileNotFoundError, json.JSONDecodeError):  # the latter after a power cut; it is soon rewritten
-        return None
-    return data if data.pop("format") == _FORMAT else None
+@cache
+def _log_once(message: str) -> None:
+    logger.error("%s", message)

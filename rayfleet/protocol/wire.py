@@ -23,16 +23,16 @@ class Forbidden(errors.Unauthorized):
     """The token is valid, but its role or user may not do this."""
 
 
-# A subclass stands before its base.
+# An error has the status of the first class that it belongs to.
 _STATUSES: dict[type[errors.FleetError], int] = {
+    errors.StoreError: 507,
+    errors.Conflict: 409,
     errors.ActionTooLarge: 400,
     errors.InvalidInput: 400,
     Forbidden: 403,
     errors.Unauthorized: 401,
     errors.NotFound: 404,
-    errors.Conflict: 409,
     errors.LimitExceeded: 413,
-    errors.StoreError: 507,
     errors.Unavailable: 503,
     errors.FleetError: 409,
 }

@@ -264,9 +264,9 @@ def test_a_newer_archive_is_refused_by_name_before_anything_is_deleted(head, new
     (archive.parent / HEAD_FOLDER).mkdir()
     (archive.parent / HEAD_FOLDER / "secret.key").write_text("kept")
 
-    with pytest.raises((StoreError, NewerFormat), match=r"restore.tar has format 99"):
+    with pytest.raises(NewerFormat, match=r"restore.tar has format 99"):
         backup.restore(archive.parent)
-    with pytest.raises((StoreError, NewerFormat), match=r"restore.tar has format 99"), open_history(archive):
+    with pytest.raises(NewerFormat, match=r"restore.tar has format 99"), open_history(archive):
         pass
 
     assert archive.read_bytes() == before

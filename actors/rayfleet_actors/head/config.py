@@ -22,7 +22,12 @@ class FleetConfig:
         catalog = read_catalog(raw)
         max_workers = raw.get("max_workers", sum(type.max_workers for type in catalog.values()))
         return cls(
-            raw["cluster_name"], raw["provider"]["cloud"], max_workers, FleetSettings.of(raw), catalog, raw
+            cluster=raw["cluster_name"],
+            cloud=raw["provider"]["cloud"],
+            max_workers=max_workers,
+            settings=FleetSettings.of(raw),
+            catalog=catalog,
+            raw=raw,
         )
 
     @property
@@ -33,7 +38,7 @@ class FleetConfig:
     @property
     def head_takes_actions(self) -> bool:
         types = self.catalog.values()
-        has_workers = self.max_workers > 0 and any(
-            t.claimable and t.max_workers and not t.head for t in types
-        )
-        return not has_workers or any(type.head and type.cards for type in types)
+        worker_types = [type for type in types if type.claimable and type.max_workers and not type.head]
+        has_workers = self.max_workers > 0 and bool(worker_types)
+        head_has_cards = any(type.head and type.cards for type in types)
+        return head_has_cards or not has_workers

@@ -10,21 +10,33 @@ from pathlib import Path
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
+from pydantic import BaseModel, ConfigDict, ValidationError
 
-from rayfleet.errors import Conflict, InvalidInput, LimitExceeded, NotFound
+from rayfleet.errors import Conflict, InvalidInput, LimitExceeded, NewerFormat, NotFound
 from rayfleet.protocol.wire import MOST_SECRET_BYTES, SecretView
 from rayfleet.specs.action import check_id
 from rayfleet.storage.files import replace_file
 from rayfleet_actors.head.store.database import Store
 
-_FORMAT = "1"
+_FORMAT = 1  # of a sealed text, which starts with it. The store's migrations change it.
 _NONCE_BYTES = 12
 _KEY_VARIABLE = "RAYFLEET_SECRET_KEY"
 _KEY_FILE = "~/.rayfleet/secret_key"
 
 
+class NewerSecret(NewerFormat, Conflict):
+    """A later release sealed the secret. Like one under another key, it fails only what needs it."""
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+    sealed: str
+    updated_at: float
+
+
 def keys_folder(state: Path) -> Path:
-    """What the head generated for itself. A head that replaces it needs this folder beside the store."""
+    """Give the folder of the keys that the head made. A head that replaces it needs them with the store."""
     return state / "keys"
 
 
@@ -36,7 +48,8 @@ class Secrets:
 
     def set(self, name: str, value: str) -> None:
         check_id(name)
-        if not value or "\0" in value or value.encode(errors="replace").decode() != value:
+        is_unicode = value.encode(errors="replace").decode() == value
+        if not value or "\0" in value or not is_unicode:
             raise InvalidInput("A secret must be text, not empty and without NUL; encode a file as base64.")
         if len(value.encode()) > MOST_SECRET_BYTES:
             raise LimitExceeded(f"A secret holds at most {MOST_SECRET_BYTES // 1024} KiB.")
@@ -44,32 +57,43 @@ class Secrets:
         self._shelf.put(name, record)
 
     def missing(self, names: Iterable[str]) -> list[str]:
-        return [name for name in names if self._shelf.get(name) is None]
+        return [name for name in names if self._find(name) is None]
 
     def values(self, names: Iterable[str]) -> dict[str, str]:
         values = {}
         for name in names:
-            if (record := self._shelf.get(name)) is None:
+            record = self._find(name)
+            if record is None:
                 raise NotFound(f"There is no secret {name!r}. Set it with: rayfleet secret set {name}")
-            values[name] = self.unseal(record["sealed"], name)
+            values[name] = self.unseal(record.sealed, name)
         return values
 
+    def _find(self, name: str) -> _Stored | None:
+        """Load a secret's record. An unreadable one counts as absent, so the user is told to set it again."""
+        try:
+            return _Stored.model_validate(self._shelf.get(name))
+        except ValidationError:
+            return None
+
     def delete(self, name: str) -> None:
-        if self.missing([name]):
+        if name not in self._shelf:
             raise NotFound(f"There is no secret {name[:100]!r}. List them with: rayfleet secret ls")
         self._shelf.delete(name)
 
     def views(self) -> list[SecretView]:
-        records = sorted(dict(self._shelf.items()).items())
-        return [SecretView(name=name, updated_at=it["updated_at"]) for name, it in records]
+        records = self._shelf.loaded(_Stored.model_validate)
+        return [SecretView(name=name, updated_at=record.updated_at) for name, record in records.items()]
 
     def seal(self, text: str, name: str = "") -> str:
-        """Bound to the name, so that one record cannot be passed off as another."""
+        """Encrypt a text. It is bound to the name, so that one record cannot be passed off as another."""
         nonce = os.urandom(_NONCE_BYTES)
         sealed = nonce + self._cipher.encrypt(nonce, text.encode(), name.encode())
         return f"{_FORMAT}:{base64.b64encode(sealed).decode()}"
 
     def unseal(self, sealed: str, name: str = "") -> str:
+        number = sealed.partition(":")[0]
+        if number.isdecimal() and int(number) > _FORMAT:
+            raise NewerSecret(f"The secret {name!r}", int(number), _FORMAT)
         try:
             data = base64.b64decode(sealed.removeprefix(f"{_FORMAT}:"), validate=True)
             return self._cipher.decrypt(data[:_NONCE_BYTES], data[_NONCE_BYTES:], name.encode()).decode()
@@ -84,7 +108,7 @@ class Secrets:
         if self._salts.get("salt") is None:
             self._salts.put("salt", {"hex": os.urandom(16).hex()})
         salt = bytes.fromhex(self._salts.get("salt")["hex"])
-        # Stretched, as a supplied key may be a mere passphrase.
+        # The key is stretched, as a supplied key may be a mere passphrase.
         return AESGCM(Scrypt(salt, length=32, n=2**14, r=8, p=1).derive(self._key().strip()))
 
     def _key(self) -> bytes:

@@ -38,7 +38,8 @@ class Certificate(NamedTuple):
 def certificate(listen: ListenSettings, state: Path) -> Certificate:
     if listen.cert and listen.key:
         return Certificate(Path(listen.cert).expanduser(), Path(listen.key).expanduser(), None)
-    cert, key = keys_folder(state) / "tls.crt", keys_folder(state) / "tls.key"
+    cert = keys_folder(state) / "tls.crt"
+    key = keys_folder(state) / "tls.key"
     if not (cert.exists() and key.exists()):
         _sign(listen, cert, key)
     fingerprint = x509.load_pem_x509_certificate(cert.read_bytes()).fingerprint(hashes.SHA256())
@@ -46,7 +47,8 @@ def certificate(listen: ListenSettings, state: Path) -> Certificate:
 
 
 def _sign(listen: ListenSettings, cert: Path, key: Path) -> None:
-    private, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
+    private = ec.generate_private_key(ec.SECP256R1())
+    now = datetime.now(UTC)
     subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "rayfleet")])
     names = dict.fromkeys(["localhost", "127.0.0.1", listen.host, listen.name or "localhost"])
     signed = (

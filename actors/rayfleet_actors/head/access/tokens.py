@@ -5,12 +5,15 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from pydantic import TypeAdapter
+
 from rayfleet.errors import LimitExceeded, NotFound, Unauthorized
 from rayfleet.protocol.wire import NewTokenView, Role, TokenView
 from rayfleet_actors.head.store.database import Store
 from rayfleet_actors.protocol.gateway import token_digest
 
 MOST_TOKENS = 1000
+_STORED = TypeAdapter(TokenView)
 
 
 class Caller(NamedTuple):
@@ -22,12 +25,12 @@ OWNER = Caller(None, "admin")
 
 
 class Tokens:
-    """Only digests are kept. A token is random, so its digest needs no salt."""
+    """Makes, checks and revokes tokens. Only digests are kept, which need no salt as tokens are random."""
 
     def __init__(self, store: Store, cluster_token: str | None, fingerprint: str | None = None) -> None:
         self.on_change: list[Callable[[], object]] = []
         self._shelf = store.shelf("tokens")
-        self._by_digest: dict[str, TokenView] = dict(self._shelf.items())
+        self._by_digest = self._shelf.loaded(_STORED.validate_python)  # an unreadable one admits nobody
         self._own = _digest(cluster_token.strip()) if cluster_token else None
         # Tells the SDK which self-signed certificate to trust.
         self._suffix = f".sha256-{fingerprint}" if fingerprint else ""
@@ -47,7 +50,8 @@ class Tokens:
         self._remove([digest for digest, view in self._by_digest.items() if _expired(view)])
         if len(self._by_digest) >= MOST_TOKENS:
             raise LimitExceeded(f"A cluster has at most {MOST_TOKENS} tokens; revoke some.")
-        id, now = f"t{os.urandom(4).hex()}", time.time()
+        id = f"t{os.urandom(4).hex()}"
+        now = time.time()
         token = f"rf_{id}_{os.urandom(24).hex()}{self._suffix}"
         expires_at = None if expires_in is None else now + expires_in
         view = TokenView(id=id, user=user, role=role, created_at=now, expires_at=expires_at)
@@ -70,7 +74,7 @@ class Tokens:
         return sorted(self._by_digest.values(), key=lambda view: view["created_at"])
 
     def roles(self) -> dict[str, Role]:
-        """Of every valid token, by the SHA-256 of its text, for whoever checks tokens in another process."""
+        """Give each valid token's role by its digest, for whoever checks tokens in another process."""
         roles = {digest: view["role"] for digest, view in self._by_digest.items() if not _expired(view)}
         return roles | ({self._own: OWNER.role} if self._own else {})
 

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import logging
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -12,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from rayfleet.errors import Conflict, FleetError, InvalidInput, NotFound, StoreError
+from rayfleet.errors import Conflict, FleetError, InvalidInput, NewerFormat, NotFound, StoreError
 from rayfleet.specs.action import UPLOADED_CODE, check_id
 from rayfleet.specs.settings import FleetSettings
 from rayfleet.storage import buckets
@@ -23,33 +24,45 @@ _log = logging.getLogger(__name__)
 _UNUSED_CODE_KEPT = 3600.0  # code is uploaded before the action that names it exists
 _UPLOAD_WAIT = 20.0  # then the attempt ends, and the upload goes on
 _RESERVE_BYTES = 64 * 2**20  # of the disk, left for the store
+_FORMAT = 1  # of the folder's layout, and part of its name
+_OUTPUTS_FILE = re.compile(r"([^@]+)@([0-9]+)@([^@]+)@([0-9]+)@\.(tar|url)")
 
 
 class Outputs(NamedTuple):
-    """All of it is in a file's name, so that one listing finds them again."""
+    """One saved version of an action's outputs. Its file's name says all this, so a listing finds it."""
 
     action: str
     attempt: int
     version: str
     size: int
-    suffix: str  # `tar` is the archive itself; `url` holds its address in a bucket
+    suffix: str  # `tar` is the archive itself; `url` has its address in a bucket
 
     @property
     def file_name(self) -> str:
         return f"{self.action}@{self.attempt}@{self.version}@{self.size}@.{self.suffix}"
 
+    @classmethod
+    def named(cls, file_name: str) -> "Outputs | None":
+        """Read a file's name. Gives None for a file that is not ours."""
+        match = _OUTPUTS_FILE.fullmatch(file_name)
+        if match is None:
+            return None
+        action, attempt, version, size, suffix = match.groups()
+        return cls(action, int(attempt), version, int(size), suffix)
+
 
 class Blobs:
     def __init__(self, state: Path, settings: FleetSettings) -> None:
-        root = state / "blobs-1"  # the format's version
-        self._code, self._outputs, self._drafts = (
-            private_folder(root / name) for name in ("code", "outputs", "drafts")
-        )
+        _refuse_newer_layout(state)
+        root = state / f"blobs-{_FORMAT}"
+        self._code = private_folder(root / "code")
+        self._outputs = private_folder(root / "outputs")
+        self._drafts = private_folder(root / "drafts")
         self._storage = settings.storage
         self._uploads: dict[Outputs, asyncio.Task[None]] = {}
         self._latest: dict[str, Outputs] = {}
-        found = [name.split("@") for name in os.listdir(self._outputs) if name.count("@") == 4]
-        for outputs in sorted(Outputs(a, int(n), v, int(size), end[1:]) for a, n, v, size, end in found):
+        found = map(Outputs.named, os.listdir(self._outputs))
+        for outputs in sorted(filter(None, found)):
             if older := self._latest.get(outputs.action):  # a crash came between two steps
                 (self._outputs / older.file_name).unlink()
             self._latest[outputs.action] = outputs
@@ -62,7 +75,8 @@ class Blobs:
         return True
 
     async def write_code(self, digest: str, parts: AsyncIterable[bytes]) -> None:
-        target, content = self._code_file(digest), hashlib.sha256()
+        target = self._code_file(digest)
+        content = hashlib.sha256()
         with _stored("The code"), tempfile.NamedTemporaryFile(dir=self._drafts) as draft:
             async for part in parts:
                 self._check_room(len(part))
@@ -82,7 +96,7 @@ class Blobs:
             raise NotFound("The action's code is no longer on the head; submit it again.") from None
 
     def prune_code(self, keep: set[str]) -> None:
-        """Also removes uploads that were abandoned."""
+        """Remove the code that nothing uses, and the uploads that were abandoned."""
         kept = {self._code_file(digest) for digest in keep if UPLOADED_CODE.fullmatch(digest)}
         for file in [*self._code.iterdir(), *self._drafts.iterdir()]:
             with suppress(FileNotFoundError):
@@ -96,7 +110,10 @@ class Blobs:
         return self._latest.get(action)
 
     async def read_outputs(self, action: str, offset: int) -> bytes:
-        while (outputs := self._latest.get(action)) and offset < outputs.size:
+        while True:
+            outputs = self._latest.get(action)
+            if outputs is None or offset >= outputs.size:
+                return b""
             file = self._outputs / outputs.file_name
             try:
                 if outputs.suffix == "tar":
@@ -106,40 +123,54 @@ class Blobs:
             except FileNotFoundError:
                 if self._latest.get(action) == outputs:  # else it has just moved to the bucket
                     raise NotFound(f"The outputs of {action} were removed from the head's disk.") from None
-        return b""
 
     async def write_outputs(self, key: AttemptKey, offset: int, data: bytes, last: bool) -> None:
+        """Add a part to an attempt's outputs. With the last part they replace the action's older ones."""
         draft = self._drafts / f"{check_id(key.action)}@{key.number}"
-        size, latest = offset + len(data), self._latest.get(key.action)
-        if latest and latest.attempt > key.number:
+        size = offset + len(data)
+        if self._is_superseded(key):
             return  # from a node that was cut off and has been replaced
-        if offset and not draft.exists() and latest and (latest.attempt, latest.size) == (key.number, size):
+        if offset and not draft.exists() and self._is_saved(key, size):
             return  # the last part again, after a lost reply
         with _stored("The outputs"):
-            try:
-                self._check_room(len(data))
-                await asyncio.to_thread(_write, draft, offset, data, last)
-            except OSError:
-                draft.unlink(missing_ok=True)
-                raise
-            if not last or ((latest := self._latest.get(key.action)) and latest.attempt > key.number):
+            await self._write_part(draft, offset, data, last)
+            if not last or self._is_superseded(key):
                 return
             outputs = Outputs(key.action, key.number, f"{time.time_ns():x}", size, "tar")
             draft.rename(self._outputs / outputs.file_name)
+        older = self._latest.get(key.action)
         self._latest[key.action] = outputs
-        if latest:
-            await self._remove(latest)
+        if older:
+            await self._remove(older)
         if self._storage:
             await asyncio.wait([self._upload_task(outputs)], timeout=_UPLOAD_WAIT)
 
+    def _is_superseded(self, key: AttemptKey) -> bool:
+        latest = self._latest.get(key.action)
+        return latest is not None and latest.attempt > key.number
+
+    def _is_saved(self, key: AttemptKey, size: int) -> bool:
+        latest = self._latest.get(key.action)
+        return latest is not None and latest.attempt == key.number and latest.size == size
+
+    async def _write_part(self, draft: Path, offset: int, data: bytes, last: bool) -> None:
+        try:
+            self._check_room(len(data))
+            await asyncio.to_thread(_write, draft, offset, data, last)
+        except OSError:
+            draft.unlink(missing_ok=True)
+            raise
+
     async def drop_outputs(self, actions: Iterable[str]) -> None:
-        for outputs in [self._latest.pop(action) for action in set(actions) if action in self._latest]:
+        dropped = [self._latest.pop(action) for action in self._latest.keys() & set(actions)]
+        for outputs in dropped:
             await self._remove(outputs)
 
     async def move_to_storage(self, pause: float = 60) -> None:
-        """For ever: outputs stay on the head for as long as the bucket does not take them."""
+        """Keep moving outputs to the bucket. They stay on the head for as long as it does not take them."""
         while self._storage:
-            for outputs in [outputs for outputs in self._latest.values() if outputs.suffix == "tar"]:
+            on_the_head = [outputs for outputs in self._latest.values() if outputs.suffix == "tar"]
+            for outputs in on_the_head:
                 await self._upload_task(outputs)
             await asyncio.sleep(pause)
 
@@ -150,7 +181,8 @@ class Blobs:
         return self._uploads[outputs]
 
     async def _upload(self, outputs: Outputs) -> None:
-        file, moved = self._outputs / outputs.file_name, outputs._replace(suffix="url")
+        file = self._outputs / outputs.file_name
+        moved = outputs._replace(suffix="url")
         url = f"{self._storage}/{outputs.action}/attempt-{outputs.attempt}-{outputs.version}.tar"
         try:
             if self._latest.get(outputs.action) != outputs:
@@ -183,6 +215,14 @@ class Blobs:
     def _check_room(self, size: int) -> None:
         if shutil.disk_usage(self._drafts).free < size + _RESERVE_BYTES:
             raise OSError(0, "its disk is nearly full")
+
+
+def _refuse_newer_layout(state: Path) -> None:
+    """Refuse a later release's folder. Passing over it would make its outputs seem lost."""
+    for folder in state.glob("blobs-*"):
+        number = folder.name.removeprefix("blobs-")
+        if number.isdecimal() and int(number) > _FORMAT:
+            raise NewerFormat(f"The folder of code and outputs {folder}", int(number), _FORMAT)
 
 
 @contextmanager

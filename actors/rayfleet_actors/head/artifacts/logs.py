@@ -12,12 +12,14 @@ _SEGMENTS = 8
 
 
 class Logs:
+    """Keeps each log within a size. The folder's layout is part of the store's format."""
+
     def __init__(self, folder: Path, most_bytes: int) -> None:
         self._folder = folder
         self._most_bytes = most_bytes
 
     def append(self, key: AttemptKey, offset: int, data: bytes) -> None:
-        """Bytes that are already here are skipped, so a repeated chunk does no harm."""
+        """Add to a log. Bytes that are already here are skipped, so a repeated chunk does no harm."""
         segments = self._segments(key)
         start, length = segments[-1] if segments else (offset, 0)
         end = start + length
@@ -32,16 +34,21 @@ class Logs:
                 file.write(data)
         except OSError as error:
             raise StoreError(f"The head cannot keep logs ({error}). Free some disk space there.") from error
-        excess = sum(length for _, length in segments) + len(data) - self._most_bytes
-        for old, length in segments:
-            if excess <= 0 or old == start:
+        self._rotate(key, segments, added=len(data), newest=start)
+
+    def _rotate(self, key: AttemptKey, segments: list[tuple[int, int]], added: int, newest: int) -> None:
+        """Drop the oldest segments until the log is within its size."""
+        excess = sum(length for _, length in segments) + added - self._most_bytes
+        for start, length in segments:
+            if excess <= 0 or start == newest:
                 break
-            self._path(key, old).unlink()
+            self._path(key, start).unlink()
             excess -= length
 
     def read(self, key: AttemptKey, offset: int, limit: int) -> tuple[int, bytes]:
-        """Bytes and where they start, which is past `offset` if rotation dropped those before."""
-        first, data = offset, b""
+        """Read from `offset`, or from later if rotation has dropped that part. Returns the start too."""
+        first = offset
+        data = b""
         for start, length in self._segments(key):
             if start + length <= offset:
                 continue
@@ -55,7 +62,7 @@ class Logs:
         return first, data
 
     def size(self, key: AttemptKey) -> int:
-        """The offset of the log's end."""
+        """Give the offset of the log's end."""
         segments = self._segments(key)
         return sum(segments[-1]) if segments else 0
 
@@ -67,9 +74,11 @@ class Logs:
         return self._folder / key.action / str(key.number) / str(start)
 
     def _segments(self, key: AttemptKey) -> list[tuple[int, int]]:
+        """List each segment's offset and length, oldest first."""
         try:
             with os.scandir(os.path.join(self._folder, key.action, str(key.number))) as entries:
-                return sorted((int(e.name), e.stat().st_size) for e in entries if e.name.isdecimal())
+                files = [entry for entry in entries if entry.name.isdecimal()]
+                return sorted((int(file.name), file.stat().st_size) for file in files)
         except (FileNotFoundError, NotADirectoryError):
             return []
 

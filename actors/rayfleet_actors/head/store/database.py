@@ -4,11 +4,11 @@ import json
 import logging
 import os
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import methodcaller
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rayfleet.errors import StoreError
 from rayfleet.storage.files import private_folder
@@ -18,6 +18,8 @@ HEAD_FOLDER = "head"  # in the head's state folder: the store, logs, outputs, co
 STORE_FILE = "fleet.db"
 # While this file exists nothing is written, so a backup has all that was ever acknowledged.
 SEAL_FILE = "fleet.db.sealed"
+
+_Loaded = TypeVar("_Loaded")
 
 logger = logging.getLogger(__name__)
 
@@ -124,6 +126,10 @@ class Shelf:
         self._store = store
         self._name = name
 
+    def __contains__(self, key: str) -> bool:
+        """Say whether the key has a value, even one that cannot be read."""
+        return bool(self._store.rows("SELECT 1 FROM shelves WHERE shelf = ? AND key = ?", (self._name, key)))
+
     def get(self, key: str) -> Any:
         sql = "SELECT key, value FROM shelves WHERE shelf = ? AND key = ?"
         found = self._decoded(self._store.rows(sql, (self._name, key)))
@@ -139,6 +145,24 @@ class Shelf:
         sql = "SELECT key, value FROM shelves WHERE shelf = ? ORDER BY key"
         return self._decoded(self._store.rows(sql, (self._name,)))
 
+    def loaded(self, load: Callable[[Any], _Loaded]) -> dict[str, _Loaded]:
+        """Load every value. One for which `load` raises is reported, left out, and kept in the store."""
+        found = {}
+        for key, value in self.items():
+            try:
+                found[key] = load(value)
+            except Exception as error:  # JSON of the wrong shape can fail in any way.
+                self._report(key, error)
+        return found
+
+    def number(self, key: str) -> float | None:
+        """Get a value that should be a number. Any other is reported, and counts as absent."""
+        value = self.get(key)
+        if value is None or isinstance(value, int | float):
+            return value
+        self._report(key, ValueError("it is not a number"))
+        return None
+
     def keys(self) -> list[str]:
         """List every key, also those whose value cannot be read."""
         sql = "SELECT key FROM shelves WHERE shelf = ? ORDER BY key"
@@ -149,6 +173,9 @@ class Shelf:
         for key, text in rows:
             try:
                 readable.append((key, json.loads(text)))
-            except ValueError as error:
-                self._store.report_unreadable(f"the entry {key!r} of its shelf {self._name!r}", error)
+            except (ValueError, RecursionError) as error:
+                self._report(key, error)
         return readable
+
+    def _report(self, key: str, error: Exception) -> None:
+        self._store.report_unreadable(f"the entry {key!r} of its shelf {self._name!r}", error)

@@ -13,12 +13,16 @@ from rayfleet_actors.head.store import migrations
 _LOCK_SECONDS = 60
 
 
+class NewerStore(NewerFormat, StoreError):
+    """The store was written by a later release, so the head cannot serve."""
+
+
 def known_format(db: sqlite3.Connection, where: object) -> int:
     """Read the store's format, which is 0 for an empty file. A newer one than ours is refused."""
     found: int = db.execute("PRAGMA user_version").fetchone()[0]
     current = migrations.current_format()
     if found > current:
-        raise StoreError(str(NewerFormat(f"The store {where}", found, current)))
+        raise NewerStore(f"The store {where}", found, current)
     if found < 0:
         raise sqlite3.DatabaseError(f"its format number is {found}")
     return found
