@@ -78,12 +78,18 @@ class Attempt:
     def dump(self) -> str:
         fields = _fields(self, but=("usage", "used_by_card", "samples"))
         fields["need"] = _fields(self.need)
+        if self.need.gpus == ALL_CARDS:
+            fields["need"]["gpus"] = "all"  # the planner's number for it is no part of the format
         return json.dumps(fields)
 
     @classmethod
     def load(cls, text: str) -> "Attempt":
         """Read a stored attempt. Raises ValueError if it cannot be read."""
-        return _checked(cls, _object(text))
+        stored = _object(text)
+        need = stored.get("need")
+        if isinstance(need, dict) and need.get("gpus") == "all":
+            need["gpus"] = ALL_CARDS
+        return _checked(cls, stored)
 
     @classmethod
     def stand_in(cls, row: AttemptRow) -> "Attempt":

@@ -45,15 +45,21 @@ class Lifecycle:
         self.admit(action)
 
     def give_up(self, action: Action) -> None:
-        """End an action that loading has found to be defective, or to depend on one that ended badly."""
+        """Settle an action that loading has found to be defective, or to depend on one that ended badly."""
         reason = Reason("unreadable_record", action.defect or "")
+        attempt = action.placed
         if action.state == "pending":
             self.admit(action)
-        elif action.placed:
-            self.interrupt(action, "fail", reason)
-        else:
+        elif attempt is None:
             # Nothing says where it runs. Its agent will report it, and it is then stopped as a stray.
             self._end(action, "attempt_failed", reason)
+        elif action.unreadable is not None or action.spec_defect:
+            self.interrupt(action, "fail", reason)
+        elif action.reason_code is None:
+            self.vacate(action, reason)
+        elif attempt.intent is None:
+            # It was being interrupted, perhaps for good, and only the lost record could tell.
+            self.interrupt(action, "fail", reason)
 
     def interrupt(self, action: Action, intent: Intent, reason: Reason) -> None:
         """End a live action, or its attempt. A placed one holds its resources until its agent confirms."""
@@ -81,7 +87,7 @@ class Lifecycle:
                 self._queue_again(member, "revived", reason)
 
     def vacate(self, action: Action, reason: Reason) -> None:
-        """Take an action off a node that the cloud is about to take away."""
+        """Interrupt an attempt that cannot go on through no fault of its own, as on a reclaimed node."""
         self.interrupt(action, "fail" if action.spec.on_node_loss == "fail" else "requeue", reason)
 
     def give_up_on_vanished_nodes(self, known: Collection[str | None]) -> None:

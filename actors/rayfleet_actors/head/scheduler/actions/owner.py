@@ -1,4 +1,7 @@
-"""The one owner of actions and attempts. Others decide what should happen; only this makes it so."""
+"""The one owner of actions and attempts. Others decide what should happen; only this makes it so.
+
+When a cluster is shut down there is no scheduler, so `store.shutdown` stops the actions in the saved store.
+"""
 
 from collections.abc import Mapping
 from functools import lru_cache

@@ -1,8 +1,8 @@
 """Format 2: what format 1 kept only as a sentence becomes state.
 
 Actions and attempts get a `reason_code`. A node's phase `held` parts into `joining`, `ready` and
-`draining`, and its `reason` gives way to a `cause`. Events stay as they were published, and so does a row
-that cannot be read.
+`draining`, and its `reason` gives way to a `cause`. A need for all cards says `all`, and no longer -1.
+Events stay as they were published, and so does a row that cannot be read.
 """
 
 import json
@@ -48,6 +48,9 @@ _ENDINGS = {
     r"card \d+: ": "gpu_lost",
     r"its outputs could not be saved: ": "outputs_not_saved",
     r"command not found: |cannot (run|start)|workdir |the node cannot record": "launch_failed",
+    r"(gpu_memory|gpus|gpu_model|cpus|memory|node|spot) is .+, but ": "impossible",
+    r"It takes at least |It needs a GPU, but |The cluster has no node type ": "impossible",
+    r"The cheapest node type |The limits allow too few |The group's \d+ actions ": "impossible",
 }
 _ENDING_PATTERNS = [(re.compile(pattern), code) for pattern, code in _ENDINGS.items()]
 _CODE_OF_INTENT = {"stop": "stop_requested", "restart": "restart_requested"}
@@ -112,7 +115,10 @@ def _action_code(state: str, sentence: str | None) -> str | None:
 
 
 def _attempt(record: Record) -> Record:
-    return record | {"reason_code": _attempt_code(record)}
+    need = record["need"]
+    if need["gpus"] == -1:
+        need = need | {"gpus": "all"}
+    return record | {"need": need, "reason_code": _attempt_code(record)}
 
 
 def _attempt_code(record: Record) -> str | None:
