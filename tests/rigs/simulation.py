@@ -18,6 +18,7 @@ TYPES = (
     worker_type("big", [24, 24], 2.0, max_workers=1),
 )
 STEPS = 250
+_SAYS_NOTHING = (None, "unknown", "placed", "not_queued")
 
 
 class BrokenPromise(AssertionError):
@@ -74,6 +75,7 @@ class Simulation:
                         self.world.break_link(node)
                 self.check()
             self.recover()
+            self.check_endings()
         except Exception as error:
             kind = BrokenPromise if isinstance(error, AssertionError) else RuntimeError
             raise kind(
@@ -120,6 +122,8 @@ class Simulation:
         if self.chance(0.8):
             self.world.autoscale()
         self.world.tick()
+        if self.world.now % 4 == 0:  # explaining the whole queue at each step would double the run's time
+            self.check_waiting()
 
     def listen(self):
         def deliver(node, report, attaching):
@@ -215,11 +219,28 @@ class Simulation:
             "a success was made up"
         )
         for vm in world.workers():
-            known = vm.id in world.holds.busy + world.holds.terminate
+            known = vm.id in world.machine_orders.busy + world.machine_orders.terminate
             assert known or not vm.processes, f"{vm.id} is busy, and could be ended as idle"
             assert known or vm.stopped or world.now - max(vm.idle_since, vm.launched_at) < 300, (
                 f"{vm.id} leaked"
             )
+
+    def check_waiting(self):
+        for view in self.world.scheduler.actions(["pending"]):
+            code = view["reason_code"]
+            assert code not in _SAYS_NOTHING, f"{view['id']} waits without a code"
+            assert code != "group" or view["spec"]["group"], f"{view['id']} waits for a group, and has none"
+
+    def check_endings(self):
+        """Every ending that there ever was is still in the events and the attempts."""
+        scheduler = self.world.scheduler
+        for event in scheduler.events(0, limit=100_000):
+            if event["type"] == "action.state" and event["data"]["state"] not in ("starting", "running"):
+                code = event["data"]["reason_code"]
+                assert code not in _SAYS_NOTHING, f"{event['subject']} waits or has ended without a code"
+        for view in scheduler.actions():
+            for ended in (view, *view["attempts"]):
+                assert ended["reason_code"] not in _SAYS_NOTHING, f"{view['id']} has ended without a code"
 
     def recover(self):
         world = self.world

@@ -15,6 +15,7 @@ from rayfleet_actors.head.scheduler.cluster import ClusterView, PlacedClaim, Ray
 from rayfleet_actors.head.scheduler.core import Scheduler
 from rayfleet_actors.head.store.database import Store
 from rayfleet_actors.protocol.messages import AttemptStatus, CardStatus, NodeStatus, Report, StaleSession
+from rayfleet_actors.protocol.versions import AGENT_ABILITIES, PROTOCOL
 from rigs.catalog import TYPES, cluster_config
 
 BOOT_SECONDS = 5
@@ -47,6 +48,8 @@ class Vm:
     type: object
     launched_at: float
     cards: list
+    abilities: tuple = AGENT_ABILITIES
+    protocol: int = PROTOCOL
     ray_id: str | None = None  # None until it has joined this head
     alive: bool = True  # in Ray's eyes
     cut_off: bool = False
@@ -69,7 +72,14 @@ class Vm:
 
     def report(self, everything=False):
         statuses, self.unreported = list((self.statuses if everything else self.unreported).values()), {}
-        node = NodeStatus(self.type.cpus, self.type.memory_mib, self.cards, spot_notice=self.notice)
+        node = NodeStatus(
+            self.type.cpus,
+            self.type.memory_mib,
+            self.cards,
+            spot_notice=self.notice,
+            protocol=self.protocol,
+            abilities=self.abilities,
+        )
         return Report(statuses, node=node)
 
 
@@ -81,8 +91,9 @@ class World:
         self.now = 1000.0
         self.vms, self.claims, self.links, self.shortages = {}, {}, {}, {}
         self.real_card_mib = {}  # by type, where the catalog is wrong
+        self.new_agents_abilities = AGENT_ABILITIES
         self.cloud_down_until = 0.0
-        self.report, self.holds = None, MachineOrders()
+        self.report, self.machine_orders = None, MachineOrders()
         self.starts, self.launched, self.successes = Counter(), Counter(), set()
         self._numbers = itertools.count(1)
         self.dead_nodes = []  # Ray goes on listing them
@@ -115,7 +126,7 @@ class World:
         id = f"{type.name}-{next(self._numbers)}"
         sizes = [self.real_card_mib.get(type.name, card.memory_mib) for card in type.cards]
         cards = [CardStatus(f"{id}/{index}", index, "simulated", mib) for index, mib in enumerate(sizes)]
-        self.vms[id] = Vm(id, type, self.now, cards)
+        self.vms[id] = Vm(id, type, self.now, cards, self.new_agents_abilities)
         self.launched[type.name] += not type.head
         return self.vms[id]
 
@@ -148,11 +159,11 @@ class World:
                 not (vm.ray_id or vm.stopped)
                 and self.now - vm.launched_at > self.config.settings.join_timeout
             )
-            if vm.id in self.holds.terminate or (late and not vm.processes):
+            if vm.id in self.machine_orders.terminate or (late and not vm.processes):
                 self.destroy(vm)
-            elif vm.id in self.holds.stop:
+            elif vm.id in self.machine_orders.stop:
                 self.stop(vm)
-            elif idle and vm.id not in self.holds.busy + self.holds.resume:
+            elif idle and vm.id not in self.machine_orders.busy + self.machine_orders.resume:
                 self.destroy(vm)
         waiting -= Counter(vm.type.name for vm in self.workers() if not (vm.ray_id or vm.stopped))
         for name in waiting.elements():
@@ -170,7 +181,7 @@ class World:
         if full or type.name in self.shortages:
             return
         for vm in self.workers():
-            if vm.stopped and vm.type == type and vm.id in self.holds.resume:
+            if vm.stopped and vm.type == type and vm.id in self.machine_orders.resume:
                 vm.stopped, vm.launched_at = False, self.now
                 return
         self._launch(type)
@@ -199,7 +210,7 @@ class World:
         ]
         placed = {name: PlacedClaim(name, ray_id) for name, (_, ray_id) in self.claims.items() if ray_id}
         self.scheduler.tick(ClusterView(self.dead_nodes + nodes, placed), self.report)
-        self.holds = self.scheduler.for_provider()
+        self.machine_orders = self.scheduler.for_provider()
         wanted = self.scheduler.agent_wishes()
         for node in [node for node, (wish, _) in self.links.items() if wanted.get(node) != wish]:
             self.break_link(node)

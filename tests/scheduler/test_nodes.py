@@ -73,7 +73,7 @@ def test_a_cut_off_node_is_terminated_before_its_action_runs_elsewhere(world):
     (vm,) = world.workers()
     vm.cut_off, vm.alive, world.cloud_down_until = True, False, world.now + 200
     world.run(190)
-    assert (world.scheduler.state(id), world.holds.terminate) == (("running", 1), [vm.id])
+    assert (world.scheduler.state(id), world.machine_orders.terminate) == (("running", 1), [vm.id])
     world.run(40)
     assert [(other is vm, key.number) for other, key in world.processes()] == [(False, 2)]
 

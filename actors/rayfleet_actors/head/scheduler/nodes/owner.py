@@ -137,6 +137,19 @@ class Nodes:
             node = replace(node, kept=True, keep_until=None, keep_idle=node.keep_idle or 0)
         self._apply(node, "resumed")
 
+    def replace_outdated(self, node: NodeRecord, lacking: str) -> None:
+        """End a node that a user added, and claim another with its name and the rest of its time."""
+        node = self._records[node.key]
+        self._apply(replace(node, name=None, kept=False, keep_until=None), "agent_outdated", lacking)
+        successor = replace(
+            self.draft(node.type),
+            name=node.name,
+            kept=True,
+            keep_until=node.keep_until,
+            keep_idle=node.keep_idle,
+        )
+        self.add(successor, "replacing", purpose=f"in place of {node.machine}")
+
     def _apply(
         self, node: NodeRecord, trigger: Trigger, detail: str | None = None, purpose: str | None = None
     ) -> NodeRecord:

@@ -177,7 +177,11 @@ class Supply:
                 "have the cluster file install the head's rayfleet on workers, then run `rayfleet up`"
             )
             self._seen.paused[node.type] = Shortage(cause, until=math.inf)
-        self._nodes.move(node, "agent_outdated", lacking)
+            self._nodes.move(node, "agent_outdated", lacking)
+        elif node.kept and node.leaving is None:
+            self._nodes.replace_outdated(node, lacking)
+        else:
+            self._nodes.move(node, "agent_outdated", lacking)  # the planner rents another if it needs one
 
     def _was_rented_since_loading(self, node: NodeRecord) -> bool:
         machine = self._seen.machines.get(node.machine or "")

@@ -16,6 +16,7 @@ from rayfleet_actors.head.store.records import IN_SERVICE, NodeRecord, Phase
 Trigger = Literal[
     "needed",
     "added",
+    "replacing",
     "found",
     "claim_placed",
     "agent_reported",
@@ -68,6 +69,8 @@ TRANSITIONS: Mapping[Trigger, Transition] = {
     "needed": Transition(_NEW, "claiming", "claiming"),
     # A user has run `nodes add`.
     "added": Transition(_NEW, "claiming", "claiming"),
+    # It takes the name of a node that a user added, and whose agent is outdated.
+    "replacing": Transition(_NEW, "claiming", "claiming"),
     # Its machine is there already: the head, or one with actions whose record could not be read.
     "found": Transition(_NEW, "joining", "held", "its agent is starting"),
     # Ray has placed its claim on a machine.
