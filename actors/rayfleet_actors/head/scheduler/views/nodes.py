@@ -57,7 +57,9 @@ def _claimed_state(node: NodeRecord, nodes: Nodes, seen: Sightings) -> tuple[Nod
         return "unreachable", nodes.why_closed(node)
     if node.phase == "joining":
         return "starting", sentence_for(node)
-    return "draining" if node.phase == "draining" else "ready", nodes.why_closed(node)
+    if node.phase == "draining":
+        return "draining", nodes.why_closed(node)
+    return "ready", nodes.why_closed(node)
 
 
 def _unclaimed_state(view: NodeView, seen: Sightings, awaited: bool) -> tuple[NodeState, str | None]:
@@ -74,7 +76,9 @@ def _unclaimed_state(view: NodeView, seen: Sightings, awaited: bool) -> tuple[No
         return "starting", None
     if view["head"]:
         return "ready", "takes no actions, as it has no card"
-    return "ray", "runs plain Ray work" if ray_node.in_use else "idle, and free for plain Ray work"
+    if ray_node.in_use:
+        return "ray", "runs plain Ray work"
+    return "ray", "idle, and free for plain Ray work"
 
 
 def _add_addresses(view: NodeView, seen: Sightings) -> None:
@@ -89,8 +93,10 @@ def _add_addresses(view: NodeView, seen: Sightings) -> None:
 def _pool_view(name: str, contact: Contact) -> NodeView:
     view = _blank_view(name, NodeType(name, 0, None))
     _add_contact(view, contact)
-    view["reason"] = contact.status.problem if contact.attached and contact.status else "not answering"
-    view["state"] = "unreachable" if view["reason"] else "ready"
+    status = contact.status if contact.attached else None
+    if status is None or status.problem:
+        view["state"] = "unreachable"
+        view["reason"] = status.problem if status else "not answering"
     view["cpus"] = None
     view["memory_mib"] = None
     return view
