@@ -1,12 +1,16 @@
-"""This package's uses of Ray's private modules. Each imports late, since importing Ray takes a second."""
+"""What the provider uses of Ray. Its commands are imported late, as the autoscaler needs none of them."""
 
 import logging
-import sys
 from typing import Any
+
+from ray.autoscaler.node_launch_exception import NodeLaunchException
+from ray.autoscaler.node_provider import NodeProvider
+
+__all__ = ["NodeLaunchException", "NodeProvider", "bootstrap", "hurry_teardown", "hush_legacy_warning"]
 
 
 def bootstrap(cluster: dict[str, Any]) -> dict[str, Any]:
-    """The file as `ray exec` would see it."""
+    """Prepare a cluster file as `ray exec` does."""
     from ray.autoscaler._private import commands
 
     prepared: dict[str, Any] = commands._bootstrap_config(cluster)
@@ -14,34 +18,13 @@ def bootstrap(cluster: dict[str, Any]) -> dict[str, Any]:
 
 
 def hush_legacy_warning() -> None:
-    """Ray adds two empty fields to every external provider's file, then warns of them on each pass."""
+    """Silence Ray's warning, on each pass, of two empty fields that it added to the file itself."""
     logger = logging.getLogger("ray.autoscaler._private.util")
     logger.addFilter(lambda record: "Dropping the empty legacy field" not in record.getMessage())
 
 
 def hurry_teardown() -> None:
-    """`ray down` pauses five seconds for machines to go, which is wasted where they are gone at once."""
+    """Shorten the five seconds that `ray down` waits for machines, for clouds that end them at once."""
     from ray.autoscaler._private import commands
 
     commands.POLL_INTERVAL = 0.1
-
-
-def start_ray(arguments: list[str], address: str | None) -> None:
-    """Be `ray start`. With the node's `address`, Ray need not guess it by aiming a socket at a public one."""
-    # Ray's command goes on without Serve's subcommands, whose import is over a third of its own.
-    sys.modules["ray.serve.scripts"] = None  # type: ignore[assignment]
-    from ray._common.utils import reset_ray_address
-    from ray._private import ray_constants, services
-    from ray.scripts import scripts
-
-    if "--head" in arguments:
-        reset_ray_address()  # as Ray's own `stop` does; else its workers' processes pass for a running head
-    if address:
-        # Ray keeps its ports off the network only when a node's address is exactly 127.0.0.1, and allows that
-        # address only in its one-machine mode, where `ray start` refuses to start a worker. A local node's
-        # processes run in that mode; this command alone does not.
-        ray_constants.ENABLE_RAY_CLUSTER = True
-        services.get_node_ip_address = lambda *_, **__: address
-    if address == "127.0.0.1" and not any(each.startswith("--ray-client-server-port") for each in arguments):
-        scripts.get_ray_client_dependency_error = lambda: "its fixed ports would clash between clusters"
-    scripts.cli.main(arguments, prog_name="ray")

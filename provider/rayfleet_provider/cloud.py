@@ -1,59 +1,16 @@
-"""The little that FleetProvider needs of a cloud."""
+"""The interface that every cloud implements, which is all that FleetProvider needs of one."""
 
-import enum
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from rayfleet.protocol.catalog import CardOffer, NoticeSource
 from rayfleet_provider.errors import BadConfig
 from rayfleet_provider.node.shell import NodeShell
+from rayfleet_provider.tags import CLUSTER_TAG
+from rayfleet_provider.values import Config, Instance, Offering, State, Tags
 
-Config = dict[str, Any]  # a cluster file, or a part of one
-Tags = Mapping[str, str]
-
-CLUSTER_TAG = "ray-cluster-name"
-
-
-class State(enum.Enum):
-    PENDING = "pending"
-    RUNNING = "running"
-    STOPPING = "stopping"
-    STOPPED = "stopped"  # keeps its disk, and can be resumed
-    DEAD = "dead"  # exists but can never run again, like a preempted TPU; the provider terminates it
-    ENDING = "ending"  # the cloud has accepted its termination
-
-
-@dataclass(frozen=True)
-class Instance:
-    """One machine, or one TPU slice. Its id is never used again."""
-
-    id: str
-    state: State
-    tags: Tags
-    private_ip: str | None = None
-    public_ip: str | None = None
-    zone: str | None = None
-    launched_at: float | None = None  # its latest start, in seconds since the epoch
-    can_stop: bool = True  # false for spot machines and TPUs, which are terminated instead
-    hosts: tuple[tuple[str | None, str | None], ...] = ()  # of a slice: each host's private and public IP
-
-
-@dataclass(frozen=True)
-class Offering:
-    """What a `node_config` gives. Whatever the cloud cannot tell is None."""
-
-    cpus: float | None = None
-    memory_mib: int | None = None
-    cards: tuple[CardOffer, ...] = ()
-    price: float | None = None  # dollars an hour
-    spot: bool = False
-    simulated: bool = False
-    claimable: bool = True
-    notice: NoticeSource | None = None
-    resources: Mapping[str, int] = field(default_factory=dict)  # for Ray, besides CPU, GPU and memory
+__all__ = ["CLUSTER_TAG", "Cloud", "Config", "Instance", "Offering", "State", "Tags"]
 
 
 class Cloud(ABC):
@@ -74,7 +31,7 @@ class Cloud(ABC):
     power_off: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, provider: Config, cluster_name: str) -> None:
-        """Makes no call; `provider` is the cluster file's section of that name."""
+        """Keep the settings, and make no call. `provider` is the cluster file's section of that name."""
         self.provider = provider
         self.cluster_name = cluster_name
         self.calls: Counter[str] = Counter()  # requests sent, by operation
@@ -98,19 +55,22 @@ class Cloud(ABC):
 
     @abstractmethod
     def describe(self, node_config: Config) -> Offering:
-        """Called before `bootstrap`. A price that cannot be had is None, not an error."""
+        """Say what a machine of this `node_config` has and costs.
+
+        It is called before `bootstrap`. A price that cannot be had is None, not an error.
+        """
 
     def describe_type(self, cluster: Config, name: str) -> Offering:
-        """For a cloud in which a type depends on more of the file than its `node_config`."""
+        """Describe a node type. Override this where a type depends on more than its `node_config`."""
         return self.describe(cluster["available_node_types"][name]["node_config"])
 
     def zones(self, node_config: Config) -> Sequence[str]:
-        """The zones or subnets to try, best first. Only `launch` interprets them."""
+        """List the zones or subnets to try, best first. Only `launch` interprets them."""
         return ("default",)
 
     @abstractmethod
     def launch(self, node_config: Config, tags: Tags, count: int, *, zone: str, key: str) -> list[Instance]:
-        """Start from one to `count` machines that bear `tags`, which hold `CLUSTER_TAG`, from birth.
+        """Start from one to `count` machines that bear `tags`, which include `CLUSTER_TAG`, from birth.
 
         `key` is a UUID. Repeating a call with the same key launches nothing more and returns the same
         machines. After any error but `Unreachable`, no machine of this call exists.
@@ -118,7 +78,7 @@ class Cloud(ABC):
 
     @abstractmethod
     def instances(self) -> list[Instance]:
-        """All of this cluster's machines that still exist, stopped ones too. Raises rather than omit one."""
+        """List this cluster's machines that still exist, stopped ones too. Raises rather than omit one."""
 
     @abstractmethod
     def tag(self, instance_id: str, tags: Tags) -> None:
@@ -132,7 +92,7 @@ class Cloud(ABC):
         """
 
     def stop(self, instance_ids: Sequence[str]) -> None:
-        """Like `terminate`, but keeps the disks. Only for machines that `can_stop`."""
+        """Stop machines that `can_stop`, and keep their disks. In all else it is like `terminate`."""
         raise BadConfig("This cloud cannot stop a machine; delete it instead.")
 
     def resume(self, instance_id: str) -> None:
@@ -143,7 +103,7 @@ class Cloud(ABC):
         return NodeShell(self.provider, self.cluster_name, instance)
 
     def command_runner(self, instance: Instance, arguments: Config) -> Any | None:
-        """A Ray `CommandRunnerInterface`, or None for Ray's own over SSH and Docker.
+        """Make a Ray `CommandRunnerInterface`, or return None for Ray's own over SSH and Docker.
 
         `arguments` are those of `NodeProvider.get_command_runner` by name, and `provider`. The instance
         may have no address yet: `arguments["provider"].instance(id)` gives its latest state.

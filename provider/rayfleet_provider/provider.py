@@ -8,9 +8,6 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from types import ModuleType
 
-from ray.autoscaler.node_launch_exception import NodeLaunchException
-from ray.autoscaler.node_provider import NodeProvider
-
 from rayfleet.errors import FleetError, InvalidInput, NotFound
 from rayfleet.formats import connection
 from rayfleet.protocol.exchange import MachineOrders
@@ -37,7 +34,7 @@ _FRESH_WHILE_WAITING = 2
 _CACHED_FILE_LIFE = 86400
 
 
-class FleetProvider(NodeProvider):  # type: ignore[misc]
+class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
     """Runs in `ray up`, `exec` and `down` on the user's machine, and in the head's autoscaler."""
 
     def __init__(
@@ -194,7 +191,7 @@ class FleetProvider(NodeProvider):  # type: ignore[misc]
         except CloudError as error:
             if is_head:
                 raise _exit(error) from None
-            raise NodeLaunchException(error.kind, str(error), None) from error
+            raise _ray.NodeLaunchException(error.kind, str(error), None) from error
         finally:
             if self.upkeep:
                 self.upkeep.report()

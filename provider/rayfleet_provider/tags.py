@@ -1,5 +1,6 @@
 """The tags on a machine: Ray's, as `ray.autoscaler.tags` names them, and ours."""
 
+CLUSTER_TAG = "ray-cluster-name"
 KIND = "ray-node-type"
 TYPE = "ray-user-node-type"
 STATUS = "ray-node-status"

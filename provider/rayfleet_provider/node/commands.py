@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 from rayfleet.storage.files import state_folder
-from rayfleet_provider import _ray
+from rayfleet_provider.node import _ray
 from rayfleet_provider.node.processes import MARK_VARIABLE, bears, kill_all, marked_processes
 
 START_OPTIONS_VARIABLE = "RAYFLEET_RAY_START_OPTIONS"  # the local cloud's ports and folders

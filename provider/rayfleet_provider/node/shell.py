@@ -4,16 +4,14 @@ import shlex
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 from rayfleet.formats.connection import SshAccess
 from rayfleet_provider import tags
 from rayfleet_provider.errors import CloudError, Unreachable
 from rayfleet_provider.node.commands import ADDRESS_VARIABLE
 from rayfleet_provider.node.processes import mark_of, marking
-
-if TYPE_CHECKING:
-    from rayfleet_provider.cloud import Config, Instance
+from rayfleet_provider.values import Config, Instance
 
 # Keys that `ray up` adds to the file's `provider`, which is all of the file that Ray gives a provider.
 ACCESS = "access"  # the `auth` and `docker` sections, and the ports of the start commands
@@ -32,7 +30,7 @@ class Ports:
     gateway: int = 8282
 
 
-def ssh_access(provider: "Config", host: str) -> SshAccess:
+def ssh_access(provider: Config, host: str) -> SshAccess:
     auth = provider[ACCESS]["auth"]
     key = auth.get("ssh_private_key")
     key_path = key and str(Path(key).expanduser().absolute())
@@ -71,7 +69,7 @@ def execute(
 class NodeShell:
     """A node behind SSH, with Ray on the machine itself or in a container."""
 
-    def __init__(self, provider: "Config", cluster_name: str, instance: "Instance") -> None:
+    def __init__(self, provider: Config, cluster_name: str, instance: Instance) -> None:
         self.provider = provider
         self.instance = instance
         self.mark = mark_of(cluster_name, instance.id)
