@@ -1,5 +1,7 @@
 """What a cloud can answer. Each cloud translates its own codes once; the type decides what happens next."""
 
+from collections.abc import Callable, Iterable
+
 from rayfleet.errors import FleetError
 
 
@@ -49,3 +51,19 @@ class BadConfig(CloudError):
     """The cloud refuses something that the cluster file says. Repeating cannot help."""
 
     kind = "bad_config"
+
+
+class UnreadableRecord(BadConfig):
+    """A stored record is damaged or of a newer format. What it describes must not be taken for gone."""
+
+
+def try_all(steps: Iterable[Callable[[], object]]) -> None:
+    """Run every step, then raise the first error."""
+    errors = []
+    for step in steps:
+        try:
+            step()
+        except CloudError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]

@@ -2,13 +2,12 @@
 
 import contextlib
 import logging
-import sys
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from pathlib import Path
 from types import ModuleType
 
-from rayfleet.errors import FleetError, InvalidInput, NotFound
+from rayfleet.errors import FleetError, NotFound
 from rayfleet.formats import connection
 from rayfleet.protocol.exchange import MachineOrders
 from rayfleet.specs.cluster import shortage_memory
@@ -21,10 +20,11 @@ from rayfleet_provider.autoscale.launcher import Launcher
 from rayfleet_provider.autoscale.upkeep import Upkeep
 from rayfleet_provider.cloud import Cloud, Config, Instance, State, Tags
 from rayfleet_provider.clouds import cloud_class
-from rayfleet_provider.errors import CloudError, InstanceNotFound, Throttled, Unreachable
+from rayfleet_provider.errors import CloudError, InstanceNotFound, Throttled, Unreachable, UnreadableRecord
 from rayfleet_provider.node.shell import ON_HEAD
 from rayfleet_provider.notices import warn
 from rayfleet_provider.setup import head, prepare, shipping
+from rayfleet_provider.setup.exits import exit_for, exiting_on_error
 from rayfleet_provider.setup.runner import FleetRunner
 
 logger = logging.getLogger(__name__)
@@ -32,10 +32,12 @@ logger = logging.getLogger(__name__)
 _FRESH_ENOUGH = 15  # seconds for which questions about one machine are answered from the last listing
 _FRESH_WHILE_WAITING = 2
 _CACHED_FILE_LIFE = 86400
+_HEAD_KEPT = "The head was kept. Try again, or give up its queue and history with `rayfleet down`."
+_EXISTING = [state for state in State if state is not State.ENDING]
 
 
 class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
-    """Runs in `ray up`, `exec` and `down` on the user's machine, and in the head's autoscaler."""
+    """Gives Ray its nodes. It runs in `ray up`, `exec` and `down`, and in the head's autoscaler."""
 
     def __init__(
         self,
@@ -75,7 +77,7 @@ class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
                 shipping.pack(provider_config, cluster_name)  # here, since Ray caches the steps before
 
     def _expire_cached_file(self) -> None:
-        """Ray would keep the prepared file, with its prices and measurements, for ever."""
+        """Delete Ray's cache of the prepared file, whose prices and measurements it would keep for ever."""
         with contextlib.suppress(KeyError, OSError):
             cache = Path(self.provider_config["_config_cache_path"])
             if not self.cloud.rented or time.time() - cache.stat().st_mtime > _CACHED_FILE_LIFE:
@@ -87,14 +89,14 @@ class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
     def fillout_available_node_types_resources(cluster_config: Config) -> Config:
         if cluster_config["provider"].get(ON_HEAD):
             return cluster_config
-        with _ending_the_command():
+        with exiting_on_error():
             return prepare.fill_out(cluster_config)
 
     @staticmethod
     def bootstrap_config(cluster_config: Config) -> Config:
         if cluster_config["provider"].get(ON_HEAD):
             return cluster_config
-        with _ending_the_command():
+        with exiting_on_error():
             if prepare.SOURCE not in cluster_config["provider"]:  # Ray only warned of the failure
                 cluster_config = prepare.fill_out(cluster_config)
             cluster_config = prepare.cloud_of(cluster_config).bootstrap(cluster_config)
@@ -103,7 +105,7 @@ class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
 
     def prepare_for_head_node(self, cluster_config: Config) -> Config:
         heads = [each for each in self._inventory.all() if _matches(each, {tag.KIND: tag.HEAD}, LIVE)]
-        was_up = any(each.tags.get(tag.STATUS) != "uninitialized" for each in heads)
+        was_up = any(each.tags.get(tag.STATUS) != tag.UNINITIALIZED for each in heads)
         self._keeping_ray = bool(cluster_config.get("no_restart")) and was_up and not self._saved
         return prepare.for_head(cluster_config, self.cloud)
 
@@ -116,11 +118,13 @@ class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
         return [each.id for each in instances if _matches(each, tag_filters, LIVE) and each.id not in hidden]
 
     def instance(self, node_id: str) -> Instance:
-        if (found := self._find(node_id)) is None:
+        found = self._find(node_id)
+        if found is None:
             raise InstanceNotFound(f"{node_id} no longer exists")
         return found
 
     def _find(self, node_id: str, complete: Callable[[Instance], object] = bool) -> Instance | None:
+        """Look a machine up in a recent listing. One that is not yet `complete` is listed more often."""
         found = self._inventory.get(node_id)
         fresh_enough = _FRESH_ENOUGH if found and complete(found) else _FRESH_WHILE_WAITING
         if self._clock() - self._inventory.listed_at > fresh_enough:
@@ -131,8 +135,12 @@ class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
                     raise
         return self._inventory.get(node_id)
 
+    def _known(self, node_id: str) -> Instance | None:
+        """Look a machine up in the last listing, however old, and list again only if it is not there."""
+        return self._inventory.get(node_id) or self._find(node_id)
+
     def is_running(self, node_id: str) -> bool:
-        found = self._inventory.get(node_id) or self._find(node_id)
+        found = self._known(node_id)
         return found is not None and found.state is State.RUNNING
 
     def is_terminated(self, node_id: str) -> bool:
@@ -140,7 +148,7 @@ class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
         return found is None or found.state not in LIVE
 
     def node_tags(self, node_id: str) -> dict[str, str]:
-        found = self._inventory.get(node_id) or self._find(node_id)
+        found = self._known(node_id)
         return dict(found.tags) if found else {}
 
     def internal_ip(self, node_id: str) -> str | None:
@@ -178,19 +186,20 @@ class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
 
     def create_node(self, node_config: Config, tags: dict[str, str], count: int) -> None:
         is_head = tags.get(tag.KIND) == tag.HEAD
-        if is_head and (source := self.provider_config.get(prepare.SOURCE)):
-            with _ending_the_command():
+        source = self.provider_config.get(prepare.SOURCE)
+        if is_head and source:
+            with exiting_on_error():
                 prepare.check_local_paths(source)
             head.remember_file(self.cluster_name, source)  # so that even a failed start can be taken down
-        holds = self.upkeep.holds() if self.upkeep else MachineOrders()
+        orders = self.upkeep.orders() if self.upkeep else MachineOrders()
         try:
             if self.upkeep:
                 self.upkeep.drop_outdated(tags)
-            spare = [*holds.stop, *holds.terminate]
-            self._launcher.launch(node_config, tags, count, resume=holds.resume, spare=spare)
+            spare = [*orders.stop, *orders.terminate]
+            self._launcher.launch(node_config, tags, count, resume=orders.resume, spare=spare)
         except CloudError as error:
             if is_head:
-                raise _exit(error) from None
+                raise exit_for(error) from None
             raise _ray.NodeLaunchException(error.kind, str(error), None) from error
         finally:
             if self.upkeep:
@@ -205,14 +214,16 @@ class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
         )
         self._inventory.tag(node_id, tags, must_land=head_is_ready)
         if head_is_ready:
-            with _ending_the_command():
-                if self._keeping_ray:
-                    print(
-                        self.cloud.shell(self.instance(node_id)).run(head.START_COMMAND, timeout=600), end=""
-                    )
-                head.drop_handover(self.cluster_name)
-                head.remember_file(self.cluster_name, self.provider_config[prepare.SOURCE])
-                self._record(self.instance(node_id))
+            with exiting_on_error():
+                self._finish_going_up(node_id)
+
+    def _finish_going_up(self, head_id: str) -> None:
+        if self._keeping_ray:  # Ray has skipped the start commands, and with them the scheduler's
+            shell = self.cloud.shell(self.instance(head_id))
+            print(shell.run(head.START_COMMAND, timeout=600), end="")
+        head.drop_handover(self.cluster_name)
+        head.remember_file(self.cluster_name, self.provider_config[prepare.SOURCE])
+        self._record(self.instance(head_id))
 
     def locate(self) -> connection.Connection:
         """Write the connection record afresh from what the cloud says."""
@@ -225,84 +236,78 @@ class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
         return head.record(self.cluster_name, self.provider_config["cloud"], self.cloud.shell(instance))
 
     def nodes_for_teardown(self, tag_filters: Tags) -> list[str]:
-        """Only `ray down` asks. Every machine counts, even a stopped one, until the cloud accepts its end."""
+        """List the machines for `ray down`: even stopped ones, until the cloud has accepted their end."""
         self._going_down = True
         if not self.cloud.rented:
             _ray.hurry_teardown()
-        existing = [state for state in State if state is not State.ENDING]
         with self._plain_errors():
-            found = [each for each in self._inventory.refresh() if _matches(each, tag_filters, existing)]
+            found = [each for each in self._inventory.refresh() if _matches(each, tag_filters, _EXISTING)]
         if tag_filters.get(tag.KIND) == tag.HEAD:
-            for each in found:
-                self._save_store(each)  # now, since Ray stops the head's container before terminating it
-            if self._pool_may_have_work:
-                self._pool_may_have_work = False
-                shells = [self.cloud.shell(each) for each in found if each.state is State.RUNNING]
-                head.empty_pool(self.cluster_name, self.provider_config, shells)
-            if not found:
-                connection.forget(self.cluster_name)
+            self._wind_up(found)
         return [each.id for each in found]
+
+    def _wind_up(self, heads: list[Instance]) -> None:
+        """Do what needs the head now, since Ray stops its container before terminating it."""
+        for each in heads:
+            self._save_store(each)
+        if self._pool_may_have_work:
+            self._pool_may_have_work = False
+            shells = [self.cloud.shell(each) for each in heads if each.state is State.RUNNING]
+            head.empty_pool(self.cluster_name, self.provider_config, shells)
+        if not heads:
+            connection.forget(self.cluster_name)
 
     def terminate_node(self, node_id: str) -> None:
         self.terminate_nodes([node_id])
 
     def terminate_nodes(self, node_ids: list[str]) -> None:
-        known = {node_id: self._inventory.get(node_id) or self._find(node_id) for node_id in node_ids}
-        instances = [each for each in known.values() if each]  # the rest are gone, or not this cluster's
+        known = map(self._known, dict.fromkeys(node_ids))
+        instances = [each for each in known if each]  # the rest are gone, or not this cluster's
         if self.upkeep and not self._going_down:
             self.upkeep.release(instances)
             return
         for each in instances:
             if each.tags.get(tag.KIND) == tag.HEAD:
                 self._save_store(each)
-        with self._plain_errors():
-            try:
-                if instances:
-                    self.cloud.terminate([each.id for each in instances])
-                    self._inventory.note_ended(each.id for each in instances)
-            except (Throttled, Unreachable) as error:
-                if not self._going_down:
-                    raise
-                logger.warning("%s; trying again", error)  # `ray down` repeats until none is listed
+        if instances:
+            with self._plain_errors():
+                self._terminate([each.id for each in instances])
+
+    def _terminate(self, node_ids: list[str]) -> None:
+        try:
+            self.cloud.terminate(node_ids)
+        except (Throttled, Unreachable) as error:
+            if not self._going_down:
+                raise
+            logger.warning("%s; trying again", error)  # `ray down` repeats until none is listed
+        else:
+            self._inventory.note_ended(node_ids)
 
     def _plain_errors(self) -> contextlib.AbstractContextManager[None]:
+        """Make an error end the user's command. In the head's autoscaler it is raised as usual."""
         in_a_command = prepare.SOURCE in self.provider_config
-        return _ending_the_command() if in_a_command else contextlib.nullcontext()
+        return exiting_on_error() if in_a_command else contextlib.nullcontext()
 
     def _save_store(self, instance: Instance) -> None:
         was_set_up = tag.RUNTIME_CONFIG in instance.tags and instance.state is State.RUNNING
         if instance.id in self._saved or not was_set_up or prepare.SOURCE not in self.provider_config:
             return
         if not self._going_down:
-            with _ending_the_command():  # before the old head is given up
+            with exiting_on_error():  # before the old head is given up
                 prepare.check_local_paths(self.provider_config[prepare.SOURCE])
         self._saved.add(instance.id)
         try:
             head.save_store(self.cluster_name, self.cloud.shell(instance), final=self._going_down)
+        except UnreadableRecord as error:  # the store itself is sound, so it is not given up
+            raise exit_for(error) from None
         except (CloudError, OSError) as error:
             if not self._going_down:
-                advice = (
-                    "The head was kept. Try again, or give up its queue and history with `rayfleet down`."
-                )
-                raise _exit(FleetError(f"Could not save the head's store: {error}\n{advice}")) from None
+                raise exit_for(
+                    FleetError(f"Could not save the head's store: {error}\n{_HEAD_KEPT}")
+                ) from None
             warn(f"The cluster's history could not be saved: {error}")
 
 
 def _matches(instance: Instance, wanted: Tags, states: Collection[State]) -> bool:
-    return instance.state in states and all(
-        instance.tags.get(name) == value for name, value in wanted.items()
-    )
-
-
-def _exit(error: FleetError) -> SystemExit:
-    print(f"Error: {error}", file=sys.stderr)
-    return SystemExit(2 if isinstance(error, InvalidInput) else 1)
-
-
-@contextlib.contextmanager
-def _ending_the_command() -> Iterator[None]:
-    """Ray turns an exception into a mere warning in some steps, and into a traceback in the others."""
-    try:
-        yield
-    except FleetError as error:
-        raise _exit(error) from None
+    has_tags = all(instance.tags.get(name) == value for name, value in wanted.items())
+    return instance.state in states and has_tags

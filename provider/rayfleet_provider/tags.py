@@ -7,7 +7,10 @@ STATUS = "ray-node-status"
 LAUNCH_CONFIG = "ray-launch-config"
 RUNTIME_CONFIG = "ray-runtime-config"  # present once the machine has been set up
 HEAD = "head"
+WORKER = "worker"
+UNINITIALIZED = "uninitialized"
 UP_TO_DATE = "up-to-date"
+UPDATE_FAILED = "update-failed"
 
 LAUNCH_KEY = "rayfleet-launch"
-HELD = "rayfleet-held"  # "yes" on a machine that a user stopped: its disk is theirs, not a spare
+STOPPED_BY_USER = "rayfleet-held"  # "yes" on a machine whose disk is a user's, and not a spare

@@ -87,7 +87,7 @@ def test_a_label_write_that_meets_a_stale_fingerprint_loses_no_label(gce):
     }
 
 
-def test_a_delete_that_never_finishes_holds_up_nothing_and_is_tried_again(gce):
+def test_a_delete_that_never_finishes_delays_nothing_and_is_tried_again(gce):
     head = Head(gce)
     [stuck] = head.add()
     gce.takes["instances.delete"] = float("inf")

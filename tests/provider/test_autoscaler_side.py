@@ -18,14 +18,14 @@ class Head:
     def __init__(self, state):
         self.state = state
         self.cloud = MemoryCloud()
-        self.hold()
+        self.order()
         self.start()
 
     def start(self, **settings):
         config = {"cloud": "memory", "on_head": True, **settings}
         self.provider = FleetProvider(config, "demo", cloud=self.cloud, clock=lambda: self.cloud.now)
 
-    def hold(self, **lists):
+    def order(self, **lists):
         MachineOrders(**lists).write(self.state)
 
     def launch(self, count=1, type="small", launch_config="hash"):
@@ -193,7 +193,7 @@ def test_a_lost_launch_that_was_since_listed_does_not_stand_in_for_a_new_one(hea
 
 def test_a_machine_stays_listed_and_is_terminated_again_until_the_cloud_confirms(head):
     head.joined()
-    head.hold(terminate=["m1"])
+    head.order(terminate=["m1"])
     head.cloud.faults["terminate"] = Unreachable("down for now")
 
     assert head.listing() == head.listing() == ["m1"]
@@ -216,11 +216,11 @@ def test_down_goes_on_asking_while_terminations_get_no_answer(head):
         head.cloud.faults.clear()
 
 
-def test_a_termination_that_hangs_holds_up_no_other_machine(head):
+def test_a_termination_that_hangs_delays_no_other_machine(head):
     head.joined(2)
     released = threading.Event()
     head.cloud.faults["terminate"] = lambda: head.cloud.faults.clear() or released.wait()
-    head.hold(terminate=["m1"])
+    head.order(terminate=["m1"])
     head.provider.non_terminated_nodes({})
     until(lambda: not head.cloud.faults, every=0.001)
 
@@ -232,7 +232,7 @@ def test_a_termination_that_hangs_holds_up_no_other_machine(head):
 
 def test_a_busy_machine_is_not_ended_as_idle_but_handed_back_to_the_autoscaler(head):
     head.joined(2)
-    head.hold(busy=["m1"])
+    head.order(busy=["m1"])
 
     head.provider.terminate_nodes(["m1", "m2"])
 
@@ -250,7 +250,7 @@ def test_a_new_head_spares_inherited_workers_until_the_scheduler_has_spoken(head
     head.provider.terminate_nodes(["m1"])
     assert head.states() == {"m1": State.RUNNING}
 
-    head.hold()
+    head.order()
     head.provider.terminate_nodes(["m1"])
     assert head.states() == {}
 
@@ -327,16 +327,16 @@ def test_a_cached_machine_of_an_outdated_config_is_terminated_not_reused(head):
 def test_a_machine_that_a_user_stopped_keeps_its_disk_until_it_is_asked_for(head, cache):
     head.start(cache_stopped_nodes=cache)
     head.joined()
-    head.hold(stop=["m1"])
+    head.order(stop=["m1"])
     head.listing()
-    head.hold()  # as a new head would find it
+    head.order()  # as a new head would find it
     head.start(cache_stopped_nodes=cache)
     head.listing()
 
     head.launch()
     assert head.states() == {"m1": State.STOPPED, "m2": State.RUNNING}
 
-    head.hold(resume=["m1"])
+    head.order(resume=["m1"])
     head.launch()
     assert head.listing() == ["m1", "m2"]
 

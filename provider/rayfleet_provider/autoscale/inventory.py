@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
+from rayfleet_provider import tags as tag
 from rayfleet_provider.cloud import Cloud, Instance, State, Tags
 from rayfleet_provider.errors import BadConfig, CloudError, Denied
 
@@ -21,10 +22,12 @@ class _TagWrite:
 
 
 class Inventory:
+    """Answers questions about machines without a call to the cloud. Any thread may use it."""
+
     def __init__(self, cloud: Cloud, clock: Callable[[], float]) -> None:
         self._cloud = cloud
         self._clock = clock
-        self._lock = threading.Lock()  # guards the fields below; never held during a call
+        self._lock = threading.Lock()  # guards the fields below; never locked during a call
         self._listed: dict[str, Instance] = {}
         self._started: dict[str, tuple[Instance, float]] = {}  # launched or resumed, and not yet listed so
         self._tag_writes: dict[str, _TagWrite] = {}
@@ -36,7 +39,8 @@ class Inventory:
         listed = {instance.id: instance for instance in self._cloud.instances()}
         with self._lock:
             if began >= self.listed_at:  # else a later listing has overtaken this one
-                self._listed, self.listed_at = listed, began
+                self._listed = listed
+                self.listed_at = began
                 self._forget_what_is_confirmed(began)
         return self.all()
 
@@ -61,7 +65,8 @@ class Inventory:
 
     def _view(self, node_id: str) -> Instance | None:
         instance = self._started[node_id][0] if node_id in self._started else self._listed.get(node_id)
-        if instance and (write := self._tag_writes.get(node_id)):
+        write = self._tag_writes.get(node_id)
+        if instance and write:
             return replace(instance, tags={**instance.tags, **write.tags})
         return instance
 
@@ -70,14 +75,14 @@ class Inventory:
             self._started.update({instance.id: (instance, self._clock()) for instance in instances})
 
     def note_ended(self, node_ids: Iterable[str]) -> None:
-        """From now on only the cloud's list says whether they exist."""
+        """Note that these were ended or stopped. From now on only the cloud's list says how they are."""
         with self._lock:
             for node_id in node_ids:
                 if started := self._started.pop(node_id, None):
                     self._listed.setdefault(node_id, started[0])
 
     def tag(self, node_id: str, tags: Tags, *, must_land: bool = False) -> None:
-        """The tags read back at once. A write that fails for now is repeated by `write_tags`."""
+        """Tag a machine, so that the tags read back at once. `write_tags` repeats a write that fails."""
         with self._lock:
             earlier = self._tag_writes.get(node_id)
             self._tag_writes[node_id] = _TagWrite({**(earlier.tags if earlier else {}), **tags})
@@ -100,3 +105,17 @@ class Inventory:
             if write and write.written_at is None:
                 self._cloud.tag(node_id, write.tags)
                 write.written_at = self._clock()
+
+
+def is_stopped_by_user(instance: Instance) -> bool:
+    return instance.tags.get(tag.STOPPED_BY_USER) == "yes"
+
+
+def is_of_type(instance: Instance, tags: Tags) -> bool:
+    """Tell whether a machine has the role and the node type that these tags name."""
+    return all(instance.tags.get(name) == tags.get(name) for name in (tag.KIND, tag.TYPE))
+
+
+def is_outdated(instance: Instance, tags: Tags) -> bool:
+    """Tell whether a machine was launched from another `node_config` than these tags name."""
+    return instance.tags.get(tag.LAUNCH_CONFIG) != tags.get(tag.LAUNCH_CONFIG)

@@ -1,4 +1,4 @@
-"""Getting machines of a type: stopped ones first, then zone by zone, remembering what failed."""
+"""Gets machines of a type, stopped ones first and then zone by zone, and remembers what was refused."""
 
 import logging
 import threading
@@ -6,10 +6,17 @@ import uuid
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import partial
 
 from rayfleet.protocol.exchange import Shortage
 from rayfleet_provider import tags as tag
-from rayfleet_provider.autoscale.inventory import LONGEST_LAG, Inventory
+from rayfleet_provider.autoscale.inventory import (
+    LONGEST_LAG,
+    Inventory,
+    is_of_type,
+    is_outdated,
+    is_stopped_by_user,
+)
 from rayfleet_provider.cloud import CLUSTER_TAG, Cloud, Config, Instance, State, Tags
 from rayfleet_provider.errors import CloudError, NoCapacity, QuotaExceeded, Throttled, Unreachable
 
@@ -43,7 +50,7 @@ class Launcher:
         self._clock = clock
         self._memory = memory
         self._reuse = reuse
-        self._lock = threading.Lock()  # guards the fields below; never held during a call
+        self._lock = threading.Lock()  # guards the fields below; never locked during a call
         self._refused_types: dict[str, _Refusal] = {}
         self._refused_zones: dict[tuple[str, str], _Refusal] = {}
         self._unsettled: defaultdict[str, list[_Request]] = defaultdict(list)  # may have launched, by type
@@ -64,7 +71,7 @@ class Launcher:
             self._refused_types[type_name] = _Refusal(error, until or self._clock() + pause)
 
     def note_freed(self, type_name: str) -> None:
-        """One of the type was given back, so there may be room for another."""
+        """Forget a type's shortages, since one of its machines was given back and may leave room."""
         with self._lock:
             refusal = self._refused_types.get(type_name)
             if refusal and isinstance(refusal.error, NoCapacity | QuotaExceeded):
@@ -80,7 +87,7 @@ class Launcher:
         Stopped machines in `resume` come first; those in `spare` are left alone.
         """
         name = tags.get(tag.TYPE, "")
-        if (refusal := self._refused_types.get(name)) and refusal.until > self._clock():
+        if refusal := self._in_force(self._refused_types.get(name)):
             raise type(refusal.error)(str(refusal.error))
         tags = {**tags, CLUSTER_TAG: self._cloud.cluster_name}
         try:
@@ -95,6 +102,9 @@ class Launcher:
             shortage = type(refusals[-1].error)(causes)
             self.refuse(name, shortage, min(refusal.until for refusal in refusals))
             raise shortage
+
+    def _in_force(self, refusal: _Refusal | None) -> _Refusal | None:
+        return refusal if refusal and refusal.until > self._clock() else None
 
     def _settle(self, name: str) -> int:
         """Repeat launches whose reply was lost, which finds their machines rather than renting more."""
@@ -112,29 +122,19 @@ class Launcher:
                     continue
 
     def _resume(self, tags: Tags, count: int, wanted: Collection[str], spare: Collection[str]) -> int:
-        def fits(instance: Instance) -> bool:
-            if instance.state is not State.STOPPED or not instance.can_stop:
-                return False
-            if any(instance.tags.get(name) != tags.get(name) for name in (tag.KIND, tag.TYPE)):
-                return False
-            # A stopped head holds the store, so it is preferred to a new one whatever the setting.
-            reusable = self._reuse or tags.get(tag.KIND) == tag.HEAD
-            same = instance.tags.get(tag.LAUNCH_CONFIG) == tags.get(tag.LAUNCH_CONFIG)
-            held = instance.id in spare or instance.tags.get(tag.HELD) == "yes"
-            return instance.id in wanted or (reusable and same and not held)
-
+        """Start up to `count` stopped machines, and return how many were started."""
+        fits = partial(self._can_resume, tags=tags, wanted=wanted, spare=spare)
+        candidates = sorted(filter(fits, self._inventory.all()), key=lambda each: each.id not in wanted)
         resumed = 0
-        for instance in sorted(filter(fits, self._inventory.all()), key=lambda each: each.id not in wanted):
+        for instance in candidates:
             with self._lock:
                 latest = self._inventory.get(instance.id)
-                if resumed >= count or instance.id in self._resuming or not (latest and fits(latest)):
+                still_fits = latest is not None and fits(latest)
+                if resumed >= count or instance.id in self._resuming or not still_fits:
                     continue
                 self._resuming.add(instance.id)
             try:
-                self._cloud.resume(instance.id)
-                starting = replace(instance, state=State.PENDING, public_ip=None, launched_at=self._clock())
-                self._inventory.note_started([starting])
-                self._inventory.tag(instance.id, {**tags, tag.HELD: "no"})
+                self._start(instance, tags)
                 resumed += 1
             except (NoCapacity, QuotaExceeded) as error:
                 if instance.id in wanted or tags.get(tag.KIND) == tag.HEAD:
@@ -144,28 +144,50 @@ class Launcher:
                 self._resuming.discard(instance.id)
         return resumed
 
+    def _can_resume(
+        self, instance: Instance, tags: Tags, wanted: Collection[str], spare: Collection[str]
+    ) -> bool:
+        if instance.state is not State.STOPPED or not instance.can_stop or not is_of_type(instance, tags):
+            return False
+        if instance.id in wanted:
+            return True
+        if instance.id in spare or is_stopped_by_user(instance) or is_outdated(instance, tags):
+            return False
+        # A stopped head has the store, so it is preferred to a new one whatever the setting.
+        return self._reuse or tags.get(tag.KIND) == tag.HEAD
+
+    def _start(self, instance: Instance, tags: Tags) -> None:
+        self._cloud.resume(instance.id)
+        starting = replace(instance, state=State.PENDING, public_ip=None, launched_at=self._clock())
+        self._inventory.note_started([starting])
+        self._inventory.tag(instance.id, {**tags, tag.STOPPED_BY_USER: "no"})
+
     def _launch_new(self, name: str, node_config: Config, tags: Tags, count: int) -> list[_Refusal]:
-        """Returns every zone's refusal if the count was not reached."""
+        """Launch zone by zone. Returns every zone's refusal if the count was not reached."""
+        if count <= 0:
+            return []
         refusals = []
-        for zone in self._cloud.zones(node_config) if count > 0 else ():
-            refusal = self._refused_zones.get((name, zone))
-            while count > 0 and not (refusal and refusal.until > self._clock()):
-                key = str(uuid.uuid4())
-                request = _Request(
-                    node_config, {**tags, tag.LAUNCH_KEY: key}, count, zone, key, self._clock()
-                )
+        for zone in self._cloud.zones(node_config):
+            refusal = self._in_force(self._refused_zones.get((name, zone)))
+            while refusal is None:
                 try:
-                    count -= self._send(name, request)
+                    count -= self._send(name, self._new_request(node_config, tags, count, zone))
                 except (NoCapacity, QuotaExceeded) as error:
-                    refusal = _Refusal(error, self._clock() + self._memory)
-                    with self._lock:
-                        self._refused_zones[name, zone] = refusal
-                    break
-            if count <= 0:
-                return []
-            assert refusal is not None
+                    refusal = self._refuse_zone(name, zone, error)
+                if count <= 0:
+                    return []
             refusals.append(refusal)
         return refusals
+
+    def _new_request(self, node_config: Config, tags: Tags, count: int, zone: str) -> _Request:
+        key = str(uuid.uuid4())
+        return _Request(node_config, {**tags, tag.LAUNCH_KEY: key}, count, zone, key, self._clock())
+
+    def _refuse_zone(self, name: str, zone: str, error: CloudError) -> _Refusal:
+        refusal = _Refusal(error, self._clock() + self._memory)
+        with self._lock:
+            self._refused_zones[name, zone] = refusal
+        return refusal
 
     def _send(self, name: str, request: _Request) -> int:
         try:

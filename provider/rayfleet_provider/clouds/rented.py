@@ -110,15 +110,3 @@ def listed_zones(provider: Config) -> list[str]:
     """Ray takes several zones as one text with commas."""
     zones = provider.get("availability_zone")
     return [zone.strip() for zone in zones.split(",") if zone.strip()] if isinstance(zones, str) else []
-
-
-def try_all(steps: Iterable[Callable[[], object]]) -> None:
-    """Run every step, then raise the first error."""
-    errors = []
-    for step in steps:
-        try:
-            step()
-        except CloudError as error:
-            errors.append(error)
-    if errors:
-        raise errors[0]

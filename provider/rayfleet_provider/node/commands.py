@@ -7,6 +7,7 @@ machine: other clusters, and any action that happens to be called monitor.py.
 import contextlib
 import ipaddress
 import os
+import re
 import resource
 import shlex
 import shutil
@@ -28,7 +29,7 @@ _TEARDOWN_SECONDS = 120
 
 
 def ray_script(python: str) -> str:
-    """The `ray` command of a node. `python` is shell text."""
+    """Make the `ray` command of a node. `python` is shell text."""
     return (
         "#!/bin/sh\n"
         f'case "$1" in start|stop) exec {python} -P -m rayfleet_provider.on_node ray "$@";; esac\n'
@@ -38,9 +39,7 @@ def ray_script(python: str) -> str:
 
 def start_ray(arguments: list[str]) -> None:
     """Start Ray in a session of its own, which is how `stop_ray` tells it from the actions."""
-    if os.getpgrp() == os.getpid() and (child := os.fork()):  # a group's leader cannot start a session
-        sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
-    os.setsid()
+    _start_session()
     with (state_folder() / _SESSIONS).open("a") as sessions:
         print(os.getpid(), file=sessions)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -54,8 +53,20 @@ def start_ray(arguments: list[str]) -> None:
         _ray.start_ray(arguments, _own_address())
 
 
+def _start_session() -> None:
+    if os.getpgrp() == os.getpid():  # a group's leader cannot start a session, so its child goes on instead
+        child = os.fork()
+        if child:
+            _, status = os.waitpid(child, 0)
+            sys.exit(os.waitstatus_to_exitcode(status))
+    os.setsid()
+
+
 def _own_address() -> str | None:
-    """Ray would take the address of the default route, which the other nodes may be unable to reach."""
+    """Find the address by which the cloud knows this node, if the machine has it.
+
+    Ray would take the address of the default route, which the other nodes may be unable to reach.
+    """
     with contextlib.suppress(KeyError, OSError), socket.socket() as probe:
         address = socket.gethostbyname(os.environ[ADDRESS_VARIABLE])
         probe.bind((address, 0))
@@ -65,10 +76,13 @@ def _own_address() -> str | None:
 
 
 def stop_ray(state: Path, mark: int) -> None:
+    """End the node's processes that `start_ray` began, and leave the actions running."""
     try:
-        sessions = {int(line) for line in (state / _SESSIONS).read_text().split()}
+        content = (state / _SESSIONS).read_bytes()
     except FileNotFoundError:
         return
+    # A power cut can leave other bytes among the numbers, which must not keep the node from ending.
+    sessions = {int(number) for number in re.findall(rb"\d+", content)}
 
     def of_ray() -> list[psutil.Process]:
         found = []
@@ -104,7 +118,7 @@ def end_node(state: Path, mark: int) -> list[psutil.Process]:
 
 
 def start_watchdog(state: Path, mark: int, arguments: list[str]) -> None:
-    """Replaces the last one, which may be watching a head that has been replaced."""
+    """Start the watchdog in place of the last one, which may be watching a head that is gone."""
     record = state / "watchdog.pid"
     with contextlib.suppress(OSError, ValueError, psutil.Error):
         previous = psutil.Process(int(record.read_text()))
@@ -119,7 +133,8 @@ def start_watchdog(state: Path, mark: int, arguments: list[str]) -> None:
 
 
 def main(verb: str, *arguments: str) -> None:
-    state, mark = state_folder(), int(os.environ[MARK_VARIABLE])
+    state = state_folder()
+    mark = int(os.environ[MARK_VARIABLE])
     if verb == "watch":
         start_watchdog(state, mark, list(arguments))
     elif verb == "end":

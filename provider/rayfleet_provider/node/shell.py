@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from rayfleet.formats.connection import SshAccess
+from rayfleet.formats.text import decode
 from rayfleet_provider import tags
 from rayfleet_provider.errors import CloudError, Unreachable
 from rayfleet_provider.node.commands import ADDRESS_VARIABLE
@@ -61,9 +62,10 @@ def execute(
     except FileNotFoundError:
         raise CloudError(f"Cannot reach {where}: {command[0]} is not installed; install it") from None
     if done.returncode:
-        cause = done.stderr.decode(errors="replace").strip()[-600:] or f"exit code {done.returncode}"
-        raise (Unreachable if done.returncode == _SSH_FAILED else CloudError)(f"{where}: {cause}")
-    return (done.stdout or b"").decode(errors="replace")
+        cause = decode(done.stderr).strip()[-600:] or f"exit code {done.returncode}"
+        kind = Unreachable if done.returncode == _SSH_FAILED else CloudError
+        raise kind(f"{where}: {cause}")
+    return decode(done.stdout or b"")
 
 
 class NodeShell:
@@ -84,7 +86,8 @@ class NodeShell:
 
     @property
     def ssh(self) -> SshAccess | None:
-        provider, instance = self.provider, self.instance
+        provider = self.provider
+        instance = self.instance
         public_head = self.is_head and provider.get("use_external_head_ip")
         private = provider.get(ON_HEAD) or (provider.get("use_internal_ips") and not public_head)
         host = instance.private_ip if private else instance.public_ip
@@ -108,7 +111,7 @@ class NodeShell:
         return variables
 
     def preamble(self) -> str:
-        """Bash that comes before every command."""
+        """Make the bash that comes before every command."""
         exports = " ".join(f"{name}={shlex.quote(value)}" for name, value in self.variables().items())
         return f"{marking(self.mark)}export {exports} {self._folders()}; "
 

@@ -9,8 +9,8 @@ from rayfleet.specs.fields import InvalidFields
 from rayfleet_provider.cloud import CLUSTER_TAG, Config, Instance, Offering, State, Tags
 from rayfleet_provider.clouds.aws import bootstrap, check, offerings
 from rayfleet_provider.clouds.aws.api import Api, WrongState
-from rayfleet_provider.clouds.rented import RentedCloud, listed_zones, try_all
-from rayfleet_provider.errors import BadConfig, InstanceNotFound
+from rayfleet_provider.clouds.rented import RentedCloud, listed_zones
+from rayfleet_provider.errors import BadConfig, InstanceNotFound, try_all
 from rayfleet_provider.tags import HEAD, KIND
 
 _MOST_IDS = 1000  # in one call, and in one page

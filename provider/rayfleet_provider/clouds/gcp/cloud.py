@@ -12,8 +12,8 @@ from rayfleet_provider.clouds.gcp import bodies, bootstrap, check, offerings
 from rayfleet_provider.clouds.gcp.api import Api
 from rayfleet_provider.clouds.gcp.machines import Tpus, Vms, can_stop
 from rayfleet_provider.clouds.gcp.slices import SliceRunner
-from rayfleet_provider.clouds.rented import RentedCloud, listed_zones, try_all
-from rayfleet_provider.errors import BadConfig, CloudError, InstanceNotFound, Unreachable
+from rayfleet_provider.clouds.rented import RentedCloud, listed_zones
+from rayfleet_provider.errors import BadConfig, CloudError, InstanceNotFound, Unreachable, try_all
 from rayfleet_provider.retry import Retry
 
 _DELETE_SECONDS = 300  # after which a machine that is still there is deleted again

@@ -1,38 +1,61 @@
 """A local cluster's ports. It keeps them for life, so that a new head is found where the old was."""
 
-import json
+import contextlib
 import random
 import socket
 from pathlib import Path
 
-from rayfleet.storage.files import replace_file
-from rayfleet_provider.errors import NoCapacity
+from pydantic import BaseModel
+
+from rayfleet.errors import NewerFormat
+from rayfleet.storage.versions import Format
+from rayfleet_provider.errors import NoCapacity, UnreadableRecord
 from rayfleet_provider.node.shell import Ports
 
+FORMAT = Format("record of ports")
+
 _FILE = "ports.json"
-_FORMAT = 1
 _NAMES = ("ray", "dashboard", "api", "gateway", "autoscaler_metrics", "dashboard_metrics")
 _RANGE = range(10_000, 20_000)  # below the ports that the kernel hands out, and below those of actions
 
 
+class _Record(BaseModel):
+    ports: dict[str, int]
+
+
 def reserve(root: Path) -> None:
+    """Choose the cluster's ports, unless it has them."""
     if (root / _FILE).exists():
+        read(root)  # refuses an unreadable record before a node is made
         return
-    taken = {port for file in root.parent.glob(f"*/{_FILE}") for port in read(file.parent).values()}
-    free = (
-        port for port in random.SystemRandom().sample(_RANGE, 500) if port not in taken and _is_free(port)
-    )
+    taken = _of_other_clusters(root)
+    candidates = random.SystemRandom().sample(_RANGE, 500)
+    free = (port for port in candidates if port not in taken and _is_free(port))
     ports = dict(zip(_NAMES, free, strict=False))
     if len(ports) < len(_NAMES):
         raise NoCapacity(f"too few ports are free between {_RANGE.start} and {_RANGE.stop}")
     if Ports.dashboard not in taken and _is_free(Ports.dashboard):
         ports["dashboard"] = Ports.dashboard  # where `ray job submit` looks
-    replace_file(root / _FILE, json.dumps({"format": _FORMAT, "ports": ports}).encode(), durable=True)
+    FORMAT.write(root / _FILE, {"ports": ports}, durable=True)
+
+
+def _of_other_clusters(root: Path) -> set[int]:
+    taken: set[int] = set()
+    for file in root.parent.glob(f"*/{_FILE}"):
+        with contextlib.suppress(UnreadableRecord):  # the ports that it is using fail `_is_free`
+            taken.update(read(file.parent).values())
+    return taken
 
 
 def read(root: Path) -> dict[str, int]:
-    ports: dict[str, int] = json.loads((root / _FILE).read_bytes())["ports"]
-    return ports
+    file = root / _FILE
+    try:
+        return _Record.model_validate(FORMAT.read(file)).ports
+    except NewerFormat as error:
+        raise UnreadableRecord(str(error)) from None
+    except ValueError:
+        advice = "Restore it; or delete it and take the cluster down, which loses its history."
+        raise UnreadableRecord(f"{file} is damaged. {advice}") from None
 
 
 def release(root: Path) -> None:
