@@ -13,7 +13,7 @@ class InvalidInput(FleetError, ValueError):
 
 
 class ActionTooLarge(InvalidInput):
-    """No node type could ever hold the action."""
+    """The action fits on no node type, even an empty one."""
 
 
 class NotFound(FleetError):

@@ -10,9 +10,9 @@ from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 from typing import Generic, TypeVar
-from unicodedata import normalize
 
 from rayfleet.errors import InvalidInput
+from rayfleet.formats.cells import plain_number, tidy
 from rayfleet.formats.text import decode_document
 from rayfleet.protocol.catalog import CardOffer
 from rayfleet.specs.action import MOST_GPUS, ActionSpec
@@ -59,47 +59,76 @@ def read_nodes(path: Path) -> Table[NodeRow]:
 
 
 def read_actions(path: Path, *, timed: bool = False) -> Table[ActionRow]:
-    """With `timed`, each row needs a `submit_at` and a `duration`."""
-    specs: dict[tuple[tuple[str, str], ...], ActionSpec] = {}
-    dated: set[bool] = set()
+    """Read a table of actions. With `timed`, each row needs a `submit_at` and a `duration`."""
+    return _read(path, _ACTION_COLUMNS, _ActionReader(timed).action, unused=() if timed else _TIMES)
 
-    def action(row: _Row) -> ActionRow:
+
+class _ActionReader:
+    """Reads the rows of one table of actions."""
+
+    def __init__(self, timed: bool) -> None:
+        self._timed = timed
+        self._specs: dict[tuple[tuple[str, str], ...], ActionSpec] = {}  # a long trace repeats a few
+        self._has_dates: bool | None = None  # the first row decides
+
+    def action(self, row: _Row) -> ActionRow:
+        spec = self._spec(row)
+        if spec.gpu_memory == "auto":
+            raise InvalidInput("gpu_memory: auto needs measured runs; give a size")
+        if not self._timed:
+            return ActionRow(row["name"], spec, None, None)
+        return ActionRow(row["name"], spec, self._submit_at(row), _cell(row, "duration", _seconds))
+
+    def _spec(self, row: _Row) -> ActionSpec:
         fields = {name: text for name, text in row.items() if name not in ("name", *_TIMES)}
         if _ZERO.fullmatch(fields.get("gpu_memory", "")) and _ZERO.fullmatch(fields.get("gpus", "0")):
             del fields["gpu_memory"]
         if _ZERO.fullmatch(fields.get("memory", "")):
             del fields["memory"]
-        if (spec := specs.get(key := tuple(fields.items()))) is None:
-            spec = specs[key] = ActionSpec.parse(fields)
-        if spec.gpu_memory == "auto":
-            raise InvalidInput("gpu_memory: auto needs measured runs; give a size")
-        if not timed:
-            return ActionRow(row["name"], spec, None, None)
-        dated.add(date := bool(re.match(r"[0-9]{4}-", row.get("submit_at", ""))))
-        if len(dated) > 1:
-            raise InvalidInput("submit_at: mixes dates with times from the start; keep to one of them")
-        submit_at = _cell(row, "submit_at", _date if date else _seconds)
-        return ActionRow(row["name"], spec, submit_at, _cell(row, "duration", _seconds))
+        key = tuple(fields.items())
+        if key not in self._specs:
+            self._specs[key] = ActionSpec.parse(fields)
+        return self._specs[key]
 
-    return _read(path, _ACTION_COLUMNS, action, unused=() if timed else _TIMES)
+    def _submit_at(self, row: _Row) -> float:
+        is_date = bool(re.match(r"[0-9]{4}-", row.get("submit_at", "")))
+        if self._has_dates is None:
+            self._has_dates = is_date
+        if is_date != self._has_dates:
+            raise InvalidInput("submit_at: mixes dates with times from the start; keep to one of them")
+        return _cell(row, "submit_at", _date if is_date else _seconds)
 
 
 def _node(row: _Row) -> NodeRow:
-    """Cards that differ are listed one by one, as in `8GiB|16GiB`."""
     spec = ActionSpec.parse({name: row[name] for name in ("cpus", "gpus", "gpu_model") if name in row})
     if spec.cpus is None:
         raise InvalidInput("cpus: is missing; fill it in")
-    sizes = []
-    if spec.gpus or not _ZERO.fullmatch(row.get("gpu_memory", "0")):
-        sizes = _cell(row, "gpu_memory", lambda text: [parse_mib(size) for size in text.split("|")])
-    count, models = len(sizes) if spec.gpus is None else spec.gpus, spec.gpu_model or [""]
+    cards = _cards(row, spec)
+    return NodeRow(row["name"], spec.cpus, _cell(row, "memory", parse_mib), cards)
+
+
+def _cards(row: _Row, spec: ActionSpec) -> tuple[CardOffer, ...]:
+    """Read a node's cards. Those that differ are listed one by one, as in `8GiB|16GiB`."""
+    has_cards = spec.gpus or not _ZERO.fullmatch(row.get("gpu_memory", "0"))
+    sizes = _cell(row, "gpu_memory", _sizes) if has_cards else []
+    count = len(sizes) if spec.gpus is None else spec.gpus
     if count == "all" or count > MOST_GPUS:
         raise InvalidInput(f"gpus: give the number of the node's cards, up to {MOST_GPUS}")
-    for column, values in (("gpu_memory", sizes), ("gpu_model", models)):
-        if len(values) not in (1, count):
-            raise InvalidInput(f"{column}: has {len(values)} values for {count} cards; give one, or one each")
-    cards = tuple(CardOffer(models[at % len(models)], sizes[at % len(sizes)]) for at in range(count))
-    return NodeRow(row["name"], spec.cpus, _cell(row, "memory", parse_mib), cards)
+    sizes = _one_each(sizes, count, "gpu_memory")
+    models = _one_each(spec.gpu_model or [""], count, "gpu_model")
+    return tuple(map(CardOffer, models, sizes))
+
+
+def _sizes(text: str) -> list[int]:
+    return [parse_mib(size) for size in text.split("|")]
+
+
+def _one_each(values: list[T], cards: int, column: str) -> list[T]:
+    if len(values) == 1:
+        return values * cards
+    if len(values) != cards:
+        raise InvalidInput(f"{column}: has {len(values)} values for {cards} cards; give one, or one each")
+    return values
 
 
 def _cell(row: _Row, column: str, parse: Callable[[str], T]) -> T:
@@ -131,29 +160,45 @@ def _read(
     delimiter, header, records = _from_header(_text(path), path, columns)
     titles = [_title(cell) for cell in header]
     notes = [f"{path}: {note}" for note in _check_header(header, columns, unused, path)]
-    rows, lines = [], dict[str, int]()
+    rows = []
+    line_by_name: dict[str, int] = {}
     for line, cells in records:
-        if not any(cells) or cells == header or (cells[0].startswith(("#", "```")) and not any(cells[1:])):
+        if _is_filler(cells, header):
             continue
         try:
-            if any(cells[len(header) :]):
-                raise InvalidInput(
-                    f"has more cells than the header; put quotes around one with {delimiter!r} in it"
-                )
-            row = {
-                name: _number(text, name, unit, delimiter) if name in _NUMERIC else text
-                for (name, unit), text in zip(titles, cells, strict=False)
-                if name in columns and text and (name in ("name", "project") or text.lower() not in _NOTHING)
-            }
-            if (name := _cell(row, "name", str)).lower().rstrip(":") in ("total", "grand total"):
+            row = _row(cells, titles, columns, delimiter)
+            name = _cell(row, "name", str)
+            if name.lower().rstrip(":") in ("total", "grand total"):
                 notes.append(f"{path}, line {line}: left out the row of totals")
-            elif lines.setdefault(name, line) != line:
-                raise InvalidInput(f"name: {name[:40]!r} is also on line {lines[name]}; give each its own")
-            else:
-                rows.append(parse(row))
+                continue
+            first_line = line_by_name.setdefault(name, line)
+            if first_line != line:
+                raise InvalidInput(f"name: {name[:40]!r} is also on line {first_line}; give each its own")
+            rows.append(parse(row))
         except InvalidInput as error:
             raise InvalidInput(f"{path}, line {line}: {error}") from None
     return Table(rows, notes)
+
+
+def _is_filler(cells: list[str], header: list[str]) -> bool:
+    """Say whether a row is empty, repeats the header, or is a comment or a Markdown fence."""
+    if not any(cells) or cells == header:
+        return True
+    return cells[0].startswith(("#", "```")) and not any(cells[1:])
+
+
+def _row(cells: list[str], titles: list[tuple[str, str]], columns: Sequence[str], delimiter: str) -> _Row:
+    """Give the cells that have a value, by the name of their column."""
+    if any(cells[len(titles) :]):
+        raise InvalidInput(f"has more cells than the header; put quotes around one with {delimiter!r} in it")
+    row = {}
+    for (name, unit), text in zip(titles, cells, strict=False):
+        if name not in columns or not text:
+            continue
+        if text.lower() in _NOTHING and name not in ("name", "project"):
+            continue
+        row[name] = plain_number(text, name, unit, delimiter) if name in _NUMERIC else text
+    return row
 
 
 def _text(path: Path) -> str:
@@ -172,7 +217,7 @@ def _text(path: Path) -> str:
 def _from_header(
     text: str, path: Path, columns: Sequence[str]
 ) -> tuple[str, list[str], Iterator[tuple[int, list[str]]]]:
-    """The delimiter, the header and the rows after it. Titles and Excel's `sep=` line may come before."""
+    """Find the delimiter, the header and the rows after it. Titles or Excel's `sep=` may come before."""
     for skipped, line in enumerate(islice(io.StringIO(text), _MOST_TITLE_ROWS)):
         for delimiter in ",;\t|":
             titles = {_title(cell)[0] for cell in line.split(delimiter)}
@@ -183,27 +228,25 @@ def _from_header(
 
 
 def _records(text: str, delimiter: str, skipped: int, path: Path) -> Iterator[tuple[int, list[str]]]:
-    reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), skipped + 1
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    line = skipped + 1
     try:
         for cells in reader:
             # A quote that is never closed swallows all the rows after it.
             if any("\n" in cell and cell.count(delimiter) > 3 for cell in cells):
                 raise csv.Error("a quote is not closed")
-            yield line, [_tidy(cell) for cell in cells]
+            yield line, [tidy(cell) for cell in cells]
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise InvalidInput(f"{path}, line {line}: {error}; check its quotes") from None
 
 
-def _tidy(cell: str) -> str:
-    text = " ".join(cell.replace("\u200b", "").replace("\0", "").split())
-    return text[2:-1] if text.startswith('="') and text.endswith('"') else text  # Excel's way to keep text
-
-
 def _title(cell: str) -> tuple[str, str]:
-    """A column's name, and the unit that a title such as `Memory (GiB)` gives its bare numbers."""
-    name = "_".join(re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", cell).lower()))
-    if (match := _UNIT_IN_HEADER.fullmatch(name)) and match[1] in ("memory", "gpu_memory", *_TIMES):
+    """Read a column's name, and the unit that a title such as `Memory (GiB)` gives its bare numbers."""
+    without_camel_case = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", cell).lower()
+    name = "_".join(re.findall(r"[a-z0-9]+", without_camel_case))
+    match = _UNIT_IN_HEADER.fullmatch(name)
+    if match and match[1] in ("memory", "gpu_memory", *_TIMES):
         return match[1], match[2]
     return name, ""
 
@@ -211,6 +254,7 @@ def _title(cell: str) -> tuple[str, str]:
 def _check_header(
     header: list[str], columns: Sequence[str], unused: Sequence[str], path: Path
 ) -> Iterator[str]:
+    """Refuse a repeated or misspelt column, and yield a note for each one that is left out."""
     names = [_title(cell)[0] for cell in header]
     absent = [column for column in columns if column not in names]
     for cell, name in zip(header, names, strict=True):
@@ -222,27 +266,3 @@ def _check_header(
             if close := difflib.get_close_matches(name[:100], absent, n=1, cutoff=0.8):
                 raise InvalidInput(f"{path}: has an unknown column {cell[:40]!r}; did you mean {close[0]}?")
             yield f"left out the unknown column {cell[:40]!r}"
-
-
-def _number(text: str, column: str, unit: str, delimiter: str) -> str:
-    """Undo a locale's decimal commas and separators of thousands."""
-    text = re.sub(r"(?<=[0-9])[ '\u2019](?=[0-9]{3}(?![0-9]))", "", normalize("NFKC", text).removeprefix("'"))
-    if match := re.fullmatch(r"([0-9.]*,[0-9.,]*)([^,|]*)", text):
-        digits, rest = match.groups()
-        thousands = re.fullmatch(r"[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]*)?", digits)
-        if not thousands or (delimiter == ";" and digits.count(",") == 1 and "." not in digits):
-            # Nobody counts thousandths of a MiB, so there the comma may separate thousands after all.
-            if thousands and (rest.strip() or unit).lower().startswith("m") and "memory" in column:
-                raise InvalidInput(f"{column}: {text!r} can be read in two ways; write it without the comma")
-            text = digits.replace(".", "").replace(",", ".") + rest
-        elif column == "cpus" and digits.count(",") == 1 and "." not in digits:
-            raise InvalidInput(
-                f"{column}: {text!r} can be read in two ways; write it with a point or as a whole"
-            )
-        else:
-            text = digits.replace(",", "") + rest
-    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]{0,18})?[eE][-+]?[0-9]{1,2}", text):
-        text = f"{float(text):.6f}".rstrip("0").rstrip(".")
-    if column == "gpus":
-        text = re.sub(r"\.0+$", "", text)
-    return text + unit if re.fullmatch(r"[0-9.]+", text) else text

@@ -43,7 +43,7 @@ _TEXT: TypeAdapter[str] = TypeAdapter(Text)
 
 
 def check_id(text: str) -> str:
-    """Ids end up in paths, URLs and container names."""
+    """Check an id, which must be safe in paths, URLs and container names."""
     if not _ID.fullmatch(text):
         raise InvalidInput(
             f"{text[:40]!r} must be 1 to 100 letters, digits, '.', '_' or '-', "
@@ -166,7 +166,7 @@ class HealthCheck(Spec):
 
 
 class ActionSpec(Spec):
-    """Sizes are held in MiB and durations in seconds."""
+    """What to run, and what it needs. Sizes are kept in MiB, and durations in seconds."""
 
     command: Command | None = None
     kind: Id | None = None
@@ -233,19 +233,28 @@ class ActionSpec(Spec):
         return self.profile or self.name
 
     def check_runnable(self) -> None:
-        """What can only be judged once the action's kind has filled in its part."""
-        problems: dict[str, str] = {}
-        if self.command is None and self.image is None:
-            problems["command"] = "is required, unless an image or a kind supplies it"
-        if self.image is None:
-            for name in ("pull", "volumes", "network", "shm_size"):
-                if getattr(self, name) != type(self).model_fields[name].default:
-                    problems[name] = "applies to containers only; give an image too"
-        if self.gpu_model and not (self.gpu_memory or self.gpus):
-            problems["gpu_model"] = "chooses a card, but none is asked for; add gpu_memory or gpus"
-        if self.gpu_memory == "auto" and self.sizing_profile is None:
-            problems["gpu_memory"] = "auto learns from earlier runs of a profile; give a name or a profile"
+        """Check what can only be judged once the action's kind has filled in its part."""
+        problems = self._image_problems() | self._card_problems()
         if self.code and not (UPLOADED_CODE.fullmatch(self.code) or CODE_URL.fullmatch(self.code)):
             problems["code"] = "a folder must be sent by the SDK or CLI; from elsewhere give an archive's URL"
         if problems:
             raise InvalidFields([((name,), message) for name, message in problems.items()])
+
+    def _image_problems(self) -> dict[str, str]:
+        if self.image is not None:
+            return {}
+        problems = {}
+        if self.command is None:
+            problems["command"] = "is required, unless an image or a kind supplies it"
+        for name in ("pull", "volumes", "network", "shm_size"):
+            if getattr(self, name) != type(self).model_fields[name].default:
+                problems[name] = "applies to containers only; give an image too"
+        return problems
+
+    def _card_problems(self) -> dict[str, str]:
+        problems = {}
+        if self.gpu_model and not (self.gpu_memory or self.gpus):
+            problems["gpu_model"] = "chooses a card, but none is asked for; add gpu_memory or gpus"
+        if self.gpu_memory == "auto" and self.sizing_profile is None:
+            problems["gpu_memory"] = "auto learns from earlier runs of a profile; give a name or a profile"
+        return problems

@@ -19,9 +19,11 @@ _TYPE_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?")  # it 
 _RAYS_PROVIDERS = ("aws", "gcp", "local", "azure", "aliyun", "vsphere", "kuberay")
 _MOST_PROBLEMS_SHOWN = 10
 
-# What each field of Ray's schema holds, as the end of the sentence "should be ...".
+# What each field of Ray's schema should be, as the end of the sentence "should be ...".
 _TEXT = "text; put it in quotes"
 _COUNT = "a whole number, 0 or more, without quotes"
+_WHOLE = "a whole number"
+_ANYTHING = "anything"
 _NUMBER = "a number, 0 or more, without quotes"
 _SWITCH = "true or false"
 _MAPPING = "a mapping, like {}"
@@ -47,7 +49,7 @@ _NODE_TYPE = {
     **dict.fromkeys(("min_workers", "max_workers"), _COUNT),
     **dict.fromkeys(("initialization_commands", "worker_setup_commands"), _TEXTS),
     "idle_timeout_s": _NUMBER,
-    "priority": "a whole number",
+    "priority": _WHOLE,
 }
 _AUTH = {
     **dict.fromkeys(("ssh_user", "ssh_public_key", "ssh_private_key", "ssh_proxy_command"), _TEXT),
@@ -65,13 +67,13 @@ _DOCKER = {
 _ANY_PROVIDER = {
     **dict.fromkeys(("type", "module", "cloud", "power_off_command"), _TEXT),
     **dict.fromkeys(("cache_stopped_nodes", "use_internal_ips"), _SWITCH),
-    **dict.fromkeys(("fleet", "shortage_memory"), "anything"),
+    **dict.fromkeys(("fleet", "shortage_memory"), _ANYTHING),
 }
 _SSH_PROVIDER = {**_ANY_PROVIDER, "head_ip": _TEXT, "external_head_ip": _TEXT, "worker_ips": _TEXTS}
 
 
 def check_cluster(cluster: object) -> None:
-    """Raises InvalidFields, with the place and the fix of each problem."""
+    """Check a cluster file. Raises InvalidFields, with the place and the fix of each problem."""
     if not isinstance(cluster, Mapping):
         raise InvalidFields(
             [((), "a cluster file is a mapping of fields; `rayfleet init` writes an example")]
@@ -83,11 +85,11 @@ def check_cluster(cluster: object) -> None:
 
 
 def shortage_memory(provider: Mapping[str, Any]) -> float:
-    """Seconds for which a refused launch is not tried again."""
+    """Give the seconds for which a refused launch is not tried again."""
     return parse_seconds(provider.get("shortage_memory", "3m"))
 
 
-def _holds(value: object, kind: str) -> bool:
+def _fits(value: object, kind: str) -> bool:
     whole = isinstance(value, int) and not isinstance(value, bool)
     return {
         _TEXT: isinstance(value, str),
@@ -96,26 +98,33 @@ def _holds(value: object, kind: str) -> bool:
         _SWITCH: isinstance(value, bool),
         _MAPPING: isinstance(value, Mapping),
         _TEXTS: isinstance(value, list) and all(isinstance(item, str) for item in value),
-        "a whole number": whole,
-        "anything": True,
+        _WHOLE: whole,
+        _ANYTHING: True,
     }[kind]
 
 
 def _fields(section: Mapping[Any, Any], known: Mapping[str, str], at: FieldPath) -> Problems:
     for key, value in section.items():
         if key not in known:
-            ours = key in FleetSettings.model_fields or (key == "fleet" and not at)
-            move = f"move it under provider{'' if key == 'fleet' else '.fleet'}"
-            yield (*at, str(key)), f"unknown field; {move if ours else suggestion(str(key), list(known))}"
-        elif not _holds(value, known[key]):
-            yield (*at, key), f"{'is empty, but ' if value is None else ''}should be {known[key]}"
+            yield (*at, str(key)), f"unknown field; {_advice_on(key, known, at)}"
+        elif not _fits(value, known[key]):
+            empty = "is empty, but " if value is None else ""
+            yield (*at, key), f"{empty}should be {known[key]}"
+
+
+def _advice_on(unknown: object, known: Mapping[str, str], at: FieldPath) -> str:
+    if unknown == "fleet" and not at:
+        return "move it under provider"
+    if unknown in FleetSettings.model_fields:
+        return "move it under provider.fleet"
+    return suggestion(str(unknown), list(known))
 
 
 def _values(section: Mapping[Any, Any], kind: str, at: FieldPath) -> Problems:
     for key, value in section.items():
         if not isinstance(key, str):
             yield (*at, str(key)), f"the name should be {_TEXT}"
-        elif not _holds(value, kind):
+        elif not _fits(value, kind):
             yield (*at, key), f"should be {kind}"
 
 
@@ -173,7 +182,8 @@ def _sections(cluster: Mapping[str, Any]) -> Problems:
     if cluster.get("auth_mode", "token") != "token":
         yield ("auth_mode",), "should be token, which also guards rayfleet's API; remove it"
     yield from _fields(cluster.get("auth", {}), _AUTH, ("auth",))
-    yield from _fields(docker := cluster.get("docker", {}), _DOCKER, ("docker",))
+    docker = cluster.get("docker", {})
+    yield from _fields(docker, _DOCKER, ("docker",))
     has_image = docker.get("image") or (docker.get("head_image") and docker.get("worker_image"))
     if bool(has_image) != bool(docker.get("container_name")):
         yield ("docker",), "needs both an image and a container_name; add the one that is missing"
@@ -197,7 +207,8 @@ def _node_types(cluster: Mapping[str, Any]) -> Problems:
         yield from _values(entry.get("resources", {}), _COUNT, (*at, "resources"))
         yield from _values(entry.get("labels", {}), _TEXT, (*at, "labels"))
         yield from _fields(entry.get("docker", {}), _TYPE_DOCKER, (*at, "docker"))
-        most = entry.get("max_workers", 0 if name == cluster["head_node_type"] else cluster["max_workers"])
+        default_most = 0 if name == cluster["head_node_type"] else cluster["max_workers"]
+        most = entry.get("max_workers", default_most)
         if entry.get("min_workers", 0) > most:
             yield (
                 (*at, "min_workers"),
@@ -211,7 +222,8 @@ def _references(cluster: Mapping[str, Any]) -> Problems:
         hint = suggestion(cluster["head_node_type"], list(types)) if types else "add it"
         yield ("head_node_type",), f"is not among available_node_types; {hint}"
         return
-    if (least := sum(entry.get("min_workers", 0) for entry in types.values())) > cluster["max_workers"]:
+    least = sum(entry.get("min_workers", 0) for entry in types.values())
+    if least > cluster["max_workers"]:
         yield ("max_workers",), f"is less than the {least} that the types' min_workers add up to; raise it"
     settings = FleetSettings.of(cluster)
     for key, names in (("prices", settings.prices), ("cards", settings.cards)):

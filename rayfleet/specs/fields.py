@@ -25,7 +25,7 @@ _MOST_PROBLEMS_SHOWN = 10
 
 
 def _text(value: object) -> object:
-    """YAML reads `8080` and `true` as a number and a boolean, where the user meant text."""
+    """Turn back into text what YAML read as a number or a boolean, such as `8080` and `true`."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, int | float):
@@ -71,7 +71,7 @@ AnyCase = BeforeValidator(lowered)
 
 
 class InvalidFields(InvalidInput):
-    """Keeps each problem's place, so that a file's reader can add its line."""
+    """Some fields are wrong. Each problem keeps its place, so that a file's reader can add its line."""
 
     def __init__(self, problems: list[tuple[FieldPath, str]]) -> None:
         self.problems = problems
@@ -87,7 +87,7 @@ def describe_problem(path: FieldPath, message: str) -> str:
 
 
 def suggestion(word: str, known: list[str]) -> str:
-    """The end of a message about an unknown name."""
+    """Word the end of a message about an unknown name."""
     close = difflib.get_close_matches(word[:100].lower().replace("-", "_"), known, n=1)
     return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(sorted(known))}"
 
@@ -102,13 +102,14 @@ class Spec(BaseModel):
     def _known_fields(cls, data: Any) -> Any:
         if not isinstance(data, Mapping):
             return data
-        known, tidy = cls.model_fields, {}
+        known = cls.model_fields
+        tidy = {}
         for key, value in data.items():
             name = key if key in known else field_name(key)
-            if name not in known or name in tidy:
-                hint = "given twice; keep one" if name in tidy else suggestion(name, list(known))
-                problem = hint if name in tidy else f"unknown field; {hint}"
-                raise PydanticCustomError("field", "{problem}", {"problem": problem, "key": ascii(key)[:80]})
+            if name in tidy:
+                raise _bad_field(key, "given twice; keep one")
+            if name not in known:
+                raise _bad_field(key, f"unknown field; {suggestion(name, list(known))}")
             tidy[name] = value
         return {name: value for name, value in tidy.items() if value is not None}
 
@@ -139,8 +140,14 @@ class Spec(BaseModel):
         return self.model_dump(mode="json", exclude_unset=True)
 
 
+def _bad_field(key: object, problem: str) -> PydanticCustomError:
+    return PydanticCustomError("field", "{problem}", {"problem": problem, "key": ascii(key)[:80]})
+
+
 def problem_of(detail: ErrorDetails, at: FieldPath) -> tuple[FieldPath, str]:
-    path, kind = (*at, *detail["loc"]), detail["type"]
+    """Put one of pydantic's errors into our words, with its place."""
+    path = (*at, *detail["loc"])
+    kind = detail["type"]
     if kind == "field":
         return (*path, detail["ctx"]["key"].strip("'")), detail["msg"]
     if kind == "value_error":

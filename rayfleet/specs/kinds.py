@@ -68,29 +68,37 @@ def built_in_kinds() -> Mapping[str, Kind]:
 
 
 def resolve_kind(name: str, kinds: Mapping[str, Kind]) -> Kind:
-    """A kind with all that it builds on. One of the cluster's is laid over the built-in of its name."""
-    built_in = built_in_kinds()
-    layers: list[Kind] = []
-    chain = [name]
-    while True:
-        found = [source[chain[-1]] for source in (kinds, built_in) if chain[-1] in source]
-        if not found:
-            hint = suggestion(chain[-1], list({**built_in, **kinds}))
-            raise InvalidFields([(("kind",), f"there is no kind {chain[-1]!r}; {hint}")])
-        base = found[0].kind
-        layers += found if base is None else found[:1]
-        if base is None:
-            break
-        if base in chain:
-            circle = " -> ".join([*chain, base])
-            raise InvalidFields(
-                [(("kind",), f"{circle} builds on itself; remove one of these `kind` fields")]
-            )
-        chain.append(base)
+    """Merge a kind with all that it builds on."""
     merged: dict[str, Any] = {}
-    for layer in reversed(layers):
+    for layer in reversed(_layers(name, kinds)):
         merged = _merge(merged, layer.dump())
     return Kind.parse(merged)
+
+
+def _layers(name: str, kinds: Mapping[str, Kind]) -> list[Kind]:
+    """List a kind and its bases, topmost first. One of the cluster's lies over the built-in of its name."""
+    layers: list[Kind] = []
+    chain: list[str] = []
+    while name not in chain:
+        chain.append(name)
+        found = _named(name, kinds)
+        top = found[0]
+        if top.kind is None:
+            return layers + found
+        layers.append(top)
+        name = top.kind
+    circle = " -> ".join([*chain, name])
+    raise InvalidFields([(("kind",), f"{circle} builds on itself; remove one of these `kind` fields")])
+
+
+def _named(name: str, kinds: Mapping[str, Kind]) -> list[Kind]:
+    """Find the cluster's kind of this name and the built-in one. There is at least one."""
+    built_in = built_in_kinds()
+    found = [source[name] for source in (kinds, built_in) if name in source]
+    if not found:
+        hint = suggestion(name, list({**built_in, **kinds}))
+        raise InvalidFields([(("kind",), f"there is no kind {name!r}; {hint}")])
+    return found
 
 
 def apply_kind(spec: ActionSpec, kinds: Mapping[str, Kind]) -> ActionSpec:
@@ -107,7 +115,7 @@ def apply_kind(spec: ActionSpec, kinds: Mapping[str, Kind]) -> ActionSpec:
 
 
 def generate_secrets(spec: ActionSpec, kinds: Mapping[str, Kind]) -> dict[str, str]:
-    """Fresh values for one attempt, by variable. They are stored nowhere: `rayfleet exec` reads them."""
+    """Make fresh values for one attempt, by variable. They are not stored: `rayfleet exec` reads them."""
     if spec.kind not in kinds and spec.kind not in built_in_kinds():  # as after the cluster file changed
         return {}
     assert spec.kind
@@ -123,13 +131,8 @@ def _is_given(action: ActionSpec, name: str) -> bool:
 
 
 def _merge(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    under = dict(under)
-    if "gpu_memory" in over or "gpus" in over:
-        dropped = (*_GPU_REQUEST, "gpu_model") if over.get("gpus") == 0 else _GPU_REQUEST
-        under = {name: value for name, value in under.items() if name not in dropped}
-    for name, rival in (("env", "secrets"), ("secrets", "env")):
-        if name in under:  # a variable has one source
-            under[name] = {key: value for key, value in under[name].items() if key not in over.get(rival, {})}
+    """Lay one spec's fields over another's."""
+    under = _without_rivals(under, over)
     merged = under | over
     for name in under.keys() & over.keys():
         if name in _MERGED_BY_NAME:
@@ -138,3 +141,17 @@ def _merge(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
             replaced = set(map(target, over[name]))
             merged[name] = [item for item in under[name] if target(item) not in replaced] + over[name]
     return merged
+
+
+def _without_rivals(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    """Drop from `under` what would contradict `over`: its request for cards, or a variable's other source."""
+    dropped: set[str] = set()
+    if "gpu_memory" in over or "gpus" in over:
+        dropped.update(_GPU_REQUEST)
+    if over.get("gpus") == 0:
+        dropped.add("gpu_model")
+    kept = {name: value for name, value in under.items() if name not in dropped}
+    for name, rival in (("env", "secrets"), ("secrets", "env")):
+        if name in kept:
+            kept[name] = {key: value for key, value in kept[name].items() if key not in over.get(rival, {})}
+    return kept

@@ -3,16 +3,14 @@
 import hashlib
 import re
 import shlex
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from rayfleet.errors import InvalidInput
+from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.container import parse_port, parse_volume
 from rayfleet.specs.fields import AnyCase, InvalidFields, Spec, Text, one_or_many
-
-if TYPE_CHECKING:
-    from rayfleet.specs.action import ActionSpec
 
 CLUSTER_LABEL = "rayfleet/cluster"
 _WORD = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
@@ -62,7 +60,7 @@ class KubernetesSettings(Spec):
         return self
 
 
-def check(spec: "ActionSpec", settings: KubernetesSettings) -> None:
+def check(spec: ActionSpec, settings: KubernetesSettings) -> None:
     """Refuse whatever a pod cannot honour."""
     fields = type(spec).model_fields
     problems = {
@@ -70,26 +68,39 @@ def check(spec: "ActionSpec", settings: KubernetesSettings) -> None:
     }
     if spec.image is None:
         problems["image"] = "a pod needs an image; add one"
+    problems |= _card_problems(spec, settings)
+    problems |= _container_problems(spec)
+    if problems:
+        raise InvalidFields([((name,), f"with pool: kubernetes, {why}") for name, why in problems.items()])
+
+
+def _card_problems(spec: ActionSpec, settings: KubernetesSettings) -> dict[str, str]:
+    problems = {}
     if spec.gpu_memory == "auto":
         problems["gpu_memory"] = "use is not measured there, so it cannot be auto; give a size"
     if spec.gpus == "all":
         problems["gpus"] = "the node is not known beforehand; give a number"
     if spec.gpu_model and settings.gpu_sharing != "hami":
         problems["gpu_model"] = "only HAMi chooses cards by model; remove it, or set gpu_sharing: hami"
+    return problems
+
+
+def _container_problems(spec: ActionSpec) -> dict[str, str]:
+    problems = {}
     if spec.workdir and not spec.workdir.startswith("/"):
         problems["workdir"] = "it must be an absolute path in the image"
     if any(port.host_port or port.address for port in map(parse_port, spec.ports)):
         problems["ports"] = "ports open at the pod's own address; give each alone, such as 8888"
-    if not all(_NAME.fullmatch(volume.source) for volume in map(parse_volume, spec.volumes) if volume.source):
+    sources = [volume.source for volume in map(parse_volume, spec.volumes) if volume.source]
+    if not all(map(_NAME.fullmatch, sources)):
         problems["volumes"] = (
             "each names a PersistentVolumeClaim, such as datasets:/data or datasets:/data:ro"
         )
-    if problems:
-        raise InvalidFields([((name,), f"with pool: kubernetes, {why}") for name, why in problems.items()])
+    return problems
 
 
 def label_value(text: str) -> str:
-    """The text itself where Kubernetes allows it, else a likeness that no other text has."""
+    """Make a label's value: the text if Kubernetes allows it, else a likeness that no other text has."""
     if _LABEL_VALUE.fullmatch(text):
         return text
     likeness = re.sub(r"[^A-Za-z0-9]+", "-", text)[:50].strip("-")
@@ -97,10 +108,11 @@ def label_value(text: str) -> str:
 
 
 def leftovers_advice(cluster: str, settings: KubernetesSettings) -> str:
-    """For when `down` could not empty the pool."""
+    """Tell the user how to empty the pool, when `down` could not."""
     flags = {"context": settings.context, "namespace": settings.namespace}
     where = "".join(f" --{name}={shlex.quote(value)}" for name, value in flags.items() if value)
-    kinds, label = "jobs,deployments,services,hpa,secrets", f"{CLUSTER_LABEL}={label_value(cluster)}"
+    kinds = "jobs,deployments,services,hpa,secrets"
+    label = f"{CLUSTER_LABEL}={label_value(cluster)}"
     return (
         "The cluster's Jobs and services on Kubernetes may still run. "
         f"To remove them (with Knative, add ksvc):\n  kubectl{where} delete {kinds} -l {label}"

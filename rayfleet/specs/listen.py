@@ -47,11 +47,13 @@ class ListenSettings(Spec):
 
     @property
     def public_gateway_port(self) -> int | None:
-        return self.port + 1 if self.gateway_port is None else self.gateway_port or None
+        if self.gateway_port is None:
+            return self.port + 1
+        return self.gateway_port or None
 
 
 def _expand(value: Any) -> Any:
-    """`true`, `8443` and `0.0.0.0:8443` are short for the mapping."""
+    """Turn a short form, such as `true`, `8443` or `0.0.0.0:8443`, into the mapping."""
     if isinstance(value, bool):
         return {} if value else None
     if value is None or isinstance(value, Mapping | ListenSettings):

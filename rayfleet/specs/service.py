@@ -29,7 +29,7 @@ _NOT_FOR_REPLICAS = {
 
 
 def check_service_name(name: str) -> str:
-    """A name is part of a URL, and on Kubernetes of a host name."""
+    """Check a service's name, which is part of a URL, and on Kubernetes of a host name."""
     if not _NAME.fullmatch(name):
         raise InvalidInput(
             f"{name[:70]!r} is not a service's name; use up to 63 lowercase letters, digits and '-', "
@@ -85,22 +85,39 @@ class Autoscaling(Spec):
     @model_validator(mode="before")
     @classmethod
     def _target_with_a_unit(cls, data: Any) -> Any:
-        if isinstance(data, dict) and isinstance(target := data.get("target"), str):
-            metric = lowered(data.get("metric"))
-            if metric == "memory" and target.strip()[-1:].isalpha():
-                return {**data, "target": parse_mib(target)}
-            if metric == "cpu":
-                return {**data, "target": _percent(target)}
+        target = data.get("target") if isinstance(data, dict) else None
+        if not isinstance(target, str):
+            return data
+        metric = lowered(data.get("metric"))
+        if metric == "memory" and target.strip()[-1:].isalpha():
+            return {**data, "target": parse_mib(target)}
+        if metric == "cpu":
+            return {**data, "target": _percent(target)}
         return data
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        given = self.model_fields_set
         if not 1 < self.target_utilization <= 100:
             raise InvalidInput("target_utilization is a percentage above 1 and up to 100, such as 70")
+        self._check_scales()
+        self._check_target()
+        if not self.follows_requests:
+            self._check_for_a_resource_metric()
+        wrong_class = "hpa" if self.follows_requests else "kpa"
+        if self.autoscaler_class == wrong_class:
+            raise InvalidInput(
+                f"autoscaler_class {self.autoscaler_class} cannot follow metric {self.metric}: "
+                "kpa follows concurrency and rps, and hpa follows cpu and memory"
+            )
+        return self
+
+    def _check_scales(self) -> None:
         for name in ("min_scale", "initial_scale"):
-            if 0 < self.max_scale < (count := getattr(self, name)):
+            count = getattr(self, name)
+            if 0 < self.max_scale < count:
                 raise InvalidInput(f"{name} ({count}) is above max_scale ({self.max_scale}); change one")
+
+    def _check_target(self) -> None:
         if self.metric == "concurrency" and self.target and 0 < self.concurrency < self.target:
             raise InvalidInput(
                 f"target ({self.target:g}) is above concurrency ({self.concurrency}), "
@@ -108,22 +125,19 @@ class Autoscaling(Spec):
             )
         if self.metric == "memory" and self.target is None:
             raise InvalidInput("metric memory needs a target for each replica, such as 2GiB")
-        if not self.follows_requests:
-            for name in ("min_scale", "initial_scale"):
-                if name in given and getattr(self, name) == 0:
-                    raise InvalidInput(
-                        f"{name} is 0, but metric {self.metric} needs a replica to measure; "
-                        "use metric concurrency or rps to scale to zero"
-                    )
-            for name in sorted(given):
-                if name.startswith(("panic_", "target_", "scale_to_zero_")):
-                    raise InvalidInput(f"{name} does not apply to metric {self.metric}; remove it")
-        if self.autoscaler_class == ("hpa" if self.follows_requests else "kpa"):
-            raise InvalidInput(
-                f"autoscaler_class {self.autoscaler_class} cannot follow metric {self.metric}: "
-                "kpa follows concurrency and rps, and hpa follows cpu and memory"
-            )
-        return self
+
+    def _check_for_a_resource_metric(self) -> None:
+        """Refuse what only makes sense when requests are counted."""
+        given = self.model_fields_set
+        for name in ("min_scale", "initial_scale"):
+            if name in given and getattr(self, name) == 0:
+                raise InvalidInput(
+                    f"{name} is 0, but metric {self.metric} needs a replica to measure; "
+                    "use metric concurrency or rps to scale to zero"
+                )
+        for name in sorted(given):
+            if name.startswith(("panic_", "target_", "scale_to_zero_")):
+                raise InvalidInput(f"{name} does not apply to metric {self.metric}; remove it")
 
     @property
     def follows_requests(self) -> bool:
@@ -184,11 +198,11 @@ class ServiceSpec(ActionSpec):
                 raise InvalidInput(f"on Kubernetes, autoscaling.{name} is whole seconds from {least}s to 1h")
 
     def action(self) -> dict[str, Any]:
-        """What each replica runs."""
+        """Give the fields of the action that each replica runs."""
         return {name: value for name, value in self.dump().items() if name not in _SERVICE_FIELDS}
 
     def same_replicas(self, other: "ServiceSpec") -> bool:
-        """Whether one can take the other's place without a new version."""
+        """Say whether one can take the other's place without a new version."""
         settings = _SERVICE_FIELDS - {"readiness", "annotations"}
         return self.model_dump(exclude=settings) == other.model_dump(exclude=settings)
 

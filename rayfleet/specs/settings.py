@@ -24,6 +24,10 @@ def _overrun(value: object) -> object:
     return "off" if value is False else value  # YAML reads a bare `off` as false
 
 
+def _bare_age(value: object) -> object:
+    return value if isinstance(value, Mapping) else {"age": value}
+
+
 def _bucket(url: str) -> str:
     if not url.startswith(("s3://", "gs://")) or not url[5:].strip("/"):
         raise InvalidInput("must be like s3://bucket/prefix or gs://bucket/prefix")
@@ -62,9 +66,7 @@ class FleetSettings(Spec):
     docker_socket: bool = False
     code_signer: Text | None = None  # an endpoint that signs an expired `code` link afresh
     storage: Annotated[Text, AfterValidator(_bucket)] | None = None
-    retention: Annotated[
-        Retention, BeforeValidator(lambda value: value if isinstance(value, Mapping) else {"age": value})
-    ] = Field(default_factory=Retention)
+    retention: Annotated[Retention, BeforeValidator(_bare_age)] = Field(default_factory=Retention)
 
     kubernetes: KubernetesSettings | None = None
     kafka: KafkaSettings | None = None

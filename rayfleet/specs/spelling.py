@@ -10,17 +10,17 @@ _REMOTE = re.compile(r"[A-Za-z][A-Za-z0-9+]*://|sha256:[0-9a-f]{64}$")
 
 
 def field_name(key: object) -> str:
-    """A field may be in any case, and have `-` for `_`."""
+    """Spell a field as the models do. Users may write it in any case, and with `-` for `_`."""
     return str(key).strip().lower().replace("-", "_")
 
 
 def is_remote(text: str) -> bool:
-    """A URL or an upload's digest, and so no path on this machine."""
+    """Say whether a text is a URL or an upload's digest, and so no path on this machine."""
     return bool(_REMOTE.match(text))
 
 
 def own_variable(name: str) -> str:
-    """What a bare NAME in `env` stands for."""
+    """Read the variable of this process that a bare NAME in `env` stands for."""
     if name not in os.environ:
         raise InvalidInput(f"env: {name[:60]} is not set here; export it, or write {name[:60]}=VALUE")
     return os.environ[name]

@@ -48,14 +48,14 @@ def read_mib(value: object) -> int:
 
 
 def format_mib(mib: int) -> str:
-    """Text that `parse_mib` reads back exactly."""
+    """Write a size so that `parse_mib` reads it back exactly."""
     if mib >= 1024 and mib % 256 == 0:
         return f"{mib / 1024:.2f}".rstrip("0").rstrip(".") + "GiB"
     return f"{mib}MiB"
 
 
 def parse_seconds(value: object) -> float:
-    """Seconds, from text such as `1m5s` or a bare number of seconds."""
+    """Read seconds from text such as `1m5s` or a bare number of seconds."""
     text = " ".join(str(value).lower().split())
     if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= _LONGEST_SECONDS:
         return float(value)
@@ -71,10 +71,11 @@ def parse_seconds(value: object) -> float:
 
 
 def format_seconds(seconds: float) -> str:
-    """A short form for people, such as `1m5s`: the two largest units."""
+    """Write a duration for people, in its two largest units, such as `1m5s`."""
     if seconds < 10:
         return f"{round(seconds, 2):g}s"
-    rest, parts = round(seconds), list[str]()
+    rest = round(seconds)
+    parts: list[str] = []
     for unit, length in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1)):
         count, rest = divmod(rest, length)
         if count or parts:

@@ -32,7 +32,8 @@ def upload(url: str, file: Path) -> None:
 
 
 def read(url: str, offset: int, length: int) -> bytes:
-    (bucket, name), span = _split(url), f"bytes={offset}-{offset + length - 1}"
+    bucket, name = _split(url)
+    span = f"bytes={offset}-{offset + length - 1}"
     with _explained("read", url):
         if url.startswith("s3://"):
             return bytes(_s3().get_object(Bucket=bucket, Key=name, Range=span)["Body"].read())
@@ -64,12 +65,17 @@ def _explained(verb: str, url: str) -> Iterator[None]:
     except FleetError:
         raise
     except Exception as error:  # the clients' errors share no base
-        answer = getattr(error, "response", None) or {}
-        status = getattr(error, "status_code", None) or answer.get("ResponseMetadata", {}).get(
-            "HTTPStatusCode"
-        )
-        kind = NotFound if status == 404 else FleetError if status in (401, 403) else Unavailable
-        raise kind(f"Cannot {verb} {url}: {error}.{ADVICE}") from None
+        raise _kind_of(error)(f"Cannot {verb} {url}: {error}.{ADVICE}") from None
+
+
+def _kind_of(error: Exception) -> type[FleetError]:
+    """Classify a client's error by its HTTP status. Only Unavailable is worth another try."""
+    s3_answer = getattr(error, "response", None) or {}
+    s3_status = s3_answer.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    status = getattr(error, "status_code", None) or s3_status
+    if status == 404:
+        return NotFound
+    return FleetError if status in (401, 403) else Unavailable
 
 
 def _s3() -> Any:
@@ -78,7 +84,7 @@ def _s3() -> Any:
 
 @cache
 def _s3_client(endpoint: str | None) -> Any:
-    """Slow to make, and safe to share between threads. boto3 reads the endpoint itself."""
+    """Make one client for all threads, as that is slow. The endpoint only keys the cache."""
     settings = require_extra("botocore.config", "aws").Config(
         read_timeout=_TIMEOUT, retries={"mode": "standard", "max_attempts": _RETRIES}
     )
@@ -87,7 +93,7 @@ def _s3_client(endpoint: str | None) -> Any:
 
 @contextmanager
 def _gcs() -> Iterator[Any]:
-    """One for each call, as httplib2 is not thread-safe."""
+    """Make a client for one call, as httplib2 is not thread-safe."""
     discovery = require_extra("googleapiclient.discovery", "gcp")
     documents = require_extra("googleapiclient.discovery_cache", "gcp")
     document = json.loads(documents.get_static_doc("storage", "v1"))

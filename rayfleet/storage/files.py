@@ -39,5 +39,5 @@ def sync_to_disk(path: Path) -> None:
 
 
 def state_folder() -> Path:
-    """Where this node keeps what outlives its processes. The provider sets it on every node."""
+    """Give the folder where this node keeps what outlives its processes. The provider sets it."""
     return private_folder(Path(os.environ.get("RAYFLEET_STATE_DIR") or "~/.rayfleet/node").expanduser())
