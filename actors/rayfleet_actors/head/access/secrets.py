@@ -105,9 +105,10 @@ class Secrets:
 
     @cached_property
     def _cipher(self) -> AESGCM:
-        if self._salts.get("salt") is None:
-            self._salts.put("salt", {"hex": os.urandom(16).hex()})
-        salt = bytes.fromhex(self._salts.get("salt")["hex"])
+        salt = self._salts.loaded(lambda record: bytes.fromhex(record["hex"])).get("salt")
+        if salt is None:  # If it was damaged, the secrets sealed with it have to be set again.
+            salt = os.urandom(16)
+            self._salts.put("salt", {"hex": salt.hex()})
         # The key is stretched, as a supplied key may be a mere passphrase.
         return AESGCM(Scrypt(salt, length=32, n=2**14, r=8, p=1).derive(self._key().strip()))
 

@@ -68,9 +68,14 @@ def _stays(store: Store, now: float, since: float) -> list[Stay]:
         (now, since),
     )
     return [
-        Stay(action, node, start, end, share, whole, project or DEFAULT_PROJECT, json.loads(labels))
+        Stay(action, node, start, end, share, whole, project or DEFAULT_PROJECT, _labels(labels))
         for action, node, start, end, share, whole, project, labels in rows
     ]
+
+
+def _labels(text: str) -> dict[str, str]:
+    """Read an action's labels, but for any that a bad row has as something other than text."""
+    return {name: value for name, value in json.loads(text).items() if isinstance(value, str)}
 
 
 def totals_by_type(store: Store, now: float) -> tuple[dict[str, float], dict[str, float]]:

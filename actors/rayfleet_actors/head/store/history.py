@@ -5,6 +5,7 @@ A row that cannot be read never raises. It is logged, and a stand-in is made fro
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rayfleet.errors import Conflict, NotFound
@@ -21,7 +22,7 @@ _SHORTEST_PREFIX = 4
 _UNREADABLE = (ValueError, TypeError, LookupError)  # not JSON, or JSON of the wrong shape
 
 _WITH_PRESENT_ATTEMPT = f"""
-    SELECT seq, spec, actions.record, attempts.record FROM actions LEFT JOIN attempts
+    SELECT seq, id, spec, actions.record, attempts.record FROM actions LEFT JOIN attempts
     ON attempts.action = id AND attempts.number = {json_field("actions.record", "number")}
 """
 _ACTION_ROW = f"SELECT {', '.join(ActionRow._fields)} FROM actions WHERE seq = ?"
@@ -106,7 +107,12 @@ class History:
         rows = self._store.rows(_LATEST_ATTEMPT_ROWS, (action, most))
         return [self._load_attempt(action, AttemptRow(*row)) for row in reversed(rows)]
 
-    def _load_action(self, seq: int, spec: str, record: str, attempt_record: str | None) -> Action:
+    def _load_action(self, seq: int, id: str, spec: str, record: str, attempt_record: str | None) -> Action:
+        action = self._action_or_stand_in(seq, spec, record, attempt_record)
+        # The column is unique, while a bad record could name another action and take its place.
+        return action if action.id == id else replace(action, id=id)
+
+    def _action_or_stand_in(self, seq: int, spec: str, record: str, attempt_record: str | None) -> Action:
         try:
             return Action.load(seq, spec, record, attempt_record)
         except _UNREADABLE as error:
