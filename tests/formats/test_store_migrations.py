@@ -16,9 +16,16 @@ from pathlib import Path
 import pytest
 
 from rayfleet.errors import NewerFormat, StoreError
+from rayfleet.specs.settings import FleetSettings
 from rayfleet_actors.backup import open_history
+from rayfleet_actors.head.access.secrets import Secrets
+from rayfleet_actors.head.artifacts.blobs import Blobs
+from rayfleet_actors.head.artifacts.logs import Logs
 from rayfleet_actors.head.store import backup, migrations
 from rayfleet_actors.head.store.database import HEAD_FOLDER, SEAL_FILE, STORE_FILE, Store
+from rayfleet_actors.head.store.history import History
+from rayfleet_actors.protocol.messages import AttemptKey
+from rigs import first_release
 
 CURRENT = migrations.current_format()
 FIRST_COPY = f"{STORE_FILE}.format-1"
@@ -240,6 +247,35 @@ def test_an_older_archive_is_migrated_on_the_new_head_with_a_copy_kept(head, add
 
     assert names(state / HEAD_FOLDER) == [STORE_FILE, FIRST_COPY]
     assert contents(state / HEAD_FOLDER / FIRST_COPY) == before
+
+
+@pytest.mark.slow
+def test_what_the_first_release_saved_at_down_is_restored_whole_and_migrated(head, tmp_path, monkeypatch):
+    files = {
+        "keys/secrets.key": "the key of the format test",
+        "logs/done/1/0": "trained\n",
+        "blobs-1/outputs/done@1@ab@5@.tar": "model",
+    }
+    for name, text in files.items():
+        (head / name).parent.mkdir(parents=True)
+        (head / name).write_text(text)
+    (state := tmp_path / "new").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path))
+    old = os.environ | {"PYTHONPATH": first_release.python_path(), "RAYFLEET_STATE_DIR": str(head.parent)}
+    command = [sys.executable, "-m", "rayfleet_actors.backup", state / backup.RESTORE_FILE, "--final"]
+    subprocess.run(command, env=old, cwd=tmp_path, check=True)
+
+    backup.restore(state)
+
+    restored = state / HEAD_FOLDER
+    with closing(Store(restored)) as store:
+        assert History(store).counts() == {"succeeded": 1, "stopped": 2}
+        assert History(store).get("running").reason_code == "cluster_shut_down"
+        assert Secrets(store, restored).values(["HF_TOKEN"]) == {"HF_TOKEN": "value of the secret"}
+    assert contents(restored / STORE_FILE)[0] == CURRENT
+    assert contents(restored / FIRST_COPY)[0] == 1
+    assert Logs(restored / "logs", 1000).read(AttemptKey("done", 1), 0, 100) == (0, b"trained\n")
+    assert Blobs(restored, FleetSettings()).outputs("done").size == 5
 
 
 def with_a_newer_store(head):
