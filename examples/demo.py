@@ -8,15 +8,23 @@ SIZES = {"tune-a": "5GiB", "tune-b": "5GiB", "tune-c": "5GiB", "train": "20GiB"}
 WORK = 'echo "$RAYFLEET_GPU_MEMORY_MIB MiB of $CUDA_VISIBLE_DEVICES"; sleep 5'
 
 
+def worker_states(fleet: rayfleet.Fleet) -> dict[str, str]:
+    states = {}
+    for node in fleet.nodes():
+        if not node["head"]:
+            state = "released" if node["state"] in ("ray", "releasing") else node["state"]
+            states[f"node {node['id']} ({node['type']})"] = state
+    return states
+
+
 def watch(fleet: rayfleet.Fleet, actions: list[rayfleet.Action]) -> None:
     """Print each change, until every action has ended and every worker is gone."""
-    began, shown = time.monotonic(), dict[str, str]()
+    began = time.monotonic()
+    shown: dict[str, str] = {}
     while True:
-        workers = [node for node in fleet.nodes() if not node["head"]]
+        workers = worker_states(fleet)
         present = {name: "gone" for name in shown if name.startswith("node ")}
-        for node in workers:
-            state = "released" if node["state"] in ("ray", "releasing") else node["state"]
-            present[f"node {node['id']} ({node['type']})"] = state
+        present |= workers
         present |= {str(action.name): action.state for action in actions}
         for name, state in present.items():
             if shown.get(name) != state:

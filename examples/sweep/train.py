@@ -5,7 +5,8 @@ import os
 import sys
 from pathlib import Path
 
-rate, weight = float(sys.argv[1]), 0.0
+rate = float(sys.argv[1])
+weight = 0.0
 for _ in range(20):
     weight -= rate * 2 * (weight - 3)
 result = {"rate": rate, "loss": (weight - 3) ** 2}
