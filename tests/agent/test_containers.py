@@ -2,26 +2,18 @@
 
 import json
 import os
-import socketserver
 import sys
-import tempfile
-import threading
 import time
 import uuid
-from dataclasses import replace
-from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 import pytest
 from docker import APIClient
 
 from rayfleet_actors.agent import cleanup
-from rayfleet_actors.agent.launchers.containers import engine, launcher
-from rayfleet_actors.agent.launchers.containers.creation import container_config
-from rayfleet_actors.agent.launchers.launcher import Job
+from rayfleet_actors.agent.launchers.containers import engine, kept, launcher
 from rayfleet_actors.agent.supervisor.folders import NodeFolder
 from rayfleet_actors.agent.teardown import teardown
-from rayfleet_actors.agent.workspace.workspaces import Workspace
 from rayfleet_actors.protocol.messages import AttemptKey
 from rigs.agent import Node, free_port, pids_of, unique_sleep
 from rigs.images import docker, image
@@ -54,18 +46,6 @@ def test_a_container_has_a_cpu_share_a_memory_limit_and_shared_memory_for_pytorc
     assert (greedy.outcome, greedy.exit_code) == ("out_of_memory", 137) and "16MiB" in greedy.reason
     host = inspect(greedy.container)["HostConfig"]
     assert (host["CpuShares"], host["Memory"], host["ShmSize"]) == (256, 16 * 2**20, 2 * 2**20)
-
-
-def test_real_cards_are_asked_of_docker_by_uuid(containers):
-    real = replace(containers.config, node_type=replace(containers.config.node_type, simulated=False))
-    launch = containers.order("true", slices=[containers.slice(512, card=1)])
-    job = Job("a.1", launch, Workspace("/a.1"), print, print, print, facts={"image": "id"})
-
-    config = container_config(job, real, {}, SOCKET, "/progress")
-
-    card = containers.status.cards[1].uuid
-    assert config["HostConfig"]["DeviceRequests"] == [{"DeviceIDs": [card], "Capabilities": [["gpu"]]}]
-    assert f"NVIDIA_VISIBLE_DEVICES={card}" in config["Env"]
 
 
 def test_a_container_that_is_silent_for_longer_than_the_clients_timeout_is_still_heard(
@@ -131,13 +111,6 @@ def test_volumes_are_paths_of_the_node_or_names_that_outlive_the_action(containe
         teardown(containers.state)
     finally:
         assert docker("volume", "rm", name) == name
-
-
-@pytest.mark.parametrize("source", [SOCKET, "/run", "/", "//var/./run/../run"])
-def test_the_docker_socket_is_refused_unless_the_cluster_file_allows_it(containers, source):
-    status = containers.run("true", volumes=[f"{source}:/mounted"])
-
-    assert status.outcome == "launch_failed" and "provider.fleet.docker_socket" in status.reason
 
 
 def test_containers_that_an_action_starts_with_its_label_count_as_its_own_and_end_with_it(tmp_path):
@@ -210,9 +183,14 @@ def test_a_restart_keeps_the_container_unless_its_spec_has_changed(containers):
         tidy(containers)
         return status, containers.log(key)
 
-    (first, _), (second, kept), (third, fresh) = attempt(1), attempt(2), attempt(3, env={"RATE": "2"})
+    (first, _), (second, reused), (third, fresh) = attempt(1), attempt(2), attempt(3, env={"RATE": "2"})
 
-    assert (second.container, second.ports, kept, second.notices) == (first.container, first.ports, "2\n", [])
+    assert (second.container, second.ports, reused, second.notices) == (
+        first.container,
+        first.ports,
+        "2\n",
+        [],
+    )
     assert third.container != first.container and fresh == "1\n" and "have changed" in third.notices[0]
     assert containers.head.files_of("train") == {"out": b"y\n" * 3}
     assert inspect(first.container) is None  # only an action's latest is kept
@@ -226,7 +204,7 @@ def test_an_ended_container_is_kept_for_a_day_from_its_end_however_long_it_ran(c
     tidy(containers)
     assert inspect(status.container)
 
-    os.utime(work, (0, time.time() - launcher.KEPT_SECONDS - 1))
+    os.utime(work, (0, time.time() - kept.KEPT_SECONDS - 1))
     tidy(containers)
 
     assert not inspect(status.container) and not work.exists()
@@ -288,50 +266,3 @@ def test_a_private_image_is_pulled_with_secrets_and_low_disk_removes_only_what_t
     assert not list(containers.state.glob(f"agent/workspaces/{pulled.key.action}.*"))
     assert inspect(stranger) and inspect(busybox)
     assert containers.talk(live.key, command=["cat", "a"])[0] == b"b"
-
-
-class _EngineWithFullDisk(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-
-    def do_GET(self):
-        path = self.path.partition("?")[0]
-        known = {"/version": {"ApiVersion": "1.41"}, "/info": {"DockerRootDir": "/"}, "/images/json": []}
-        found = known.get(path.removeprefix("/v1.41"))
-        body = json.dumps({"message": "No such image"} if found is None else found).encode()
-        self.wfile.write(
-            b"HTTP/1.1 %d x\r\nContent-Length: %d\r\n\r\n%s"
-            % (404 if found is None else 200, len(body), body)
-        )
-
-    def do_POST(self):
-        cause = "write /var/lib/docker/tmp/GetImageBlob1: no space left on device"
-        items = [
-            {"status": "Downloading", "id": "a", "progressDetail": {"current": 2**20, "total": 2**23}},
-            {"errorDetail": {"message": cause}, "error": cause},
-        ]
-        self.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
-        for line in [*(json.dumps(item).encode() + b"\r\n" for item in items), b""]:
-            self.wfile.write(b"%x\r\n%s\r\n" % (len(line), line))
-            self.server.seen.wait(60)
-
-
-def test_a_pull_shows_its_progress_and_one_that_fails_after_answering_200_gives_its_cause(
-    tmp_path, monkeypatch
-):
-    with tempfile.TemporaryDirectory() as short:
-        monkeypatch.setenv("DOCKER_HOST", f"unix://{short}/docker.sock")
-        with Node(tmp_path, defaults={"image": "big:1"}) as node:
-            assert "Docker does not answer" in node.run("true").reason
-            with socketserver.ThreadingUnixStreamServer(
-                f"{short}/docker.sock", _EngineWithFullDisk
-            ) as server:
-                server.seen, server.daemon_threads = threading.Event(), True
-                threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-                key = node.launch("true")
-                node.wait(key, lambda status: status.reason == "pulling big:1: 1 of 8 MiB")
-                server.seen.set()
-                status = node.ended(key)
-                server.shutdown()
-            Path(short, "docker.sock").unlink()
-
-    assert status.outcome == "launch_failed" and status.reason.endswith("no space left on device")

@@ -18,7 +18,6 @@ from rayfleet_actors.protocol.messages import AttemptKey, StreamTarget
 from rigs.agent import Node, free_port, pids_of, unique_sleep
 from rigs.waiting import until
 
-pytestmark = pytest.mark.slow
 SECRET = "hf_correct-horse"
 SERVE = 'mkdir -p w; echo hello > w/ok; exec busybox httpd -f -h w -p "$LISTEN:$PORT"'
 
@@ -180,6 +179,7 @@ time.sleep(600)
 """
 
 
+@pytest.mark.slow
 def test_killing_the_agent_at_any_point_loses_nothing_and_starts_nothing_twice(tmp_path, defaults):
     command = f'echo "$RAYFLEET_ACTION_ID" | tee -a {tmp_path}/starts; exit 4'
     fields = defaults and defaults | {"volumes": [f"{tmp_path}:{tmp_path}"]}

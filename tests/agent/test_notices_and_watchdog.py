@@ -15,8 +15,6 @@ from rayfleet_actors.agent import spot
 from rigs.agent import SIMULATED, Node, web_server
 from rigs.waiting import until
 
-pytestmark = pytest.mark.slow
-
 
 def ec2_metadata(request, due):
     if (request.command, request.path) == ("PUT", "/latest/api/token"):
@@ -71,6 +69,7 @@ def watchdog(state, port, recorder):
             process.kill()
 
 
+@pytest.mark.slow
 def test_the_watchdog_waits_until_both_the_head_and_the_last_action_are_gone(either, tmp_path):
     recorder, head = tmp_path / "powered-off", socket.create_server(("127.0.0.1", 0))
     head.settimeout(60)

@@ -16,7 +16,7 @@ from rayfleet.errors import InvalidInput
 from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.container import Port, PortSettings, Volume, parse_port, parse_volume
 from rayfleet.specs.settings import FleetSettings
-from rayfleet_actors.agent.launchers.launcher import LaunchFailed
+from rayfleet_actors.agent.errors import LaunchFailed
 from rayfleet_actors.agent.launchers.ports import Ports
 from rayfleet_actors.agent.supervisor.folders import add_to_record, begin_record, read_record
 from rayfleet_actors.agent.supervisor.frames import Frames
@@ -56,7 +56,7 @@ def test_dockers_frames_are_read_however_they_arrive(frames, size):
 
 
 def test_a_record_begins_once_and_survives_a_torn_line(tmp_path):
-    begin_record(folder := str(tmp_path / "a.1"), {"key": 1})
+    begin_record(folder := str(tmp_path / "a.1"), {"format": 1, "key": 1})
     with open(f"{folder}/record", "a") as record:
         record.write('\n{"ending": [')
     add_to_record(folder, exit=0)

@@ -18,7 +18,6 @@ from rayfleet_actors.protocol.messages import Orders, StaleSession, StreamTarget
 from rigs.agent import Node, pids_of, unique_sleep
 from rigs.waiting import until
 
-pytestmark = pytest.mark.slow
 SAVE = 'echo result > "$RAYFLEET_OUTPUT_DIR/out"'
 
 
@@ -111,14 +110,14 @@ def test_an_action_whose_outputs_the_head_cannot_store_is_no_success(node, monke
 
 def test_a_loud_action_keeps_its_newest_lines_within_the_cap(tmp_path):
     with Node(tmp_path, retention={"log_size": "1MiB"}) as node:
-        key = node.run("seq 1000000").key
+        key = node.run("seq 400000").key
         assert sum(path.stat().st_size for path in tmp_path.glob("agent/attempts/*/*.log")) <= 2**20
         node.close_agent()
         node.logs.clear(), node.offsets.clear()
         node.start_agent()
         node.ended(key)
 
-    whole = "".join(f"{number}\n" for number in range(1, 1000001))
+    whole = "".join(f"{number}\n" for number in range(1, 400001))
     assert node.offsets[key] == len(whole)
     assert whole.endswith(node.log(key)) and len(node.log(key)) >= 2**20 * 3 / 4
 
@@ -184,14 +183,40 @@ def test_a_state_folder_with_a_long_and_odd_name_works(tmp_path):
     assert status.progress == {"step": 7, "message": "epoch 1", "metrics": {"loss": 0.5, "accuracy": 1}}
 
 
+def connect_for_progress(node):
+    line = socket.socket(socket.AF_UNIX)
+    line.settimeout(60)
+    folder = os.open(node.state / "agent/progress", os.O_PATH)
+    line.connect(f"/proc/self/fd/{folder}/progress.sock")
+    os.close(folder)
+    return line
+
+
 def post_progress(node, token, body, path="/progress"):
-    with socket.socket(socket.AF_UNIX) as line:
-        folder = os.open(node.state / "agent/progress", os.O_PATH)
-        line.connect(f"/proc/self/fd/{folder}/progress.sock")
-        os.close(folder)
+    with connect_for_progress(node) as line:
         head = f"POST {path} HTTP/1.1\r\nAuthorization: Bearer {token}\r\nContent-Length: {len(body)}"
         line.sendall(f"{head}\r\n\r\n{body}".encode())
         return int(line.recv(100).split()[1])
+
+
+def test_progress_is_taken_from_the_plainest_clients_while_another_stalls(node):
+    key = node.printed(node.launch("echo $RAYFLEET_PROGRESS_TOKEN; sleep 600"), "\n").key
+    token = node.log(key).strip()
+    requests = {
+        f"POST /progress HTTP/1.0\r\nauthorization:{token} \r\ncontent-length:2\r\n\r\n{{}}": 200,
+        f"POST /progress HTTP/1.1\r\nAuthorization: Bearer {token}\r\nContent-Length: 2\r\n\r\n{{}}\n": 200,
+        f"POST /progress HTTP/1.1\r\nAuthorization: Bearer {token}\r\nContent-Length: two\r\n\r\n{{}}": 400,
+        "POST /progress HTTP/1.1\r\nAuthorization: Bearer é.é\r\n\r\n": 401,
+        "GET /progress HTTP/1.1\r\n\r\n": 404,
+    }
+
+    with connect_for_progress(node) as stalled:
+        stalled.sendall(b"POST /prog")
+        for request, status in requests.items():
+            with connect_for_progress(node) as line, line.makefile("rb") as answer:
+                line.sendall(request.encode())
+                line.shutdown(socket.SHUT_WR)  # as `nc -N` does
+                assert answer.read().startswith(b"HTTP/1.1 %d " % status)
 
 
 def test_a_progress_token_serves_its_own_live_attempt_and_nothing_else(node):
@@ -282,6 +307,7 @@ with tempfile.TemporaryDirectory(dir="/tmp") as state, Node(pathlib.Path(state))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.geteuid() != 0, reason="every other test has just run without root")
 def test_fleeing_children_are_ended_without_root_and_where_real_time_is_capped():
     env = {"PYTHONPATH": str(Path(__file__).parents[1]), "PATH": os.defpath}

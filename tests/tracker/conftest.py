@@ -1,4 +1,6 @@
+import itertools
 import os
+import resource
 import signal
 import subprocess
 from contextlib import ExitStack, suppress
@@ -7,6 +9,7 @@ import pytest
 
 from rayfleet.protocol.catalog import CardOffer, NodeType
 from rayfleet.specs.settings import FleetSettings
+from rayfleet_actors.agent.supervisor.family import TAG_LIMIT, Families, tag_of
 from rayfleet_actors.agent.tracker import Tracker
 from rayfleet_actors.protocol.messages import AgentConfig
 from rigs.nvml import FakeNvml
@@ -35,9 +38,16 @@ def config():
 
 
 @pytest.fixture
-def track(exits, config, tmp_path):
+def mark():
+    return os.urandom(8).hex()
+
+
+@pytest.fixture
+def track(exits, config, mark, tmp_path):
     def make(*arguments, injected=None, **options):
-        tracker = Tracker(config(*arguments, **options), [tmp_path], **injected or {})
+        tracker = Tracker(
+            config(*arguments, **options), [tmp_path], families=Families(mark), **injected or {}
+        )
         exits.callback(tracker.close)
         return tracker
 
@@ -45,14 +55,22 @@ def track(exits, config, tmp_path):
 
 
 @pytest.fixture
-def spawn(exits):
-    """Each process leads a session, as an action does, and ends when its input closes."""
+def spawn(exits, mark):
+    """Each process leads a session and bears a `tag`, as an action does, and ends when its input closes."""
+    numbers = itertools.count()
 
-    def start(*command, env=None):
+    def start(*command, env=None, tag=None):
+        tag = tag or tag_of(mark, f"attempt.{next(numbers)}")
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        process = subprocess.Popen(
-            command or ["cat"], env=os.environ | (env or {}), start_new_session=True, **pipes
-        )
+        limit = resource.getrlimit(TAG_LIMIT)
+        resource.setrlimit(TAG_LIMIT, (tag, limit[1]))
+        try:
+            process = subprocess.Popen(
+                command or ["cat"], env=os.environ | (env or {}), start_new_session=True, **pipes
+            )
+        finally:
+            resource.setrlimit(TAG_LIMIT, limit)
+        process.tag = tag
         exits.enter_context(process)
 
         @exits.callback

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rayfleet.specs.settings import FleetSettings
+from rayfleet_actors.agent.supervisor.family import tag_of
 from rayfleet_actors.agent.tracker import Verdict, Watch, judge
 from rayfleet_actors.agent.tracker.attribution import share_out
 from rayfleet_actors.agent.tracker.cards import Card
@@ -30,7 +31,7 @@ def test_an_action_is_charged_for_all_of_its_processes_on_all_cards(driver, trac
     for pid, mib, card in ((root.pid, 1000, 0), (child, 500, 0), (child, 300, 1), (spawn().pid, 12288, 1)):
         nvml.hold(pid, mib, card)
 
-    sample = track().sample([Watch(A, on(nvml, 2048, 0, 1), root.pid)])
+    sample = track().sample([Watch(A, on(nvml, 2048, 0, 1), root.tag)])
 
     reading = sample.attempts[A]
     assert reading.used_by_card == {nvml.cards[0].uuid: 1500, nvml.cards[1].uuid: 300}
@@ -38,16 +39,17 @@ def test_an_action_is_charged_for_all_of_its_processes_on_all_cards(driver, trac
     assert [(card.used_mib, card.foreign_mib) for card in sample.node.cards] == [(1500, 0), (12588, 12288)]
 
 
-@pytest.mark.parametrize("escape", ["env -i", "setsid"])
-def test_an_orphan_still_counts_by_its_session_or_its_environment(driver, track, spawn, escape):
+@pytest.mark.parametrize("escape", ["env -i", "setsid", "setsid env -i"])
+def test_an_orphan_still_counts_without_its_session_or_its_environment(driver, track, spawn, escape):
     nvml = driver()
     marks = {"RAYFLEET_NODE_ID": "node-1", "RAYFLEET_ACTION_ID": "a", "RAYFLEET_ATTEMPT": "1"}
     orphan = f"{escape} sh -c 'echo $$; read line' <&3 &"
     root = spawn("sh", "-c", f"exec 3<&0; ({orphan}); echo 0; cat", env=marks)
     nvml.hold(max(int(root.stdout.readline()) for _ in range(2)), 700)
-    nvml.hold(spawn(env=marks | {"RAYFLEET_NODE_ID": "another"}).pid, 900)
+    # Of another node, with the same name and variables.
+    nvml.hold(spawn(env=marks, tag=tag_of("0123456789abcdef", "a.1")).pid, 900)
 
-    sample = track().sample([Watch(A, on(nvml, 1024), root.pid)])
+    sample = track().sample([Watch(A, on(nvml, 1024), root.tag)])
 
     assert (sample.attempts[A].usage["gpu_memory_mib"], sample.node.cards[0].foreign_mib) == (700, 900)
 
@@ -57,7 +59,7 @@ def test_a_pid_that_cannot_be_mapped_is_charged_to_none_and_is_not_counted_twice
     mine, blind = spawn(), spawn()
     nvml.hold(mine.pid, 100)
     nvml.hold(NO_SUCH_PID, 5000, ghost=True)
-    watches = [Watch(A, on(nvml, 1024), mine.pid), Watch(B, on(nvml, 4096), blind.pid)]
+    watches = [Watch(A, on(nvml, 1024), mine.tag), Watch(B, on(nvml, 4096), blind.tag)]
 
     sample = track().sample(watches)
 
@@ -69,7 +71,7 @@ def test_a_pid_that_cannot_be_mapped_is_charged_to_none_and_is_not_counted_twice
 def test_use_that_nvml_does_not_give_is_unknown_and_nothing_is_ended_for_it(driver, track, spawn):
     nvml, process = driver(), spawn()
     nvml.hold(process.pid, 9000, listed=False)
-    watches = [Watch(A, on(nvml, 1024), process.pid)]
+    watches = [Watch(A, on(nvml, 1024), process.tag)]
 
     sample = track().sample(watches)
 
@@ -81,7 +83,7 @@ def test_use_that_nvml_does_not_give_is_unknown_and_nothing_is_ended_for_it(driv
 def test_a_driver_that_lists_no_process_leaves_use_unknown(driver, track, spawn):
     nvml = driver(FakeCard(unlisted_mib=3000))
 
-    sample = track().sample([Watch(A, on(nvml, 4096), spawn().pid)])
+    sample = track().sample([Watch(A, on(nvml, 4096), spawn().tag)])
 
     assert (sample.attempts[A].usage["gpu_memory_mib"], sample.node.cards[0].foreign_mib) == (None, 0)
 
@@ -90,18 +92,18 @@ def test_a_client_of_mps_is_charged_like_any_process(driver, track, spawn):
     nvml, process = driver(FakeCard(state="mps")), spawn()
     nvml.hold(process.pid, 800)
 
-    assert track().sample([Watch(A, on(nvml, 1024), process.pid)]).attempts[A].usage["gpu_memory_mib"] == 800
+    assert track().sample([Watch(A, on(nvml, 1024), process.tag)]).attempts[A].usage["gpu_memory_mib"] == 800
 
 
 def test_the_peak_outlasts_the_use_and_a_restart(driver, track, spawn):
     nvml, process, tracker = driver(), spawn(), track()
-    watch = Watch(A, on(nvml, 4096), process.pid)
+    watch = Watch(A, on(nvml, 4096), process.tag)
     for mib in (3000, 0):
         nvml.hold(process.pid, mib)
         reading = tracker.sample([watch]).attempts[A]
 
     assert (reading.usage["gpu_memory_mib"], reading.peak["gpu_memory_mib"]) == (0, 3000)
-    restarted = track().sample([Watch(A, watch.slices, process.pid, peak=reading.peak)])
+    restarted = track().sample([Watch(A, watch.slices, process.tag, peak=reading.peak)])
     assert restarted.attempts[A].peak["gpu_memory_mib"] == 3000
 
 
@@ -110,7 +112,7 @@ def test_utilisation_is_the_actions_own_where_nvml_gives_it_else_the_cards(drive
     seen = []
     for own in (-1, 30, -1):
         nvml.hold(process.pid, 100, utilization=own)
-        reading = tracker.sample([Watch(A, on(nvml, 1024), process.pid)]).attempts[A]
+        reading = tracker.sample([Watch(A, on(nvml, 1024), process.tag)]).attempts[A]
         seen.append((reading.usage["gpu_utilization"], reading.usage["gpu_utilization_of"]))
 
     assert seen == [(90, "card"), (30, "action"), (90, "card")]
@@ -123,13 +125,13 @@ def test_memory_that_forked_workers_share_counts_once(track, spawn):
     for _ in range(4):
         root.stdout.readline()
 
-    assert 64 <= track().sample([Watch(A, pid=root.pid)]).attempts[A].usage["memory_mib"] < 100
+    assert 64 <= track().sample([Watch(A, tag=root.tag)]).attempts[A].usage["memory_mib"] < 100
 
 
 def test_cpu_time_counts_even_when_its_child_came_and_went_between_samples(track, spawn):
     burn = f"{sys.executable} -S -c 'import time\nwhile time.process_time() < 0.2: pass'"
     root = spawn("sh", "-c", f"read go; {burn}; echo; read end")
-    tracker, watch = track(injected={"clock": count().__next__}), Watch(A, pid=root.pid)
+    tracker, watch = track(injected={"clock": count().__next__}), Watch(A, tag=root.tag)
     assert tracker.sample([watch]).attempts[A].usage["cpus"] is None
 
     print(file=root.stdin, flush=True)
@@ -140,7 +142,7 @@ def test_cpu_time_counts_even_when_its_child_came_and_went_between_samples(track
 
 def test_an_action_whose_processes_are_gone_reads_as_unknown(track, spawn):
     process, tracker = spawn(), track()
-    watch = Watch(A, pid=process.pid)
+    watch = Watch(A, tag=process.tag)
     until(lambda: tracker.sample([watch]).attempts[A].usage["memory_mib"])
     process.communicate()
 

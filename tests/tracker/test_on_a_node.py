@@ -1,17 +1,18 @@
 """Enforcement by the real agent, on cards from the stand-in NVML."""
 
+import sys
 from functools import partial
 
 import pytest
 
 from rayfleet.protocol.catalog import CardOffer, NodeType
+from rayfleet_actors.agent import node as node_module
 from rayfleet_actors.agent.launchers.containers import creation
-from rigs.agent import Node
+from rayfleet_actors.agent.supervisor.family import TAG_LIMIT
+from rigs.agent import Node, pids_of, unique_sleep
 from rigs.images import docker, image
 from rigs.nvml import FakeCard
 from rigs.waiting import until
-
-pytestmark = pytest.mark.slow
 
 TWO_CARDS = NodeType("gpu", 8, 16384, (CardOffer("T4", 16384),) * 2)
 UNTIL_TOLD = "echo ready; until [ -e /tmp/done ]; do sleep 0.1; done"
@@ -23,7 +24,9 @@ def nvml(driver):
 
 
 @pytest.fixture
-def start(nvml, exits, tmp_path):
+def start(nvml, exits, tmp_path, monkeypatch):
+    monkeypatch.setattr(node_module, "SAMPLE_SECONDS", 0.1)
+
     def node(**fleet):
         settings = {"overrun_grace": "0.5s", "disk_threshold": 1} | fleet
         return exits.enter_context(Node(tmp_path / "node", node_type=TWO_CARDS, **settings))
@@ -37,6 +40,7 @@ def sleeper_in(container):
     return next((int(pid) for pid, *words in rows if words == ["/bin/sleep", "600"]), None)
 
 
+@pytest.mark.slow
 def test_an_action_that_outgrows_its_slice_in_a_containers_child_is_stopped_and_its_neighbour_finishes(
     start, nvml, exits, monkeypatch
 ):
@@ -82,3 +86,22 @@ def test_a_warned_action_runs_on_until_its_card_is_lost_and_the_other_card_carri
 
     assert node.ended(warned).outcome == "gpu_lost"
     assert (node.statuses[other].phase, node.statuses[other].notices) == ("running", [])
+
+
+def test_an_action_is_charged_for_exactly_the_processes_that_end_with_it(start, nvml, spawn):
+    node = start()
+    fled, untagged, lookalike = (unique_sleep() for _ in range(3))
+    drop_tag = f"import os, resource, sys; resource.setrlimit({TAG_LIMIT}, (-1, -1)); "
+    drop_tag += "os.execvp('sleep', sys.argv[1:])"
+    command = f'(setsid env -i {fled} &); {sys.executable} -S -c "{drop_tag}" {untagged} & wait'
+    key = node.launch(command, slices=[node.slice(4096)])
+    marks = {"RAYFLEET_NODE_ID": "node-1", "RAYFLEET_ACTION_ID": key.action, "RAYFLEET_ATTEMPT": "1"}
+    spawn(*lookalike.split(), env=marks)
+    for sleep, mib in ((lookalike, 400), (fled, 100), (untagged, 200)):
+        nvml.hold(until(partial(pids_of, sleep))[0], mib)
+
+    node.wait(key, lambda status: status.usage.get("gpu_memory_mib") == 300)
+    node.stop(key)
+
+    assert node.status.cards[0].foreign_mib == 400
+    assert [bool(pids_of(sleep)) for sleep in (fled, untagged, lookalike)] == [False, False, True]

@@ -1,27 +1,25 @@
 """The life of one attempt, from its order to its end."""
 
 import asyncio
-import json
 import logging
 import re
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from rayfleet.errors import FleetError
 from rayfleet.protocol.views import Usage
-from rayfleet.specs.action import UPLOADED_CODE, ActionSpec
+from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.units import format_seconds
-from rayfleet.storage.files import replace_file
+from rayfleet_actors.agent import records
 from rayfleet_actors.agent.health import until_unhealthy
-from rayfleet_actors.agent.launchers.launcher import Binding, Exit, Job, Launcher, LaunchFailed, Running
+from rayfleet_actors.agent.launchers.launcher import Exit, Job, Launcher, Running
 from rayfleet_actors.agent.launchers.ports import Ports
-from rayfleet_actors.agent.launchers.process import submitters_folder
+from rayfleet_actors.agent.preparation import fill_workspace
+from rayfleet_actors.agent.records import AttemptRecord, Ending
 from rayfleet_actors.agent.supervisor.folders import NodeFolder, add_to_record, attempt_name
-from rayfleet_actors.agent.supervisor.logs import log_size, masked, read_log
+from rayfleet_actors.agent.supervisor.logs import log_size, masked, read_tail
 from rayfleet_actors.agent.workspace import transfers
 from rayfleet_actors.agent.workspace.cache import Cache
 from rayfleet_actors.agent.workspace.workspaces import Workspace, Workspaces
@@ -35,14 +33,8 @@ _GPU_FULL = re.compile(
 )
 _TAIL_BYTES = 16 * 1024
 _MOST_NOTICES = 20
+_LONGEST_REASON = 2000
 _OVERRUN_GRACE = 5.0  # its neighbours are short of memory for as long as it stays
-
-
-class _Ending(NamedTuple):
-    outcome: Outcome
-    reason: str | None
-    ordered_at: float = 0
-    grace: float = 0
 
 
 @dataclass(frozen=True)
@@ -58,12 +50,15 @@ class Surroundings:
     launcher_for: Callable[[ActionSpec], Awaitable[Launcher]]
     own_env: Callable[[str], dict[str, str]]
     end_children: Callable[[str], Awaitable[None]]
+    end_unrecorded: Callable[[Job], Awaitable[None]]
     changed: Callable[["Attempt", bool], None]  # and whether its status did, or only its log
 
 
 class Attempt:
     def __init__(self, key: AttemptKey, node: Surroundings) -> None:
-        self.key, self.name, self._node = key, attempt_name(*key), node
+        self.key = key
+        self.name = attempt_name(*key)
+        self._node = node
         self.folder = node.folder.attempt(self.name)
         self.status = AttemptStatus(key, "starting")
         self.log_size = 0
@@ -71,7 +66,7 @@ class Attempt:
         self.running: Running | None = None
         self.task: asyncio.Task[None] | None = None
         self._preparing = False
-        self._ending: _Ending | None = None
+        self._ending: Ending | None = None
 
     def update(self, **changes: Any) -> None:
         self.status = replace(self.status, **changes)
@@ -82,44 +77,52 @@ class Attempt:
             self.update(notices=[*self.status.notices, text][-_MOST_NOTICES:])
 
     def remember_figures(self, peak: Usage) -> None:
-        """In a file that is replaced, as a week of changes would swell the record."""
-        with suppress(OSError):
-            replace_file(Path(self.folder, "figures"), json.dumps([peak, self.status.progress]).encode())
+        records.save_figures(self.folder, records.Figures(peak, self.status.progress))
 
     def launch(self, launch: Launch) -> None:
         self.job = self._job(launch, self._node.workspaces.new(self.name))
         self.task = asyncio.create_task(self._live(self._start))
 
-    def resume(self, record: dict[str, Any]) -> None:
+    def resume(self, record: AttemptRecord) -> None:
         """Take over from an earlier agent."""
-        spec = ActionSpec.from_store(record["spec"])
-        launch = Launch(self.key, spec, record["slices"], record["cpus"], record["whole_cards"])
-        job = self.job = self._job(launch, Workspace(record["workspace"]))
-        job.facts, job.ports = record["facts"], [Binding(*binding) for binding in record["ports"]]
-        self._ending = _Ending(*record["ending"]) if "ending" in record else None
+        launch = Launch(self.key, record.spec, record.slices, record.cpus, record.whole_cards)
+        job = self.job = self._job(launch, Workspace(record.workspace))
+        job.facts = record.facts
+        job.ports = record.ports
+        self._ending = record.ending
         self._on_log(log_size(self.folder))
-        if "ended" in record:
-            self.status = AttemptStatus(**record["ended"] | {"key": self.key})
+        if record.ended:
+            self.status = replace(record.ended, key=self.key)
             return
-        self._node.ports.hold(self.name, job.ports)
-        with suppress(OSError, ValueError):
-            peak, progress = json.loads(Path(self.folder, "figures").read_bytes())
-            self.update(peak=peak, progress=progress)
+        self._node.ports.take(self.name, job.ports)
+        figures = records.load_figures(self.folder)
+        self.update(peak=figures.peak, progress=figures.progress)
 
         async def find() -> Running:
-            return await (await self._node.launcher_for(spec)).find(job, record)
+            launcher = await self._node.launcher_for(record.spec)
+            return await launcher.find(job, record.started_at)
 
         self.task = asyncio.create_task(self._live(find))
 
+    def give_up(self, problem: str) -> None:
+        """End an attempt whose record cannot be read, save its outputs, and report it as lost."""
+        unknown = Launch(self.key, ActionSpec(), slices=[], cpus=0)
+        self.job = self._job(unknown, self._node.workspaces.find(self.name))
+        self._ending = Ending("lost", f"its record on the node cannot be read ({problem})")
+        self._on_log(log_size(self.folder))
+        self.task = asyncio.create_task(self._salvage(self.job, Exit(None, "lost", self._ending.reason)))
+
     def end(self, outcome: Outcome, reason: str | None = None) -> None:
-        """The first cause stands."""
+        """Have the attempt end with this outcome, unless an earlier cause has been given."""
         if self._ending or self.status.phase == "ended":
             return
         if self.job is None:
-            return self.update(phase="ended", outcome=outcome, reason=reason, ended_at=time.time())
+            self.update(phase="ended", outcome=outcome, reason=reason, ended_at=time.time())
+            return
         grace = self.job.launch.spec.stop_grace
-        grace = min(grace, _OVERRUN_GRACE) if outcome == "overrun" else grace
-        self._ending = _Ending(outcome, reason, time.time(), grace)
+        if outcome == "overrun":
+            grace = min(grace, _OVERRUN_GRACE)
+        self._ending = Ending(outcome, reason, time.time(), grace)
         if self.running:
             self._signal(self.running)
         elif self._preparing and self.task:
@@ -153,21 +156,35 @@ class Attempt:
                 _log.exception("Attempt %s failed", self.name)
             end = Exit(None, "lost" if running else "launch_failed", str(error) or type(error).__name__)
         end = self._explain(end)
-        self._ending = self._ending or _Ending(end.outcome, end.reason)
+        self._ending = self._ending or Ending(end.outcome, end.reason)
         if running:
             await self._node.end_children(self.job.known_as)
-            end = await self._save_outputs(end)
+            problem = await self._save_outputs()
+            if problem and end.outcome == "exited" and end.code == 0:
+                end = replace(end, outcome="launch_failed", reason=problem)  # no success without its results
+        self._report(end)
+        add_to_record(self.folder, ended=vars(self.status))
+
+    async def _salvage(self, job: Job, end: Exit) -> None:
+        """Nothing is added to the record, which a newer rayfleet may yet read."""
+        await self._node.end_unrecorded(job)
+        await self._node.end_children(job.known_as)
+        if await self._save_outputs():
+            self.notice(f"its outputs stay on the node, in {job.workspace.set_outputs_aside()}")
+        self._report(end)
+
+    def _report(self, end: Exit) -> None:
+        assert self.job
         self._node.ports.release(self.name)
         self.update(
             phase="ended",
             outcome=end.outcome,
-            reason=end.reason and masked(end.reason, self.job.secret_values)[:2000],
+            reason=end.reason and masked(end.reason, self.job.secret_values)[:_LONGEST_REASON],
             exit_code=end.code,
             ended_at=end.at or time.time(),
             usage={},
             used_by_card={},
         )
-        add_to_record(self.folder, ended=vars(self.status))
 
     async def _start(self) -> Running | None:
         job = self.job
@@ -183,41 +200,14 @@ class Attempt:
             raise
         finally:
             self._preparing = False
-        launch = job.launch
-        record = {
-            "key": self.key,
-            "spec": launch.spec.dump(),
-            "slices": launch.slices,
-            "cpus": launch.cpus,
-            "whole_cards": launch.whole_cards,
-            "workspace": job.workspace.path,
-            "ports": job.ports,
-            "facts": job.facts,
-        }
-        return await launcher.start(job, record)
+        return await launcher.start(job, records.first_facts(job))
 
     async def _prepare(self, job: Job) -> Launcher:
-        node, launch = self._node, job.launch
-        launcher = await node.launcher_for(launch.spec)
-        job.ports = node.ports.assign(self.name, launch)
+        node = self._node
+        launcher = await node.launcher_for(job.launch.spec)
+        job.ports = node.ports.assign(self.name, job.launch)
         job.env = node.own_env(self.name)
-        await job.workspace.create(with_work=not submitters_folder(launch, node.config))
-        if code := launch.spec.code:
-            job.say("fetching its code")
-            try:
-                if UPLOADED_CODE.fullmatch(code):
-                    await transfers.fetch_code(node.head, node.cache, code, job.workspace.work)
-                else:
-                    from rayfleet_actors.agent.workspace.downloads import (
-                        fetch_archive,  # loads an HTTP client
-                    )
-
-                    await fetch_archive(job, node.config.settings.code_signer)
-            except (FleetError, OSError) as error:
-                raise LaunchFailed(f"code: {error}") from None
-        if launch.restore_outputs:
-            job.say("restoring its outputs")
-            await transfers.restore_outputs(node.head, self.key.action, job.workspace.outputs)
+        await fill_workspace(job, node.config, node.head, node.cache)
         await launcher.prepare(job)
         return launcher
 
@@ -225,7 +215,7 @@ class Attempt:
         assert self.job
         if running.started_at is None:
             return await running.wait()
-        spec, timer, health = self.job.launch.spec, None, None
+        spec = self.job.launch.spec
         self.running = running
         self.update(
             phase="running",
@@ -236,19 +226,19 @@ class Attempt:
         )
         if self._ending:
             self._signal(running)
+        guards: list[asyncio.TimerHandle | asyncio.Task[None]] = []
         if spec.timeout:
             reason = f"it ran past its timeout of {format_seconds(spec.timeout)}"
             left = running.started_at + spec.timeout - time.time()
-            timer = asyncio.get_running_loop().call_later(left, self.end, "timeout", reason)
+            guards.append(asyncio.get_running_loop().call_later(left, self.end, "timeout", reason))
         if spec.health_check:
-            health = asyncio.create_task(self._check_health(running, spec))
+            guards.append(asyncio.create_task(self._check_health(running, spec)))
         try:
             return await running.wait()
         finally:
             self.running = None
-            for pending in (timer, health):
-                if pending:
-                    pending.cancel()
+            for guard in guards:
+                guard.cancel()
 
     async def _check_health(self, running: Running, spec: ActionSpec) -> None:
         def tell(healthy: bool) -> None:
@@ -263,18 +253,14 @@ class Attempt:
         # It may have ended by itself before the order, while no agent was there to see it.
         if self._ending and (end.at is None or end.at >= self._ending.ordered_at):
             return replace(end, outcome=self._ending.outcome, reason=self._ending.reason)
-        if end.outcome == "exited" and end.code and self.job.launch.slices and _GPU_FULL.search(self._tail()):
+        failed_on_a_card = end.outcome == "exited" and end.code and self.job.launch.slices
+        if failed_on_a_card and _GPU_FULL.search(read_tail(self.folder, self.log_size, _TAIL_BYTES)):
             reason = "it ran out of GPU memory; raise gpu_memory, or set it to auto"
             return replace(end, outcome="gpu_out_of_memory", reason=reason)
         return end
 
-    def _tail(self) -> bytes:
-        tail, offset = b"", max(0, self.log_size - _TAIL_BYTES)
-        while (part := read_log(self.folder, offset, _TAIL_BYTES))[1]:
-            tail, offset = tail + part[1], part[0] + len(part[1])
-        return tail
-
-    async def _save_outputs(self, end: Exit) -> Exit:
+    async def _save_outputs(self) -> str | None:
+        """Send the outputs to the head. Returns the problem if that fails."""
         assert self.job
         folder = self.job.workspace.outputs
         try:
@@ -283,7 +269,7 @@ class Attempt:
                 if unread := await transfers.save_outputs(self._node.head, self.key, folder):
                     self.notice(f"{len(unread)} of its outputs could not be read, such as {unread[0]!r}")
         except Exception as error:
-            self.notice(problem := f"its outputs could not be saved: {error}")
-            if end.outcome == "exited" and end.code == 0:  # a success whose results are lost is none
-                return replace(end, outcome="launch_failed", reason=problem)
-        return end
+            problem = f"its outputs could not be saved: {error}"
+            self.notice(problem)
+            return problem
+        return None

@@ -3,31 +3,30 @@
 import asyncio
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Protocol
 
 from rayfleet.specs.settings import FleetSettings
 from rayfleet_actors.agent.attempt import Attempt
+from rayfleet_actors.agent.launchers.launcher import Leftover
 from rayfleet_actors.agent.tracker.machine import read_disks, share_used
 from rayfleet_actors.agent.workspace.cache import Cache
 from rayfleet_actors.agent.workspace.workspaces import Workspaces, remove
 from rayfleet_actors.protocol.messages import AttemptKey
 
-if TYPE_CHECKING:
-    from rayfleet_actors.agent.launchers.containers.launcher import DockerLauncher
-
 _MARGIN = 0.05  # tidying begins this far below the level at which the node takes no new action
 _CACHE_SECONDS = 7 * 86400
 
 
-class Leftover(NamedTuple):
-    used_at: float
-    disk: str  # a path on it
-    remove: Callable[[], Awaitable[None]]
-    expired: bool = False  # goes even while there is room
+class Containers(Protocol):
+    """What the cleaner asks about Docker, on a node that has used it."""
+
+    async def leftovers(self, in_use: Callable[[], set[str]]) -> list[Leftover]: ...
+
+    async def workspaces(self) -> set[str] | None: ...
 
 
 def fullness(path: str) -> float:
@@ -42,12 +41,15 @@ class Cleaner:
         attempts: dict[AttemptKey, Attempt],
         workspaces: Workspaces,
         cache: Cache,
-        docker: Callable[[], "DockerLauncher | None"],
     ) -> None:
-        self._settings, self._attempts, self._workspaces = settings, attempts, workspaces
-        self._cache, self._docker = cache, docker
+        self._settings = settings
+        self._attempts = attempts
+        self._workspaces = workspaces
+        self._cache = cache
+        self.containers: Containers | None = None
 
     async def remove(self, attempt: Attempt) -> None:
+        """Remove a forgotten attempt's files. The usual two go first, so that most need no thread."""
         with suppress(OSError):
             if attempt.log_size:
                 os.unlink(f"{attempt.folder}/0.log")
@@ -61,31 +63,31 @@ class Cleaner:
             await attempt.job.workspace.remove()
 
     async def tidy(self) -> None:
+        """Remove what has expired, and on a disk that is nearly full whatever is unused, oldest first."""
         await asyncio.to_thread(self._workspaces.measure)
         stale_before = time.time() - _CACHE_SECONDS
         leftovers = [
-            Leftover(at, path, partial(self._cache.evict, path, self._in_use), at < stale_before)
+            Leftover(at, path, partial(self._cache.evict, path, self.in_use), expired=at < stale_before)
             for path, at in self._cache.last_uses().items()
         ]
-        docker = self._docker()
-        leftovers += await docker.leftovers(self._in_use) if docker else []
+        containers = self.containers
+        if containers:
+            leftovers += await containers.leftovers(self.in_use)
         for leftover in sorted(leftovers, key=lambda each: each.used_at):
             if leftover.expired or fullness(leftover.disk) > self._settings.disk_threshold - _MARGIN:
                 await leftover.remove()
-        busy = self._in_use()  # their containers may be made, and they forgotten, while Docker answers
-        kept = await docker.kept_workspaces() if docker else set()
+        busy = self.in_use()  # their containers may be made, and they forgotten, while Docker answers
+        kept = await containers.workspaces() if containers else set()
         if kept is not None:
             await self._remove_workspaces_but(kept | busy)
 
     async def _remove_workspaces_but(self, kept: set[str]) -> None:
-        for root in self._workspaces.roots:
-            for path in (f"{root}/{name}" for name in os.listdir(root)):
-                stem = path.removesuffix(".lifted").rpartition(".")[0]
-                if stem not in kept and stem not in self._in_use():
-                    await remove(path)
+        for folder, workspace in self._workspaces.folders():
+            if workspace not in kept and workspace not in self.in_use():
+                await remove(folder)
 
-    def _in_use(self) -> set[str]:
-        """The workspaces, cached folders, containers and images of attempts that are not forgotten."""
+    def in_use(self) -> set[str]:
+        """Name the workspaces, cached folders, containers and images of attempts that are not forgotten."""
         jobs = [attempt.job for attempt in self._attempts.values() if attempt.job]
         facts = {job.facts.get(name, "") for job in jobs for name in ("venv", "container", "helper", "image")}
         return facts | {job.workspace.path for job in jobs}

@@ -12,7 +12,7 @@ from rayfleet_actors.agent.progress import merged
 from rayfleet_actors.agent.reports import Reports
 from rayfleet_actors.agent.supervisor.logs import masked
 from rayfleet_actors.agent.supervisor.supervision import Supervision
-from rayfleet_actors.agent.tracker import Container, Tracker, Verdict, Watch, judge
+from rayfleet_actors.agent.tracker import Container, Reading, Tracker, Verdict, Watch, judge
 from rayfleet_actors.protocol.messages import AttemptKey, NodeStatus
 
 _OVER = "over its slice: "
@@ -30,8 +30,11 @@ class Monitor:
         reports: Reports,
         children: Callable[[], Awaitable[dict[str, list[Container]]]],
     ) -> None:
-        self._tracker, self._settings, self._attempts = tracker, settings, attempts
-        self._reports, self._children = reports, children
+        self._tracker = tracker
+        self._settings = settings
+        self._attempts = attempts
+        self._reports = reports
+        self._children = children
         self._supervision = supervision
         self._verdict = Verdict()
         self._spot_notice: str | None = None
@@ -47,9 +50,10 @@ class Monitor:
         self._reports.node_changed(self.node)
 
     def accept_progress(self, name: str, news: Progress) -> bool:
-        """It travels with the next sample, so reporting at every step costs the scheduler nothing."""
+        """Note a live attempt's progress. It travels with the next sample, so reporting costs little."""
         for attempt in self._attempts.values():
-            if (job := attempt.job) and job.known_as == name and attempt.status.phase != "ended":
+            job = attempt.job
+            if job and job.known_as == name and attempt.status.phase != "ended":
                 if message := news.get("message"):
                     news["message"] = masked(message, job.secret_values)
                 attempt.status = replace(attempt.status, progress=merged(attempt.status.progress, news))
@@ -59,31 +63,38 @@ class Monitor:
 
     async def sample(self) -> None:
         children = await self._children() if self._attempts else {}
-        watches = [
-            Watch(
-                key,
-                attempt.job.launch.slices,
-                running.pid,
-                [*filter(None, [running.container]), *children.get(attempt.job.known_as, ())],
-                attempt.job.launch.whole_cards,
-                peak=attempt.status.peak,
-            )
-            for key, attempt in self._attempts.items()
-            if attempt.job and (running := attempt.running)
-        ]
+        watches = [_watch_of(attempt, children) for attempt in self._attempts.values() if attempt.running]
         sample = await asyncio.to_thread(self._tracker.sample, watches)
         self._publish(sample.node)
-        verdict = judge(self._verdict, watches, sample.attempts, self._settings, now=time.monotonic())
-        self._verdict, progressed, self._progressed = verdict, self._progressed, set()
+        self._verdict = judge(self._verdict, watches, sample.attempts, self._settings, now=time.monotonic())
+        progressed = self._progressed
+        self._progressed = set()
         for key, reading in sample.attempts.items():
-            if not ((attempt := self._attempts.get(key)) and attempt.running):
+            attempt = self._attempts.get(key)
+            if not (attempt and attempt.running):
                 continue
             if reading.peak != attempt.status.peak or attempt in progressed:
                 attempt.remember_figures(reading.peak)
             attempt.update(usage=reading.usage, peak=reading.peak, used_by_card=reading.used_by_card)
-            if reading.gpu_lost:
-                attempt.end("gpu_lost", reading.gpu_lost)
-            elif key in verdict.stop:
-                attempt.end("overrun", verdict.stop[key])
-            elif key in verdict.warn and not any(text.startswith(_OVER) for text in attempt.status.notices):
-                attempt.notice(_OVER + verdict.warn[key])
+            self._enforce(attempt, reading)
+
+    def _enforce(self, attempt: Attempt, reading: Reading) -> None:
+        if reading.gpu_lost:
+            attempt.end("gpu_lost", reading.gpu_lost)
+        elif reason := self._verdict.stop.get(attempt.key):
+            attempt.end("overrun", reason)
+        elif reason := self._verdict.warn.get(attempt.key):
+            warned = any(text.startswith(_OVER) for text in attempt.status.notices)
+            if not warned:
+                attempt.notice(_OVER + reason)
+
+
+def _watch_of(attempt: Attempt, children: dict[str, list[Container]]) -> Watch:
+    job = attempt.job
+    running = attempt.running
+    assert job and running
+    own = [running.container] if running.container else []
+    containers = own + children.get(job.known_as, [])
+    return Watch(
+        attempt.key, job.launch.slices, running.tag, containers, job.launch.whole_cards, attempt.status.peak
+    )

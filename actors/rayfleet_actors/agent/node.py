@@ -11,17 +11,18 @@ from typing import TYPE_CHECKING, Any
 
 from rayfleet.errors import Conflict, InvalidInput
 from rayfleet.specs.action import ActionSpec
+from rayfleet_actors.agent import records
 from rayfleet_actors.agent.attempt import Attempt, Surroundings
 from rayfleet_actors.agent.cleanup import Cleaner
 from rayfleet_actors.agent.forgotten import Forgotten
 from rayfleet_actors.agent.launchers import streams
-from rayfleet_actors.agent.launchers.launcher import Launcher
+from rayfleet_actors.agent.launchers.launcher import Job, Launcher
 from rayfleet_actors.agent.launchers.ports import Ports
 from rayfleet_actors.agent.launchers.process import ProcessLauncher
 from rayfleet_actors.agent.monitor import Monitor
 from rayfleet_actors.agent.progress import ProgressServer
 from rayfleet_actors.agent.reports import Reports
-from rayfleet_actors.agent.supervisor.folders import FORMAT, NodeFolder, attempt_name, read_record
+from rayfleet_actors.agent.supervisor.folders import NodeFolder, attempt_name
 from rayfleet_actors.agent.supervisor.supervision import Supervision
 from rayfleet_actors.agent.tracker import Container, Tracker
 from rayfleet_actors.agent.workspace.cache import Cache
@@ -37,6 +38,7 @@ from rayfleet_actors.protocol.messages import (
 )
 
 if TYPE_CHECKING:
+    # Docker's SDK is slow to import, so this is loaded only once a container is needed.
     from rayfleet_actors.agent.launchers.containers.launcher import DockerLauncher
 
 _log = logging.getLogger(__name__)
@@ -53,18 +55,20 @@ class NodeAgent:
     """
 
     def __init__(self, config: AgentConfig, head: Head, state: Path) -> None:
-        self._config, self._folder = config, NodeFolder(state)
+        self._config = config
+        self._folder = NodeFolder(state)
         self._folder.create()
         self._attempts: dict[AttemptKey, Attempt] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._reports, self._streams = Reports(), streams.Streams()
+        self._reports = Reports()
+        self._streams = streams.Streams()
         self._supervision = Supervision(self._folder)
-        self._forgotten = Forgotten(
-            f"{self._folder.root}/forgotten-{FORMAT}", min(_FORGOTTEN_SECONDS, config.settings.retention.age)
-        )
+        remembered_for = min(_FORGOTTEN_SECONDS, config.settings.retention.age)
+        self._forgotten = Forgotten(self._folder.forgotten, remembered_for)
         workspaces = Workspaces(self._folder, [] if config.local_cloud else data_disks())
         cache = Cache(f"{self._folder.root}/cache")
-        self._tracker = Tracker(config, [Path(state), *map(Path, workspaces.roots[1:])])
+        disks = [Path(state), *map(Path, workspaces.roots[1:])]
+        self._tracker = Tracker(config, disks, families=self._supervision.families)
         self._monitor = Monitor(
             self._tracker, self._supervision, config.settings, self._attempts, self._reports, self._children
         )
@@ -72,7 +76,7 @@ class NodeAgent:
         self._processes = ProcessLauncher(config, self._supervision, self._tracker, cache)
         self._docker: DockerLauncher | None = None
         self._loading_docker = asyncio.Lock()
-        self._cleaner = Cleaner(config.settings, self._attempts, workspaces, cache, lambda: self._docker)
+        self._cleaner = Cleaner(config.settings, self._attempts, workspaces, cache)
         self._closed = False
         self._shared = Surroundings(
             config=config,
@@ -84,6 +88,7 @@ class NodeAgent:
             launcher_for=self._launcher_for,
             own_env=self._own_env,
             end_children=self._end_children,
+            end_unrecorded=self._end_unrecorded,
             changed=self._reports.changed,
         )
 
@@ -94,14 +99,7 @@ class NodeAgent:
         await asyncio.to_thread(self._shared.workspaces.measure)
         if self._config.settings.docker_socket or os.path.exists(self._folder.used_docker):
             await self._load_docker()
-        for name in os.listdir(self._folder.attempts):
-            record = read_record(self._folder.attempt(name))
-            if record.get("format", FORMAT) > FORMAT:
-                raise Conflict(f"Attempt {name} was started by a newer rayfleet; install that one again.")
-            if record.get("format") == FORMAT and name not in self._forgotten:
-                self._add(AttemptKey(*record["key"])).resume(record)
-            else:
-                remove_tree(self._folder.attempt(name))
+        self._take_over_attempts()
         await self._progress.start()
         self._spawn(self._every(SAMPLE_SECONDS, self._monitor.sample))
         self._spawn(self._every(TIDY_SECONDS, self._tidy))
@@ -109,7 +107,7 @@ class NodeAgent:
             self._spawn(self._await_spot_notice())
 
     async def close(self) -> None:
-        """Leaves the actions running, for the next agent to find."""
+        """End the agent's own work, and leave the actions running for the next agent to find."""
         if self._closed:
             return
         self._closed = True
@@ -136,7 +134,8 @@ class NodeAgent:
     async def apply(self, session: str, orders: Orders) -> None:
         self._reports.check(session)
         for key in orders.stop:
-            (self._attempts.get(key) or self._add(key)).end("stopped")
+            attempt = self._attempts.get(key) or self._add(key)
+            attempt.end("stopped")
         for launch in orders.launch:
             if known := self._attempts.get(launch.key):
                 self._reports.changed(known)
@@ -151,13 +150,17 @@ class NodeAgent:
         return await self._reports.wait(session, wait)
 
     async def open_stream(self, key: AttemptKey, target: StreamTarget) -> str:
-        if not ((attempt := self._attempts.get(key)) and (running := attempt.running)):
+        attempt = self._attempts.get(key)
+        running = attempt.running if attempt else None
+        if running is None:
             raise Conflict(f"Action {key.action} is not running.")
         if target.command:
             return await self._streams.add(await running.exec(target.command))
-        if not 1 <= (port := target.port or 0) <= 65535:
+        port = target.port or 0
+        if not 1 <= port <= 65535:
             raise InvalidInput("Give a command, or a port from 1 to 65535.")
-        return await self._streams.add(await streams.connect(*await running.address(port)))
+        address = await running.address(port)
+        return await self._streams.add(await streams.connect(*address))
 
     async def write_stream(self, stream: str, data: bytes) -> None:
         await self._streams.get(stream).write(data)
@@ -167,6 +170,30 @@ class NodeAgent:
 
     async def close_stream(self, stream: str) -> None:
         await self._streams.close(stream)
+
+    def _take_over_attempts(self) -> None:
+        """Resume what earlier agents began. A record that cannot be read costs only its own attempt."""
+        live = set(self._supervision.live)
+        for name in live.union(os.listdir(self._folder.attempts)):
+            folder = self._folder.attempt(name)
+            key = records.key_of(name)
+            is_current = name in live or (records.has_begun(folder) and name not in self._forgotten)
+            if key is None or not is_current:
+                remove_tree(folder)
+                continue
+            try:
+                record = records.load_record(folder)
+            except records.UnreadableRecord as problem:
+                _log.error("Giving up attempt %s, whose record cannot be read: %s", name, problem)
+                self._add(key).give_up(str(problem))
+            else:
+                self._add(key).resume(record)
+
+    async def _end_unrecorded(self, job: Job) -> None:
+        """End all that an attempt runs, without knowing whether it is a process or a container."""
+        if self._docker:
+            await self._docker.end_unrecorded(job, self._cleaner.in_use)
+        await self._processes.end_unrecorded(job)
 
     def _add(self, key: AttemptKey) -> Attempt:
         attempt = self._attempts[key] = Attempt(AttemptKey(*key), self._shared)
@@ -213,7 +240,12 @@ class NodeAgent:
             if self._docker is None:
                 name = "rayfleet_actors.agent.launchers.containers.launcher"
                 module = await asyncio.to_thread(importlib.import_module, name)
-                self._docker = module.DockerLauncher(self._shared, self._supervision, self._tracker)
+                shared = self._shared
+                docker = module.DockerLauncher(
+                    self._config, self._supervision, self._tracker, shared.cache, shared.ports
+                )
+                self._docker = docker
+                self._cleaner.containers = docker.kept
         assert self._docker
         return self._docker
 
@@ -224,9 +256,13 @@ class NodeAgent:
         return env
 
     async def _children(self) -> dict[str, list[Container]]:
-        """The containers that attempts started, which they can only where the socket is allowed."""
-        return (await self._load_docker()).children.known() if self._config.settings.docker_socket else {}
+        """List the containers that attempts started, which they can only where the socket is allowed."""
+        if not self._config.settings.docker_socket:
+            return {}
+        docker = await self._load_docker()
+        return docker.children.known()
 
     async def _end_children(self, parent: str) -> None:
         if self._config.settings.docker_socket:
-            await (await self._load_docker()).children.end(parent)
+            docker = await self._load_docker()
+            await docker.children.end(parent)

@@ -4,9 +4,13 @@ import asyncio
 import hmac
 import json
 import os
+import socket
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingUnixStreamServer
 from typing import Any, cast
 
 from rayfleet.protocol.views import Progress
@@ -16,85 +20,137 @@ MOST_BYTES = 16 * 1024
 MOST_METRICS = 100
 MOST_MESSAGE = 1000
 SOCKET_NAME = "progress.sock"
+_PATIENCE = 10
 
 
 def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300
 
 
+def _check_metrics(metrics: object) -> None:
+    if not isinstance(metrics, dict) or len(metrics) > MOST_METRICS:
+        raise ValueError(f"metrics must map at most {MOST_METRICS} names to numbers")
+    if not all(map(_is_number, metrics.values())):
+        raise ValueError("each metric must be a finite number")
+
+
 def _parse(body: bytes) -> Progress:
     given: Any = json.loads(body)
     if not isinstance(given, dict) or given.keys() - {"step", "message", "metrics"}:
         raise ValueError("send an object with any of step, message and metrics")
-    step, message, metrics = given.get("step"), given.get("message"), given.get("metrics", {})
+    step = given.get("step")
     if not (step is None or (type(step) is int and abs(step) < 2**63)):
         raise ValueError("step must be a whole number")
+    message = given.get("message")
     if not (message is None or (isinstance(message, str) and len(message) <= MOST_MESSAGE)):
         raise ValueError(f"message must be text of at most {MOST_MESSAGE} characters")
-    if not isinstance(metrics, dict) or len(metrics) > MOST_METRICS:
-        raise ValueError(f"metrics must map at most {MOST_METRICS} names to numbers")
-    if not all(_is_number(value) for value in metrics.values()):
-        raise ValueError("each metric must be a finite number")
+    _check_metrics(given.get("metrics", {}))
     json.dumps(given, ensure_ascii=False).encode()  # refuses half of a surrogate pair
     return cast(Progress, given)
 
 
 def merged(before: Progress | None, news: Progress) -> Progress:
-    metrics = [*(before or {}).get("metrics", {}).items(), *news.get("metrics", {}).items()]
-    return {**(before or {}), **news, "metrics": dict(list(dict(metrics).items())[-MOST_METRICS:])}
+    """Lay news over earlier progress. Past the most metrics, those that were named first are dropped."""
+    before = before or {}
+    metrics = before.get("metrics", {}) | news.get("metrics", {})
+    kept = list(metrics.items())[-MOST_METRICS:]
+    return {**before, **news, "metrics": dict(kept)}
 
 
-class ProgressServer:
-    """`accept` takes an attempt's name and its news, and says whether that attempt is live."""
+class _Handler(BaseHTTPRequestHandler):
+    """Answers one request, in a thread of its own."""
 
-    def __init__(self, folder: NodeFolder, accept: Callable[[str, Progress], bool]) -> None:
-        self.folder = f"{folder.root}/progress"  # containers mount this, as the socket is made anew
-        self._key, self._accept = folder.signing_key, accept
-        self._server: asyncio.Server | None = None
+    server: "_Server"
+    protocol_version = "HTTP/1.1"  # which `report` looks for in the answer
+    timeout = _PATIENCE
+    wbufsize = -1  # so that the head and the body leave together
 
-    async def start(self) -> None:
-        os.makedirs(self.folder, exist_ok=True)
-        listener = listen_at(f"{self.folder}/{SOCKET_NAME}")
-        os.chmod(self.folder, 0o755)  # a container's user may be anyone
-        os.chmod(f"{self.folder}/{SOCKET_NAME}", 0o666)
-        self._server = await asyncio.start_server(self._serve, sock=listener, limit=MOST_BYTES)
+    def _respond(self) -> None:
+        status, text = self._answer()
+        body = text.encode(errors="replace")
+        self.send_response_only(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("Connection", "close")
+        self.end_headers()
+        self.wfile.write(body)
 
-    def close(self) -> None:
-        if self._server:
-            self._server.close()
+    do_POST = do_GET = do_HEAD = do_PUT = do_PATCH = do_DELETE = do_OPTIONS = _respond
 
-    def environment(self, name: str) -> dict[str, str]:
-        return {
-            "RAYFLEET_PROGRESS_SOCKET": f"{self.folder}/{SOCKET_NAME}",
-            "RAYFLEET_PROGRESS_TOKEN": self._token(name),
-        }
-
-    def _token(self, name: str) -> str:
-        return f"{name}.{hmac.digest(self._key, name.encode(), 'sha256').hex()[:32]}"
-
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with suppress(OSError, EOFError, asyncio.LimitOverrunError):
-            async with asyncio.timeout(10):
-                status, text = await self._answer(reader)
-            body = text.encode(errors="replace")
-            head = f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Length: {len(body)}\r\n"
-            writer.write(f"{head}Connection: close\r\n\r\n".encode() + body)
-        writer.close()
-
-    async def _answer(self, reader: asyncio.StreamReader) -> tuple[HTTPStatus, str]:
-        request, *lines = (await reader.readuntil(b"\r\n\r\n")).decode("latin-1").split("\r\n")
-        headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
-        if not request.startswith("POST /progress "):
+    def _answer(self) -> tuple[HTTPStatus, str]:
+        if (self.command, self.path) != ("POST", "/progress"):
             return HTTPStatus.NOT_FOUND, "only POST /progress is served"
         try:
-            if not 0 <= (size := int(headers.get("content-length", 0))) <= MOST_BYTES:
+            size = int(self.headers.get("Content-Length", 0))
+            if not 0 <= size <= MOST_BYTES:
                 return HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"send at most {MOST_BYTES} bytes"
-            body = await reader.readexactly(size)
-            token = headers.get("authorization", "").removeprefix("Bearer ")
-            name = token.rpartition(".")[0]
-            genuine = hmac.compare_digest(token.encode(), self._token(name).encode())
-            if genuine and self._accept(name, _parse(body)):
+            token = self.headers.get("Authorization", "").strip().removeprefix("Bearer ")
+            if self.server.take(token, self.rfile.read(size)):
                 return HTTPStatus.OK, ""
         except (ValueError, RecursionError) as error:
             return HTTPStatus.BAD_REQUEST, str(error)
         return HTTPStatus.UNAUTHORIZED, "send a live attempt's RAYFLEET_PROGRESS_TOKEN as a bearer token"
+
+    def handle_expect_100(self) -> bool:
+        super().handle_expect_100()
+        self.wfile.flush()
+        return True
+
+    def log_message(self, *_: Any) -> None:
+        """Log nothing, as an action may report at every step."""
+
+
+class _Server(ThreadingUnixStreamServer):
+    """The standard library's server, as `report` sends no Host header, and some clients close early."""
+
+    daemon_threads = True
+
+    def __init__(self, listener: socket.socket, take: Callable[[str, bytes], bool]) -> None:
+        super().__init__("", _Handler, bind_and_activate=False)
+        self.socket.close()
+        self.socket = listener
+        self.take = take
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        with suppress(OSError, CancelledError):  # the client or the agent has left
+            super().finish_request(request, client_address)
+
+
+class ProgressServer:
+    """Hears attempts' reports. `accept` takes an attempt's name and its news, and says whether it is live."""
+
+    def __init__(self, folder: NodeFolder, accept: Callable[[str, Progress], bool]) -> None:
+        self.folder = f"{folder.root}/progress"  # containers mount this, as the socket is made anew
+        self._socket = f"{self.folder}/{SOCKET_NAME}"
+        self._key = folder.signing_key
+        self._accept = accept
+        self._server: _Server | None = None
+
+    async def start(self) -> None:
+        os.makedirs(self.folder, exist_ok=True)
+        listener = listen_at(self._socket)
+        os.chmod(self.folder, 0o755)  # a container's user may be anyone
+        os.chmod(self._socket, 0o666)
+        loop = asyncio.get_running_loop()
+
+        def take_on_the_loop(token: str, body: bytes) -> bool:
+            return asyncio.run_coroutine_threadsafe(self._take(token, body), loop).result(_PATIENCE)
+
+        self._server = _Server(listener, take_on_the_loop)
+        loop.add_reader(listener.fileno(), self._server.handle_request)
+
+    def close(self) -> None:
+        if self._server:
+            asyncio.get_running_loop().remove_reader(self._server.fileno())
+            self._server.server_close()
+
+    def environment(self, name: str) -> dict[str, str]:
+        return {"RAYFLEET_PROGRESS_SOCKET": self._socket, "RAYFLEET_PROGRESS_TOKEN": self._token(name)}
+
+    def _token(self, name: str) -> str:
+        signature = hmac.digest(self._key, name.encode(), "sha256").hex()[:32]
+        return f"{name}.{signature}"
+
+    async def _take(self, token: str, body: bytes) -> bool:
+        name = token.rpartition(".")[0]
+        genuine = hmac.compare_digest(token.encode(), self._token(name).encode())
+        return genuine and self._accept(name, _parse(body))

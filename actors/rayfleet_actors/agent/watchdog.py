@@ -5,7 +5,6 @@ python -m rayfleet_actors.agent.watchdog --head HOST:PORT --after SECONDS -- COM
 
 import argparse
 import fcntl
-import json
 import os
 import socket
 import subprocess
@@ -13,14 +12,20 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from rayfleet.storage.files import replace_file, state_folder
+import tenacity
+
+from rayfleet.errors import NewerFormat
+from rayfleet.storage.files import state_folder
+from rayfleet.storage.versions import Format
 from rayfleet_actors.agent.supervisor.family import Families
-from rayfleet_actors.agent.supervisor.folders import FORMAT, NodeFolder
+from rayfleet_actors.agent.supervisor.folders import NodeFolder
 from rayfleet_actors.agent.teardown import supervisor_pid
 
+_ORDERS = Format("watchdog's file")
 _LONGEST_PAUSE = 15.0
+_LOCK_TRIES = 40
 
 
 def _reachable(head: str) -> bool:
@@ -55,25 +60,33 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--head", required=True, type=_address, metavar="HOST:PORT")
     parser.add_argument("--after", required=True, type=float, metavar="SECONDS")
     parser.add_argument("command", nargs="+")
-    orders = {"format": FORMAT, **vars(parser.parse_args(arguments))}
+    orders = vars(parser.parse_args(arguments))
     state = state_folder()
     # A node that is set up again may have a new head, of which the watchdog already there must hear.
-    replace_file(state / "watchdog.json", json.dumps(orders).encode())
+    _ORDERS.write(state / "watchdog.json", orders)
     with open(state / "watchdog.lock", "w") as lock:
-        for _ in range(40):  # the one before may just have been killed
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                time.sleep(0.05)
-            else:
-                return _watch(state, orders)
+        try:
+            _take(lock)
+        except tenacity.RetryError:
+            return
+        _watch(state, orders)
+
+
+@tenacity.retry(
+    retry=tenacity.retry_if_exception_type(BlockingIOError),
+    wait=tenacity.wait_fixed(0.05),
+    stop=tenacity.stop_after_attempt(_LOCK_TRIES),
+)
+def _take(lock: IO[str]) -> None:
+    """Become the node's one watchdog. It takes a few tries if the one before has just been killed."""
+    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def _watch(state: Path, orders: dict[str, Any]) -> None:
     needed_at = time.monotonic()
     while True:
-        with suppress(OSError, ValueError):
-            orders = json.loads((state / "watchdog.json").read_bytes())
+        with suppress(NewerFormat, OSError, ValueError):  # the last orders that could be read stand
+            orders = orders | _ORDERS.read(state / "watchdog.json")
         if _reachable(orders["head"]) or _busy(NodeFolder(state)):
             needed_at = time.monotonic()
         elif time.monotonic() - needed_at >= orders["after"]:

@@ -1,17 +1,12 @@
 """What the process launcher and the Docker launcher have in common."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from rayfleet.errors import FleetError
 from rayfleet_actors.agent.tracker import Container
 from rayfleet_actors.agent.workspace.workspaces import Workspace
 from rayfleet_actors.protocol.messages import Launch, Outcome, StreamData
-
-
-class LaunchFailed(FleetError):
-    """The attempt cannot start; the message is its reason."""
 
 
 class Binding(NamedTuple):
@@ -58,37 +53,46 @@ class Stream(Protocol):
     """A command beside an attempt, or a connection to it."""
 
     async def write(self, data: bytes) -> None:
-        """Empty data ends the input."""
+        """Send input. Empty data ends it."""
 
     async def read(self) -> StreamData:
-        """Waits for something. Cancelling it loses nothing."""
+        """Wait for output or for the end. Cancelling this loses nothing."""
 
     async def close(self) -> None: ...
 
 
 class Running(Protocol):
     started_at: float | None  # None if it failed to start, which `wait` then explains
-    pid: int | None
+    tag: int | None  # which its processes bear, unless it is a container
     container: Container | None
 
     async def wait(self) -> Exit:
-        """Returns once all that the attempt started is gone, and its log is whole."""
+        """Return once all that the attempt started is gone, and its log is whole."""
 
     def end(self, grace: float) -> None:
-        """TERM now, and KILL after the grace."""
+        """Send TERM now, and KILL after the grace."""
 
     async def exec(self, command: list[str]) -> Stream: ...
 
     async def address(self, port: int) -> tuple[str, int]:
-        """Where this node reaches one of the attempt's ports."""
+        """Return the address at which this node reaches one of the attempt's ports."""
 
 
 class Launcher(Protocol):
     async def prepare(self, job: Job) -> None:
-        """All that may take long, such as a pull. It may be cancelled, and leaves nothing running."""
+        """Do all that may take long, such as a pull. This may be cancelled, and leaves nothing running."""
 
     async def start(self, job: Job, record: dict[str, Any]) -> Running:
-        """Writes the record before anything runs."""
+        """Write the attempt's record, and only then run it."""
 
-    async def find(self, job: Job, record: dict[str, Any]) -> Running:
-        """What an earlier agent started, whether or not it has ended since."""
+    async def find(self, job: Job, started_at: float | None) -> Running:
+        """Find what an earlier agent started, whether or not it has ended since."""
+
+
+class Leftover(NamedTuple):
+    """Something that ended attempts have left on a disk, and that may be removed."""
+
+    used_at: float
+    disk: str  # a path on it
+    remove: Callable[[], Awaitable[None]]
+    expired: bool = False  # goes even while there is room

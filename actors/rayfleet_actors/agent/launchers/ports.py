@@ -6,10 +6,12 @@ from collections.abc import Iterable
 
 from rayfleet.protocol.views import PortView
 from rayfleet.specs.container import Port, parse_port
-from rayfleet_actors.agent.launchers.launcher import Binding, LaunchFailed
+from rayfleet_actors.agent.errors import LaunchFailed
+from rayfleet_actors.agent.launchers.launcher import Binding
 from rayfleet_actors.protocol.messages import AgentConfig, Launch
 
-LOOPBACK, EVERYWHERE = "127.0.0.1", "0.0.0.0"
+LOOPBACK = "127.0.0.1"
+EVERYWHERE = "0.0.0.0"
 
 
 def is_free(number: int, protocol: str) -> bool:
@@ -26,31 +28,31 @@ def is_free(number: int, protocol: str) -> bool:
 
 class Ports:
     def __init__(self, config: AgentConfig) -> None:
-        self._config, self._settings = config, config.settings.ports
-        self._holders: dict[tuple[int, str], str] = {}
+        self._config = config
+        self._settings = config.settings.ports
+        self._users: dict[tuple[int, str], str] = {}  # the attempt's name, by port and protocol
 
-    def hold(self, name: str, bindings: Iterable[Binding]) -> None:
-        self._holders |= {(binding.host_port, binding.protocol): name for binding in bindings}
+    def take(self, name: str, bindings: Iterable[Binding]) -> None:
+        self._users |= {(binding.host_port, binding.protocol): name for binding in bindings}
 
     def release(self, name: str) -> None:
-        self._holders = {port: holder for port, holder in self._holders.items() if holder != name}
+        self._users = {port: user for port, user in self._users.items() if user != name}
 
     def available(self, number: int, protocol: str) -> bool:
-        return (number, protocol) not in self._holders and is_free(number, protocol)
+        return (number, protocol) not in self._users and is_free(number, protocol)
 
     def assign(self, name: str, launch: Launch) -> list[Binding]:
-        """A replica's port comes first."""
+        """Choose and take the node's ports for an attempt. A replica's own port is the first."""
         bindings = []
         if launch.replica:
             number = self._from_range("tcp")
             bindings.append(Binding(number, number, self._config.private_ip or LOOPBACK))
-            self.hold(name, bindings)
+            self.take(name, bindings)
         mapped = launch.spec.image is not None and launch.spec.network == "bridge"
         for port in dict.fromkeys(map(parse_port, launch.spec.ports)):
-            bindings.append(
-                Binding(port.port, self._number(port, mapped), self._address(port), port.protocol)
-            )
-            self.hold(name, bindings)
+            number = self._number(port, mapped)
+            bindings.append(Binding(port.port, number, self._address(port), port.protocol))
+            self.take(name, bindings)
         return bindings
 
     def _number(self, port: Port, mapped: bool) -> int:
@@ -72,7 +74,8 @@ class Ports:
         # From anywhere in the range, as the local cloud's nodes share one machine and not their tables.
         count = last - first + 1
         start = random.randrange(count)
-        for number in (first + (start + step) % count for step in range(count)):
+        for step in range(count):
+            number = first + (start + step) % count
             if self.available(number, protocol):
                 return number
         raise LaunchFailed(f"every port of {first}-{last} is in use; widen provider.fleet.ports.range")

@@ -34,46 +34,53 @@ except OSError as error:
 
 
 def words(command: str | Sequence[str]) -> list[str]:
+    """Turn a command into a program's arguments. A string is run by the shell."""
     return ["/bin/sh", "-c", command] if isinstance(command, str) else list(command)
 
 
 def submitters_folder(launch: Launch, config: AgentConfig) -> str | None:
+    """Return the folder where the action was typed, if it is to run there."""
     at_home = config.local_cloud and launch.spec.image is None and launch.spec.code is None
     return launch.submitter.folder if at_home else None
 
 
 class ProcessLauncher:
     def __init__(self, config: AgentConfig, supervision: Supervision, tracker: Tracker, cache: Cache) -> None:
-        self._config, self._supervision, self._tracker, self._cache = config, supervision, tracker, cache
+        self._config = config
+        self._supervision = supervision
+        self._tracker = tracker
+        self._cache = cache
         self._inherited = environment.inherited(os.environ)
 
     async def prepare(self, job: Job) -> None:
-        launch, env = job.launch, dict(self._inherited)
+        launch = job.launch
+        env = dict(self._inherited)
         if self._config.local_cloud and launch.submitter.path:
             env["PATH"] = launch.submitter.path
-        workdir = submitters_folder(launch, self._config) or job.workspace.work
-        if (given := launch.spec.workdir) is not None:
-            if given == "~" or given.startswith("~/"):
-                given = env.get("HOME", "/") + given[1:]
-            workdir = os.path.normpath(os.path.join(workdir, given))
-        job.facts["workdir"] = workdir
+        workdir = job.facts["workdir"] = self._workdir(job, home=env.get("HOME", "/"))
         job.env = env | {"PWD": workdir} | environment.of_attempt(job, self._config, job.workspace.outputs)
         if launch.spec.requirements:
-            from rayfleet_actors.agent.launchers.requirements import (
-                install_for_process,  # loads an HTTP client
-            )
+            # Imported late, as it loads an HTTP client.
+            from rayfleet_actors.agent.launchers.requirements import install_for_process
 
-            job.env |= await install_for_process(job, self._cache, self._beside(job).run)
+            job.env |= await install_for_process(job, self._cache, _Process(job, self._supervision).run)
         if launch.slices and not launch.whole_cards:
             assert launch.spec.command
             torch = installed_torch(launch.spec.command, job.env, Path(workdir))
             job.env |= self._tracker.caps(launch, job.env, torch)
 
-    def _beside(self, job: Job) -> "_Process":
-        return _Process(job, self._supervision, self._supervision.tag_of(job.name))
+    def _workdir(self, job: Job, home: str) -> str:
+        base = submitters_folder(job.launch, self._config) or job.workspace.work
+        given = job.launch.spec.workdir
+        if given is None:
+            return base
+        if given == "~" or given.startswith("~/"):
+            given = home + given[1:]
+        return os.path.normpath(os.path.join(base, given))
 
     async def start(self, job: Job, record: dict[str, Any]) -> Running:
-        spec, process = job.launch.spec, self._beside(job)
+        spec = job.launch.spec
+        process = _Process(job, self._supervision)
         assert spec.command
         process.watch = await self._supervision.begin(
             "spawn",
@@ -88,37 +95,50 @@ class ProcessLauncher:
             log_bytes=self._config.settings.retention.log_size * MIB,
             record=record,
         )
-        process.started_at, process.pid = process.watch.started_at, process.watch.pid
+        process.started_at = process.watch.started_at
         return process
 
-    async def find(self, job: Job, record: dict[str, Any]) -> Running:
-        process = self._beside(job)
+    async def find(self, job: Job, started_at: float | None) -> Running:
+        process = _Process(job, self._supervision)
         process.watch = self._supervision.watching(job.name, job.on_log)
-        process.started_at = record.get("started_at")
+        process.started_at = started_at
         if process.watch:
-            process.pid, job.env = process.watch.pid, process.watch.env or {}
+            job.env = process.watch.env or {}
         return process
+
+    async def end_unrecorded(self, job: Job) -> None:
+        """End the processes of an attempt of which only the name is known, and wait until they are gone."""
+        if watch := self._supervision.watching(job.name, job.on_log):
+            self._supervision.end(job.name, job.launch.spec.stop_grace)
+            await watch.over.wait()
+        await self._supervision.kill_family(job.name)
 
 
 class _Process:
+    """Implements `Running` for an attempt that is the supervisor's child."""
+
     container: Container | None = None
 
-    def __init__(self, job: Job, supervision: Supervision, tag: int) -> None:
-        self._job, self._supervision, self.tag = job, supervision, tag
+    def __init__(self, job: Job, supervision: Supervision) -> None:
+        self._job = job
+        self._supervision = supervision
+        self.tag: int | None = supervision.tag_of(job.name)
         self.watch: Watch | None = None
         self.started_at: float | None = None
-        self.pid: int | None = None
 
     async def wait(self) -> Exit:
+        facts = None
         if self.watch:
             await self.watch.over.wait()
-        facts = self.watch and self.watch.exit
-        facts = facts or read_record(self._supervision.folder.attempt(self._job.name)).get("exit")
+            facts = self.watch.exit
+        if not facts:  # it may have ended while no agent listened
+            facts = read_record(self._supervision.folder.attempt(self._job.name)).get("exit")
         if not facts:
             await self._supervision.kill_family(self._job.name)
             return Exit(None, "lost", "the node restarted, or its supervisor was killed")
         if "failure" in facts:
-            return self._failure(**facts["failure"])
+            failure = facts["failure"]
+            return self._failure(failure["step"], failure["number"], failure["text"])
         if facts["dropped"]:
             self._job.notice(f"{facts['dropped']} bytes of its log were lost, as the node's disk was full")
         if facts["survivors"]:
@@ -144,7 +164,7 @@ class _Process:
         return await self.run(command, self._job.env, self._job.facts["workdir"])
 
     async def run(self, command: list[str], env: dict[str, str], workdir: str) -> Stream:
-        """The command joins the attempt's family, so it ends with the attempt."""
+        """Start a command that bears the attempt's tag, so that it is measured and ended with it."""
         argv = [sys.executable, "-I", "-S", "-c", _JOIN_FAMILY, str(self.tag), *command]
         return await CommandStream.start(argv, env, workdir if os.path.isdir(workdir) else "/")
 

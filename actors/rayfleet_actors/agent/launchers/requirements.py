@@ -14,8 +14,9 @@ from typing import NamedTuple
 from rayfleet.formats.text import decode
 from rayfleet.specs.action import UPLOADED_CODE
 from rayfleet.specs.units import MIB
+from rayfleet_actors.agent.errors import LaunchFailed
 from rayfleet_actors.agent.launchers import environment
-from rayfleet_actors.agent.launchers.launcher import Job, LaunchFailed, Stream
+from rayfleet_actors.agent.launchers.launcher import Job, Stream
 from rayfleet_actors.agent.launchers.streams import run_to_end
 from rayfleet_actors.agent.workspace.cache import Cache
 from rayfleet_actors.agent.workspace.downloads import download

@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-FORMAT = 1
-
 
 class NodeFolder:
     """The paths below a node's state folder."""
@@ -20,6 +18,7 @@ class NodeFolder:
         self.attempts = f"{self.root}/attempts"
         self.supervisor_socket = f"{self.root}/supervisor.sock"
         self.supervisor_lock = f"{self.root}/supervisor.lock"
+        self.forgotten = f"{self.root}/forgotten-1"  # lines of text, so the format is in the name
         self.used_docker = f"{self.root}/used-docker"
         self.other_disks = f"{self.root}/other-disks"  # links to our folders on them
         self._identity = f"{self.root}/identity"
@@ -51,11 +50,11 @@ def attempt_name(action: str, number: int) -> str:
 def begin_record(attempt: str, facts: dict[str, Any]) -> None:
     """Create an attempt's record. This succeeds only once, and the attempt is started only afterwards.
 
-    The agent puts its own format among the facts, as the supervisor that writes them may be older.
+    The agent stamps the facts with their format, as the supervisor that writes them may be older.
     """
     with suppress(FileExistsError):
         os.mkdir(attempt, 0o700)
-    _append(attempt, {"format": FORMAT, **facts}, os.O_CREAT | os.O_EXCL)
+    _append(attempt, facts, os.O_CREAT | os.O_EXCL)
 
 
 def add_to_record(attempt: str, **facts: Any) -> None:

@@ -119,7 +119,7 @@ def _starts(attempt: str) -> list[int]:
     """List the offsets at which the log's files begin. Any other file is ignored."""
     try:
         names = os.listdir(attempt)
-    except (FileNotFoundError, NotADirectoryError):
+    except OSError:
         return []
     stems = [name.removesuffix(".log") for name in names if name.endswith(".log")]
     return sorted(int(stem) for stem in stems if stem.isdecimal())
@@ -130,7 +130,10 @@ def log_size(attempt: str) -> int:
     starts = _starts(attempt)
     if not starts:
         return 0
-    return starts[-1] + os.stat(f"{attempt}/{starts[-1]}.log").st_size
+    try:
+        return starts[-1] + os.stat(f"{attempt}/{starts[-1]}.log").st_size
+    except OSError:
+        return starts[-1]
 
 
 def read_log(attempt: str, offset: int, limit: int) -> tuple[int, bytes]:
@@ -143,3 +146,15 @@ def read_log(attempt: str, offset: int, limit: int) -> tuple[int, bytes]:
             if data := os.pread(file.fileno(), limit, max(0, offset - start)):
                 return max(offset, start), data
     return offset, b""
+
+
+def read_tail(attempt: str, size: int, limit: int) -> bytes:
+    """Read about the last `limit` bytes of a log of this size."""
+    tail = b""
+    offset = max(0, size - limit)
+    while True:
+        start, data = read_log(attempt, offset, limit)
+        if not data:
+            return tail
+        tail += data
+        offset = start + len(data)

@@ -43,7 +43,6 @@ class Watch:
 
     def __init__(self, on_log: Callable[[int], None], env: dict[str, str] | None = None) -> None:
         self.on_log = on_log
-        self.pid: int | None = None
         self.env = env
         self.started_at: float | None = None
         self.exit: Message | None = None  # still None when `over` if the supervisor has died
@@ -195,8 +194,6 @@ class Supervision:
         self._greeting = greeting
         self.families.supervisor = greeting.pid
         self._watches = {name: Watch(_ignore, facts.get("env")) for name, facts in greeting.live.items()}
-        for name, facts in greeting.live.items():
-            self._watches[name].pid = facts["pid"]
         self._writer = writer
         self._listening = asyncio.create_task(self._listen(greeting, reader, writer))
 
@@ -242,7 +239,6 @@ class Supervision:
             watch.on_log(news["log_size"])
         if "started_at" in news:
             watch.started_at = news["started_at"]
-            watch.pid = news.get("pid")
             watch.answered.set()
         if "exit" in news:
             self._watches.pop(name).end(news["exit"])

@@ -19,7 +19,7 @@ class Watch:
 
     key: AttemptKey
     slices: Sequence[SliceView] = ()
-    pid: int | None = None  # its descendants count, even those that left it behind
+    tag: int | None = None  # which its processes bear, unless it is a container
     containers: Sequence[Container] = ()
     whole_cards: bool = False
     peak: Usage = field(default_factory=Usage)  # known from before the agent restarted

@@ -5,7 +5,7 @@ import platform
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,12 +13,14 @@ import psutil
 
 from rayfleet.protocol.views import Usage
 from rayfleet.specs.units import MIB
+from rayfleet_actors.agent.supervisor.family import Families
 from rayfleet_actors.agent.tracker.attribution import Shares, share_out
 from rayfleet_actors.agent.tracker.caps import cap_environment
 from rayfleet_actors.agent.tracker.cards import HEADROOM_MIB, Card, Cards
 from rayfleet_actors.agent.tracker.cgroups import Cgroup, Cgroups
 from rayfleet_actors.agent.tracker.machine import node_problem, read_disks
 from rayfleet_actors.agent.tracker.model import Reading, Sample, Watch
+from rayfleet_actors.agent.tracker.owners import Owners
 from rayfleet_actors.agent.tracker.processes import Processes
 from rayfleet_actors.protocol.messages import AgentConfig, AttemptKey, CardStatus, Launch, NodeStatus
 
@@ -30,15 +32,18 @@ class _Rate:
     """Cores in use, from a count of CPU seconds."""
 
     def __init__(self) -> None:
-        self._last: tuple[float, float] | None = None
+        self._seconds = 0.0
+        self._counted_at: float | None = None
         self._cores: float | None = None
 
     def update(self, seconds: float, now: float) -> float | None:
-        if self._last is None:
-            self._last = seconds, now
-        elif now - self._last[1] >= _SHORTEST_INTERVAL:
-            self._cores = round(max(0.0, seconds - self._last[0]) / (now - self._last[1]), 2)
-            self._last = seconds, now
+        if self._counted_at is not None:
+            interval = now - self._counted_at
+            if interval < _SHORTEST_INTERVAL:
+                return self._cores
+            self._cores = round(max(0.0, seconds - self._seconds) / interval, 2)
+        self._seconds = seconds
+        self._counted_at = now
         return self._cores
 
 
@@ -50,13 +55,17 @@ class _History:
 
 
 class Tracker:
-    """`disks` are the folders that the node writes to. Creating one reads nothing that could block."""
+    """Measures a node and its attempts. Creating one reads nothing that could block.
+
+    `disks` are the folders that the node writes to. Without `families`, only containers are measured.
+    """
 
     def __init__(
         self,
         config: AgentConfig,
         disks: Sequence[Path],
         *,
+        families: Families | None = None,
         proc: Path = Path("/proc"),
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
@@ -65,30 +74,33 @@ class Tracker:
         self._clock = clock
         self._cards = Cards(config)
         self._cgroups = Cgroups(proc)
-        self._processes = Processes(config.node_id)
+        self._owners = Owners(families, self._cgroups)
+        self._processes = Processes()
         self._histories: dict[AttemptKey, _History] = {}
         self._card_totals: dict[str, int] = {}
         self._machine_rate = _Rate()
         self._lock = threading.Lock()
 
     def sample(self, watches: Sequence[Watch] = ()) -> Sample:
-        """Blocks briefly. An attempt that is no longer given is forgotten."""
+        """Measure the node and these attempts, and forget all others. Blocks briefly."""
         with self._lock:
             # Cards first, so that each process they list is already in the process table.
             cards = self._cards.read()
             self._card_totals = {card.uuid: card.total for card in cards}
-            self._processes.refresh([self._by_processes_if_hidden(watch) for watch in watches])
-            owners = self._owners(cards, watches)
+            members = self._owners.members(watches, self._hidden_containers(watches))
+            self._processes.refresh(members)
+            on_cards = {pid for card in cards for pid in card.reading.processes or ()}
+            owners = self._owners.of(on_cards, watches, members)
             shares = {card.uuid: share_out(card, watches, owners) for card in cards}
             now = self._clock()
-            self._histories = {w.key: self._histories.get(w.key) or _History(w.peak) for w in watches}
+            self._histories = {watch.key: self._history_of(watch) for watch in watches}
             readings = {watch.key: self._read(watch, cards, shares, now) for watch in watches}
             statuses = [card.status(_beyond_headroom(shares[card.uuid].foreign)) for card in cards]
             lent = sum(card.capacity for card in cards if card.reading.unified)
             return Sample(self._node(statuses, lent, list(readings.values()), now), readings)
 
     def caps(self, launch: Launch, env: Mapping[str, str], torch: str | None = None) -> dict[str, str]:
-        """Variables to lay over `env`, the attempt's environment. Does not block.
+        """Return the variables to lay over `env`, the attempt's environment. Does not block.
 
         `torch` is the version of PyTorch that it will import, where that is known.
         """
@@ -101,50 +113,37 @@ class Tracker:
         with self._lock:
             self._cards.close()
 
-    def _by_processes_if_hidden(self, watch: Watch) -> Watch:
-        """From inside Ray's own container, a sibling's processes can be seen, but not its cgroup."""
-        if watch.pid or not watch.containers:
-            return watch
-        own, history = watch.containers[0], self._histories.get(watch.key)
-        if (history and own.id in history.cgroups) or self._cgroups.find(own):
-            return watch
-        return (
-            replace(watch, pid=own.pid) if own.pid and own.id in self._cgroups.membership(own.pid) else watch
-        )
+    def _history_of(self, watch: Watch) -> _History:
+        return self._histories.get(watch.key) or _History(watch.peak)
 
-    def _owners(self, cards: Sequence[Card], watches: Sequence[Watch]) -> dict[int, AttemptKey | None]:
-        containers = {container.id: watch.key for watch in watches for container in watch.containers}
-        owners: dict[int, AttemptKey | None] = {}
-        for pid in {pid for card in cards for pid in card.reading.processes or ()}:
-            if owner := self._processes.owner(pid):
-                owners[pid] = owner
-            elif membership := self._cgroups.membership(pid):
-                owners[pid] = next((key for name, key in containers.items() if name in membership), None)
-        return owners
+    def _hidden_containers(self, watches: Sequence[Watch]) -> dict[str, AttemptKey]:
+        """Find the containers whose processes can be seen but not their cgroup, as from Ray's own one."""
+        hidden = {}
+        for watch in watches:
+            if watch.tag or not watch.containers:
+                continue
+            own = watch.containers[0]
+            if own.id in self._history_of(watch).cgroups or self._cgroups.find(own):
+                continue
+            if own.pid and own.id in self._cgroups.membership(own.pid):
+                hidden[own.id] = watch.key
+        return hidden
 
     def _read(self, watch: Watch, cards: Sequence[Card], shares: Mapping[str, Shares], now: float) -> Reading:
-        history, key = self._histories[watch.key], watch.key
+        history = self._histories[watch.key]
+        used = {uuid: share.used[watch.key] for uuid, share in shares.items() if watch.key in share.used}
         usage = self._cpu_and_memory(watch, history, now)
-        used = {uuid: share.used[key] for uuid, share in shares.items() if key in share.used}
-        held = {piece["uuid"] for piece in watch.slices}
-        if held or used:
-            known = held <= used.keys() and not any(key in share.unsure for share in shares.values())
-            usage["gpu_memory_mib"] = sum(used.values()) if known else None
-            usage["card_memory_mib"] = max(used.values()) if known else None
-            usage |= _utilization(key, [card for card in cards if card.uuid in held], shares)
+        if watch.slices or used:
+            usage |= _gpu_usage(watch, used, cards, shares)
         history.peak = _higher(history.peak, usage)
-        # By index too: a card that was lost before the agent restarted cannot tell its UUID.
-        indexes = {piece["index"] for piece in watch.slices}
-        lost = next((card for card in cards if card.reading.lost and card.index in indexes), None)
-        return Reading(
-            usage, history.peak, used, f"card {lost.index}: {lost.reading.problem}" if lost else None
-        )
+        return Reading(usage, history.peak, used, _lost_card(watch, cards))
 
     def _cpu_and_memory(self, watch: Watch, history: _History, now: float) -> Usage:
         sources: dict[str, tuple[float | None, int | None]] = {}
         if measured := self._processes.measure(watch.key, now):
             sources[_PROCESSES] = measured
-        known, history.cgroups = history.cgroups, {}
+        known = history.cgroups
+        history.cgroups = {}
         for container in watch.containers:
             if cgroup := known.get(container.id) or self._cgroups.find(container):
                 history.cgroups[container.id] = cgroup
@@ -159,14 +158,17 @@ class Tracker:
     def _node(
         self, cards: list[CardStatus], lent: int, readings: Sequence[Reading], now: float
     ) -> NodeStatus:
-        memory, disks = psutil.virtual_memory(), read_disks(self.disks)
-        cpus, memory_mib = float(len(os.sched_getaffinity(0))), memory.total // MIB
+        memory = psutil.virtual_memory()
+        disks = read_disks(self.disks)
+        cpus = float(len(os.sched_getaffinity(0)))
+        memory_mib = memory.total // MIB
         used_cpus: float | None
         used_memory: float | None
         if self._config.local_cloud:
             # Such nodes share this machine, so each has its type's size and uses what its attempts use.
             kind = self._config.node_type
-            cpus, memory_mib = kind.cpus, kind.memory_mib or memory_mib
+            cpus = kind.cpus
+            memory_mib = kind.memory_mib or memory_mib
             used_cpus = _total([each.usage["cpus"] for each in readings]) if readings else 0.0
             used_memory = _total([each.usage["memory_mib"] for each in readings]) if readings else 0
         else:
@@ -196,8 +198,28 @@ def _beyond_headroom(foreign: int | None) -> int | None:
     return 0 if foreign is not None and foreign <= HEADROOM_MIB else foreign
 
 
+def _gpu_usage(
+    watch: Watch, used: Mapping[str, int], cards: Sequence[Card], shares: Mapping[str, Shares]
+) -> Usage:
+    held = {piece["uuid"] for piece in watch.slices}
+    usage = Usage(gpu_memory_mib=None, card_memory_mib=None)
+    unsure = any(watch.key in share.unsure for share in shares.values())
+    if held <= used.keys() and not unsure:
+        usage = Usage(gpu_memory_mib=sum(used.values()), card_memory_mib=max(used.values()))
+    return usage | _utilization(watch.key, [card for card in cards if card.uuid in held], shares)
+
+
+def _lost_card(watch: Watch, cards: Sequence[Card]) -> str | None:
+    # By index, as a card that was lost before the agent restarted cannot tell its UUID.
+    indexes = {piece["index"] for piece in watch.slices}
+    for card in cards:
+        if card.reading.lost and card.index in indexes:
+            return f"card {card.index}: {card.reading.problem}"
+    return None
+
+
 def _utilization(key: AttemptKey, cards: Sequence[Card], shares: Mapping[str, Shares]) -> Usage:
-    """The mean over its cards."""
+    """Average an attempt's utilisation over its cards: its own where NVML gives that, else the cards'."""
     own = [shares[card.uuid].utilization.get(key) for card in cards]
     if (total := _total(own)) is not None:
         return Usage(gpu_utilization=round(total / len(own), 1), gpu_utilization_of="action")
@@ -208,13 +230,15 @@ def _utilization(key: AttemptKey, cards: Sequence[Card], shares: Mapping[str, Sh
 
 
 def _higher(peak: Usage, usage: Usage) -> Usage:
-    old, new = cast(dict[str, Any], peak), cast(dict[str, Any], usage)
+    old = cast(dict[str, Any], peak)
+    new = cast(dict[str, Any], usage)
     higher = new | old
     for name in ("cpus", "memory_mib", "gpu_memory_mib", "card_memory_mib", "gpu_utilization"):
         if new.get(name) is not None:
             higher[name] = max(new[name], old.get(name) or 0)
     # An action's own utilisation, once known, is never mixed with its card's.
-    if (source := new.get("gpu_utilization_of")) and source != old.get("gpu_utilization_of"):
+    source = new.get("gpu_utilization_of")
+    if source and source != old.get("gpu_utilization_of"):
         kept = old if old.get("gpu_utilization_of") == "action" else new
         higher |= {name: kept[name] for name in ("gpu_utilization", "gpu_utilization_of")}
     return cast(Usage, higher)

@@ -12,7 +12,7 @@ from typing import IO, TypeVar
 
 from rayfleet.specs.units import MIB, format_mib
 from rayfleet.storage import archives
-from rayfleet_actors.agent.launchers.launcher import LaunchFailed
+from rayfleet_actors.agent.errors import LaunchFailed
 
 MOST_CODE_BYTES = 20 * 2**30
 MOST_CODE_FILES = 1_000_000

@@ -3,6 +3,8 @@
 import asyncio
 import os
 import shutil
+import time
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +15,7 @@ from rayfleet_actors.agent.supervisor.folders import NodeFolder
 
 # Where cloud images and administrators mount disks that are meant for data.
 _DATA_MOUNTS = ("/mnt", "/data", "/scratch", "/raid", "/local", "/nvme", "/ephemeral", "/opt/dlami")
+_UNSAVED = ".unsaved"
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,15 @@ class Workspace:
             await asyncio.to_thread(shutil.move, source, target)
         await fresh.remove()
 
+    def set_outputs_aside(self) -> str:
+        """Rename the outputs so that no tidying removes them. Returns where they are."""
+        aside = f"{self.path}.{time.time_ns():x}{_UNSAVED}"
+        try:
+            os.rename(self.outputs, aside)
+        except OSError:
+            return self.outputs
+        return aside
+
     async def remove(self) -> None:
         await remove(self.outputs)
         await remove(self.work)
@@ -60,25 +72,30 @@ async def remove(path: str) -> None:
 
 
 def remove_tree(path: str) -> None:
-    """Also what an action made read-only. Links are never followed."""
+    """Remove a folder or a file, even what an action made read-only. Links are never followed."""
     if os.path.islink(path) or os.path.isfile(path):
         with suppress(OSError):
             os.unlink(path)
         return
     shutil.rmtree(path, ignore_errors=True)
     if os.path.exists(path):
-        with suppress(OSError):
-            os.chmod(path, 0o700)
-        for parent, folders, _ in os.walk(path):
-            for folder in (os.path.join(parent, name) for name in folders):
-                with suppress(OSError):
-                    if not os.path.islink(folder):
-                        os.chmod(folder, 0o700)
+        _make_writable(path)
         shutil.rmtree(path, ignore_errors=True)
 
 
+def _make_writable(top: str) -> None:
+    with suppress(OSError):
+        os.chmod(top, 0o700)
+    for parent, names, _ in os.walk(top):
+        for name in names:
+            folder = os.path.join(parent, name)
+            with suppress(OSError):
+                if not os.path.islink(folder):
+                    os.chmod(folder, 0o700)
+
+
 def data_disks() -> list[str]:
-    """`RAYFLEET_WORKSPACE_DISKS` names them, else they are looked for."""
+    """List the disks that are meant for data: those in `RAYFLEET_WORKSPACE_DISKS`, or the usual mounts."""
     if (named := os.environ.get("RAYFLEET_WORKSPACE_DISKS")) is not None:
         return [path for path in named.split(os.pathsep) if path]
     if os.path.exists("/.dockerenv"):  # a sibling container could not mount what we see
@@ -101,9 +118,22 @@ class Workspaces:
         self.roomiest = self.roots[0]
 
     def measure(self) -> None:
-        """Blocks."""
+        """Find the disk with most room, for the workspaces to come. Blocks."""
         with suppress(OSError):
             self.roomiest = max(self.roots, key=lambda root: shutil.disk_usage(root).free // 2**30)
 
     def new(self, name: str) -> Workspace:
         return Workspace(f"{self.roomiest}/{name}")
+
+    def find(self, name: str) -> Workspace:
+        """Look for an attempt's workspace on every disk. If there is none, the one returned is empty."""
+        candidates = (Workspace(f"{root}/{name}") for root in self.roots)
+        return next((each for each in candidates if os.path.isdir(each.outputs)), self.new(name))
+
+    def folders(self) -> Iterator[tuple[str, str]]:
+        """Yield each folder that may be tidied away, with the path of the workspace that it is part of."""
+        for root in self.roots:
+            for name in os.listdir(root):
+                if not name.endswith(_UNSAVED):
+                    folder = f"{root}/{name}"
+                    yield folder, folder.removesuffix(".lifted").rpartition(".")[0]

@@ -14,7 +14,7 @@ from rayfleet_actors.protocol.messages import StreamData
 
 
 def runs_in(pid: int | None, container: str) -> bool:
-    """Docker's process ids are the host's, which need not be ours."""
+    """Whether a process is in a container. Docker gives the host's ids, which need not be ours."""
     with suppress(OSError):
         return container in Path(f"/proc/{pid}/cgroup").read_text()
     return False
@@ -22,7 +22,9 @@ def runs_in(pid: int | None, container: str) -> bool:
 
 class ContainerCommand:
     def __init__(self, engine: Engine, name: str, line: SocketStream) -> None:
-        self._engine, self._name, self._line = engine, name, line
+        self._engine = engine
+        self._name = name
+        self._line = line
         self._frames = Frames()
         self._ended = False
 
@@ -30,13 +32,15 @@ class ContainerCommand:
     async def start(
         cls, engine: Engine, container: str, argv: list[str], **options: Any
     ) -> "ContainerCommand":
-        name = (await engine.call("exec_create", container, argv, stdin=True, **options))["Id"]
+        created = await engine.call("exec_create", container, argv, stdin=True, **options)
+        name = created["Id"]
         # Not by the SDK, whose socket loses the output that arrives together with the answer's head.
         reader, writer = await asyncio.open_unix_connection(engine.socket)
         try:
             writer.write(upgrade_request(f"/exec/{name}/start", "{}").encode())
             with suppress(EOFError):
-                if (await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 101"):
+                head = await reader.readuntil(b"\r\n\r\n")
+                if head.startswith(b"HTTP/1.1 101"):
                     return cls(engine, name, SocketStream(reader, writer))
             raise EngineError("Docker cannot start the command, as the container is ending")
         except BaseException:
@@ -49,12 +53,21 @@ class ContainerCommand:
     async def read(self) -> StreamData:
         while data := (await self._line.read()).out:
             if pieces := self._frames.feed(data):
-                out, err = (b"".join(piece for of, piece in pieces if of == stream) for stream in (1, 2))
+                out = b"".join(piece for stream, piece in pieces if stream == 1)
+                err = b"".join(piece for stream, piece in pieces if stream == 2)
                 return StreamData(out, err)
-        while (facts := await self._engine.unless_gone("exec_inspect", self._name)) and facts["Running"]:
-            await asyncio.sleep(0.05)
+        code = await self._exit_code()
         self._ended = True
-        return StreamData(closed=True, exit_code=facts["ExitCode"] if facts else 128 + signal.SIGKILL)
+        return StreamData(closed=True, exit_code=code)
+
+    async def _exit_code(self) -> int | None:
+        """Wait for the command's end, which Docker notes a moment after its output has ended."""
+        while facts := await self._engine.unless_gone("exec_inspect", self._name):
+            if not facts["Running"]:
+                code: int | None = facts["ExitCode"]
+                return code
+            await asyncio.sleep(0.05)
+        return 128 + signal.SIGKILL  # its container is gone
 
     async def close(self) -> None:
         await self._line.close()

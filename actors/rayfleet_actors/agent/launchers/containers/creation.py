@@ -8,37 +8,47 @@ from typing import Any
 
 import psutil
 
+from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.container import parse_volume
 from rayfleet.specs.units import MIB
+from rayfleet_actors.agent.errors import LaunchFailed
 from rayfleet_actors.agent.launchers.containers.engine import USUAL_SOCKET
-from rayfleet_actors.agent.launchers.launcher import Job, LaunchFailed
-from rayfleet_actors.protocol.messages import AgentConfig
+from rayfleet_actors.agent.launchers.launcher import Job
+from rayfleet_actors.protocol.messages import AgentConfig, Launch
 
-CODE_FOLDER, OUTPUT_FOLDER, PROGRESS_FOLDER = "/rayfleet/code", "/rayfleet/outputs", "/rayfleet/progress"
+CODE_FOLDER = "/rayfleet/code"
+OUTPUT_FOLDER = "/rayfleet/outputs"
+PROGRESS_FOLDER = "/rayfleet/progress"
 _LEAST_SHARED_MIB = 1024
 _LEAST_MEMORY_MIB = 6  # Docker's
+_SHARES_A_CPU = 1024
+_LEAST_SHARES = 2
+_MOST_SHARES = 262144
 
 
 def volume_binds(job: Job, config: AgentConfig, socket: str) -> list[str]:
-    sockets = {
-        PurePosixPath(path) for each in (socket, USUAL_SOCKET) for path in (each, os.path.realpath(each))
-    }
+    """Turn the action's volumes into Docker's binds. One that exposes Docker's socket may be refused."""
     binds = []
     for source, target, options in map(parse_volume, job.launch.spec.volumes):
         if source is None:
             continue
-        paths = [posixpath.normpath("/" + source.lstrip("/")), os.path.realpath(source)]
-        exposes = source.startswith("/") and any(
-            each.is_relative_to(path) for each in sockets for path in paths
-        )
-        if exposes and not config.settings.docker_socket:
+        if _exposes(source, socket) and not config.settings.docker_socket:
             raise LaunchFailed(
                 f"volumes: {source} would give the action the Docker socket, and so the whole node; "
                 "set provider.fleet.docker_socket: true in the cluster file to allow that"
             )
-        source = socket if source == USUAL_SOCKET else source
-        binds.append(":".join([source, target, *([",".join(options)] if options else [])]))
+        bind = f"{socket if source == USUAL_SOCKET else source}:{target}"
+        binds.append(f"{bind}:{','.join(options)}" if options else bind)
     return binds
+
+
+def _exposes(source: str, socket: str) -> bool:
+    """Whether a volume's source is Docker's socket or a folder above it, by any name."""
+    if not source.startswith("/"):
+        return False
+    sockets = {socket, USUAL_SOCKET, os.path.realpath(socket), os.path.realpath(USUAL_SOCKET)}
+    sources = {posixpath.normpath("/" + source.lstrip("/")), os.path.realpath(source)}
+    return any(PurePosixPath(each).is_relative_to(path) for each in sockets for path in sources)
 
 
 def _command(command: str | list[str] | None, image: dict[str, Any]) -> list[str] | None:
@@ -51,20 +61,13 @@ def _command(command: str | list[str] | None, image: dict[str, Any]) -> list[str
 def container_config(
     job: Job, config: AgentConfig, image: dict[str, Any], socket: str, progress: str
 ) -> dict[str, Any]:
-    """`image` is the Config of the image that the action names, and `progress` a folder of the node."""
-    launch, spec = job.launch, job.launch.spec
-    cards = [] if config.node_type.simulated else [piece["uuid"] for piece in launch.slices]
-    binds = [f"{job.workspace.outputs}:{OUTPUT_FOLDER}", f"{progress}:{PROGRESS_FOLDER}:ro"]
-    binds += [f"{job.workspace.work}:{CODE_FOLDER}"] if spec.code else []
-    published = defaultdict(list)
-    for port in job.ports if spec.network == "bridge" else ():
-        published[f"{port.port}/{port.protocol}"].append(
-            {"HostIp": port.address, "HostPort": str(port.host_port)}
-        )
-    # Only a ceiling, and PyTorch's loaders pass every batch through it.
-    shared = max(_LEAST_SHARED_MIB, spec.memory or psutil.virtual_memory().total // MIB // 2)
-    memory = max(_LEAST_MEMORY_MIB, spec.memory) * MIB if spec.memory else 0
-    folder = CODE_FOLDER if spec.code else image.get("WorkingDir") or "/"
+    """Describe an attempt's container to Docker.
+
+    `image` is the Config of the image that the action names, and `progress` a folder of the node.
+    """
+    spec = job.launch.spec
+    cards = [] if config.node_type.simulated else [piece["uuid"] for piece in job.launch.slices]
+    published = _published_ports(job)
     env = job.env | {
         # CUDA's images ask for all cards, which a node whose default runtime is NVIDIA's would grant.
         "NVIDIA_VISIBLE_DEVICES": ",".join(cards) or "void",
@@ -75,20 +78,51 @@ def container_config(
         "Entrypoint": image.get("Entrypoint") or [""],  # which is how Docker is told "none"
         "Cmd": _command(spec.command, image),
         "Env": [f"{name}={value}" for name, value in env.items()],
-        "WorkingDir": posixpath.normpath(posixpath.join(folder, spec.workdir or ".")),
+        "WorkingDir": _workdir(spec, image),
         "ExposedPorts": {port: {} for port in published},
         "Volumes": {each.target: {} for each in map(parse_volume, spec.volumes) if each.source is None},
         "HostConfig": {
             "Init": True,  # a command that is process 1 would ignore TERM
-            "Binds": binds + volume_binds(job, config, socket),
+            "Binds": _own_binds(job, progress) + volume_binds(job, config, socket),
             "NetworkMode": spec.network,
             "PortBindings": published,
-            "CpuShares": min(max(2, round(launch.cpus * 1024)), 262144),
-            "Memory": memory,
-            "MemorySwap": memory,
-            "ShmSize": (spec.shm_size or shared) * MIB,
+            **_limits(job.launch),
             "DeviceRequests": [{"DeviceIDs": cards, "Capabilities": [["gpu"]]}] if cards else [],
-            # The supervisor keeps the log: Docker's would hold secrets, and mangle what is not UTF-8.
+            # The supervisor keeps the log: Docker's would contain secrets, and mangle what is not UTF-8.
             "LogConfig": {"Type": "none"},
         },
+    }
+
+
+def _workdir(spec: ActionSpec, image: dict[str, Any]) -> str:
+    base = CODE_FOLDER if spec.code else image.get("WorkingDir")
+    return posixpath.normpath(posixpath.join(base or "/", spec.workdir or "."))
+
+
+def _own_binds(job: Job, progress: str) -> list[str]:
+    binds = [f"{job.workspace.outputs}:{OUTPUT_FOLDER}", f"{progress}:{PROGRESS_FOLDER}:ro"]
+    if job.launch.spec.code:
+        binds.append(f"{job.workspace.work}:{CODE_FOLDER}")
+    return binds
+
+
+def _published_ports(job: Job) -> dict[str, list[dict[str, str]]]:
+    published = defaultdict(list)
+    if job.launch.spec.network == "bridge":
+        for port in job.ports:
+            on_the_node = {"HostIp": port.address, "HostPort": str(port.host_port)}
+            published[f"{port.port}/{port.protocol}"].append(on_the_node)
+    return published
+
+
+def _limits(launch: Launch) -> dict[str, int]:
+    spec = launch.spec
+    memory = max(_LEAST_MEMORY_MIB, spec.memory) * MIB if spec.memory else 0
+    # Shared memory is only a ceiling, and PyTorch's loaders pass every batch through it.
+    shared_mib = max(_LEAST_SHARED_MIB, spec.memory or psutil.virtual_memory().total // MIB // 2)
+    return {
+        "CpuShares": min(max(_LEAST_SHARES, round(launch.cpus * _SHARES_A_CPU)), _MOST_SHARES),
+        "Memory": memory,
+        "MemorySwap": memory,
+        "ShmSize": (spec.shm_size or shared_mib) * MIB,
     }

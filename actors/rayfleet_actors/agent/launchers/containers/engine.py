@@ -1,4 +1,4 @@
-"""The node's Docker engine, and the labels by which this node knows its own containers."""
+"""The node's Docker engine."""
 
 import asyncio
 import os
@@ -11,11 +11,8 @@ from typing import Any, TypeVar
 import docker
 import requests
 
-from rayfleet_actors.agent.launchers.launcher import LaunchFailed
+from rayfleet_actors.agent.errors import LaunchFailed
 
-NODE, ACTION, ATTEMPT = "rayfleet.node", "rayfleet.action", "rayfleet.attempt"
-FACTS = "rayfleet.facts"  # as JSON, what a restart of the same container needs to know
-PARENT = "rayfleet.parent"  # on a container that an action started
 USUAL_SOCKET = "/var/run/docker.sock"
 TIMEOUT = 120.0
 _THREADS = 64
@@ -42,7 +39,7 @@ class Engine:
             self._client.close()
 
     def using(self, work: Callable[[Any], _T]) -> _T:
-        """Blocks. The work is given the Docker SDK's low-level client."""
+        """Do work with the Docker SDK's low-level client, and turn its errors into ours. Blocks."""
         if not self._host.startswith("unix://"):
             raise EngineError("DOCKER_HOST must be a unix:// socket, as containers mount the node's folders")
         try:
@@ -68,7 +65,7 @@ class Engine:
         return await self.run(lambda client: getattr(client, method)(*arguments, **options))
 
     async def unless_gone(self, method: str, *arguments: Any, **options: Any) -> Any:
-        """None if there is no such container or image."""
+        """Make a call, but return None if there is no such container or image."""
         try:
             return await self.call(method, *arguments, **options)
         except EngineError as error:
@@ -76,17 +73,25 @@ class Engine:
                 raise
             return None
 
+    async def labelled(self, *labels: str) -> list[dict[str, Any]]:
+        return await self.run(lambda client: labelled(client, *labels))
+
+    async def create(self, config: dict[str, Any], name: str | None = None) -> str:
+        """Create a container, and return its id."""
+        created = await self.call("create_container_from_config", config, name)
+        return str(created["Id"])
+
     async def remove(self, container: str) -> None:
         await self.run(partial(remove_container, container=container))
 
 
 def labelled(client: Any, *labels: str, running: bool = False) -> list[dict[str, Any]]:
-    """Containers with all of these labels, the newest first."""
+    """List the containers with all of these labels, the newest first."""
     return list(client.containers(all=not running, filters={"label": list(labels)}))
 
 
 def remove_container(client: Any, container: str) -> None:
-    """With its unnamed volumes; named ones stay."""
+    """Remove a container with its unnamed volumes. Named ones stay."""
     try:
         client.remove_container(container, v=True, force=True)
     except docker.errors.APIError as error:
@@ -95,7 +100,7 @@ def remove_container(client: Any, container: str) -> None:
 
 
 def upgrade_request(path: str, body: str = "") -> str:
-    """After the answer's head, the connection carries a container's streams."""
+    """Write a request after whose answer the connection carries a container's streams."""
     return (
         f"POST {path} HTTP/1.1\r\nHost: docker\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n"
         f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}"

@@ -1,7 +1,6 @@
 """Pulls images, adds requirements to them, and remembers which ones this node brought here."""
 
 import asyncio
-import json
 import os
 import re
 import threading
@@ -10,87 +9,107 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from docker.utils import parse_repository_tag
 
+from rayfleet.errors import NewerFormat
 from rayfleet.specs.units import MIB
-from rayfleet.storage.files import replace_file
+from rayfleet.storage.versions import Format
+from rayfleet_actors.agent.errors import LaunchFailed
 from rayfleet_actors.agent.launchers import environment, requirements
 from rayfleet_actors.agent.launchers.containers.commands import ContainerCommand
 from rayfleet_actors.agent.launchers.containers.creation import CODE_FOLDER
-from rayfleet_actors.agent.launchers.containers.engine import NODE, Engine, EngineError
-from rayfleet_actors.agent.launchers.launcher import Job, LaunchFailed
-from rayfleet_actors.agent.supervisor.folders import FORMAT, NodeFolder
+from rayfleet_actors.agent.launchers.containers.engine import Engine, EngineError
+from rayfleet_actors.agent.launchers.containers.labels import NODE
+from rayfleet_actors.agent.launchers.launcher import Job
+from rayfleet_actors.agent.supervisor.folders import NodeFolder
 from rayfleet_actors.agent.workspace.cache import Cache
 
 Image = dict[str, Any]  # as Docker inspects it
+_RECORD = Format("record of an image")
 _DENIED = re.compile(r"unauthorized|denied|authentication required|auth credentials|forbidden", re.IGNORECASE)
 _WITH_PYTHON = 'exec "$(command -v python || command -v python3 || echo python)" "$@"'
 
 
+class _Layer(NamedTuple):
+    done: int  # bytes
+    total: int
+
+
 def follow_pull(items: Iterable[dict[str, Any]], say: Callable[[str], None], stop: threading.Event) -> None:
-    """A pull that fails has still answered 200; the cause is in its stream."""
-    layers: dict[str, tuple[int, int]] = {}
+    """Read a pull's stream, and say once a second how far it is. A failure comes in that stream too."""
+    layers: dict[str, _Layer] = {}
     said_at = 0.0
     for item in items:
         if "error" in item or "errorDetail" in item:
             raise EngineError(f"Docker: {item.get('error') or item['errorDetail'].get('message')}", 500)
         if stop.is_set():
             return
-        detail, layer = item.get("progressDetail") or {}, item.get("id", "")
-        if item.get("status") == "Downloading" and detail.get("total", 0) > 0:
-            layers[layer] = detail.get("current", 0), detail["total"]
-        elif layer in layers:
-            layers[layer] = layers[layer][1], layers[layer][1]
+        _note_progress(layers, item)
         if layers and time.monotonic() - said_at >= 1:
             said_at = time.monotonic()
-            done, total = (sum(sizes) for sizes in zip(*layers.values(), strict=True))
+            done = sum(layer.done for layer in layers.values())
+            total = sum(layer.total for layer in layers.values())
             say(f"{done / MIB:.0f} of {total / MIB:.0f} MiB")
+
+
+def _note_progress(layers: dict[str, _Layer], item: dict[str, Any]) -> None:
+    name = item.get("id", "")
+    detail = item.get("progressDetail") or {}
+    if item.get("status") == "Downloading" and detail.get("total", 0) > 0:
+        layers[name] = _Layer(detail.get("current", 0), detail["total"])
+    elif name in layers:  # any later step means that its download is over
+        layers[name] = layers[name]._replace(done=layers[name].total)
 
 
 class Images:
     def __init__(self, engine: Engine, folder: NodeFolder, cache: Cache) -> None:
-        self._engine, self._cache, self._mark = engine, cache, folder.mark
-        self._ledger = Path(folder.root, "images")  # a file for each, touched at every use
+        self._engine = engine
+        self._cache = cache
+        self._mark = folder.mark
+        self._records = Path(folder.root, "images")  # a file for each, touched at every use
 
     async def for_job(self, job: Job) -> tuple[Image, Image]:
-        """The image that the action names, and the one that has its requirements too."""
+        """Return the image that the action names, and the one that has its requirements too."""
         spec = job.launch.spec
         assert spec.image
         named = image = await self._present(job, spec.image)
         self._use(job, named)
         if spec.requirements:
-            self._use(job, image := await self._with_requirements(job, named))
+            image = await self._with_requirements(job, named)
+            self._use(job, image)
         return named, image
 
     def own(self) -> dict[str, float]:
-        """When each was last used, by id."""
-        return {f"sha256:{file.name}": file.stat().st_mtime for file in self._ledger.glob("[!.]*")}
+        """Return when each image that this node brought here was last used, by its id."""
+        files = [file for file in self._records.glob("*") if "." not in file.name]  # no draft or copy
+        return {f"sha256:{file.name}": file.stat().st_mtime for file in files}
 
     async def remove(self, image: str) -> None:
-        """One that a container uses, or that someone has given another name, stays."""
+        """Remove an image, unless a container uses it or someone has given it another name."""
         file = self._file(image)
-        with suppress(EngineError, OSError, ValueError):
+        with suppress(EngineError, NewerFormat, OSError, ValueError, KeyError, TypeError):
             facts = await self._engine.unless_gone("inspect_image", image)
-            if facts and set(facts["RepoTags"] or ()) <= set(json.loads(file.read_bytes())["names"]):
+            if facts and set(facts["RepoTags"] or ()) <= set(_RECORD.read(file)["names"]):
                 await self._engine.call("remove_image", image)
             file.unlink()
 
     def _file(self, image: str) -> Path:
-        return self._ledger / image.removeprefix("sha256:")
+        return self._records / image.removeprefix("sha256:")
 
     def _use(self, job: Job, image: Image) -> None:
         job.facts["image"] = image["Id"]
         with suppress(OSError):
             os.utime(self._file(image["Id"]))
 
-    def _claim(self, image: Image) -> None:
-        record = {"format": FORMAT, "names": image["RepoTags"] or []}
-        replace_file(self._file(image["Id"]), json.dumps(record).encode())
+    def _note_as_own(self, image: Image) -> None:
+        _RECORD.write(self._file(image["Id"]), {"names": image["RepoTags"] or []})
 
     async def _present(self, job: Job, name: str) -> Image:
-        inspect, pull = partial(self._engine.unless_gone, "inspect_image", name), job.launch.spec.pull
+        """Return the image, after pulling it if the action's `pull` asks for that."""
+        inspect = partial(self._engine.unless_gone, "inspect_image", name)
+        pull = job.launch.spec.pull
         image: Image | None = None if pull == "always" else await inspect()
         if image:
             return image
@@ -105,25 +124,25 @@ class Images:
             await self._pull(job, name)
             pulled: Image = await self._engine.call("inspect_image", name)
             if pulled["Id"] not in before:
-                self._claim(pulled)
+                self._note_as_own(pulled)
             return pulled
 
     async def _pull(self, job: Job, name: str) -> None:
-        given, loop, stop = (
-            job.launch.spec.env | job.launch.secrets,
-            asyncio.get_running_loop(),
-            threading.Event(),
-        )
+        given = job.launch.spec.env | job.launch.secrets
+        loop = asyncio.get_running_loop()
+        stop = threading.Event()
         repository, tag = parse_repository_tag(name)
 
         def say(progress: str) -> None:
-            loop.call_soon_threadsafe(
-                lambda: None if stop.is_set() else job.say(f"pulling {name}: {progress}")
-            )
+            if not stop.is_set():
+                job.say(f"pulling {name}: {progress}")
+
+        def say_from_thread(progress: str) -> None:
+            loop.call_soon_threadsafe(say, progress)
 
         def pull(client: Any, login: dict[str, str] | None) -> None:
             items = client.pull(repository, tag or "latest", stream=True, decode=True, auth_config=login)
-            follow_pull(items, say, stop)
+            follow_pull(items, say_from_thread, stop)
 
         try:
             try:
@@ -152,7 +171,7 @@ class Images:
                 await self._install(job, base, wanted, repository)
                 image = await self._engine.call("inspect_image", name)
                 assert image
-                self._claim(image)
+                self._note_as_own(image)
         return image
 
     async def _install(
@@ -165,9 +184,7 @@ class Images:
             "Labels": {NODE: self._mark},
             "HostConfig": {"Binds": [f"{job.workspace.work}:{CODE_FOLDER}"], "NetworkMode": spec.network},
         }
-        container = job.facts["helper"] = (await self._engine.call("create_container_from_config", helper))[
-            "Id"
-        ]
+        container = job.facts["helper"] = await self._engine.create(helper)
         try:
             await self._engine.call("start", container)
             # The variables go to the command alone: the container's own would become part of the image.

@@ -4,41 +4,39 @@ import asyncio
 import hmac
 import itertools
 import json
+import math
 import os
-import time
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rayfleet.specs.units import MIB
-from rayfleet_actors.agent.attempt import Surroundings
-from rayfleet_actors.agent.cleanup import Leftover
 from rayfleet_actors.agent.launchers import environment
 from rayfleet_actors.agent.launchers.containers import creation
 from rayfleet_actors.agent.launchers.containers.children import Children
-from rayfleet_actors.agent.launchers.containers.engine import (
-    ACTION,
-    ATTEMPT,
-    FACTS,
-    NODE,
-    Engine,
-    EngineError,
-    labelled,
-)
+from rayfleet_actors.agent.launchers.containers.engine import Engine, EngineError
 from rayfleet_actors.agent.launchers.containers.images import Images
-from rayfleet_actors.agent.launchers.containers.running import NEVER, RunningContainer, boot_id, variables
-from rayfleet_actors.agent.launchers.launcher import Binding, Job, Running
+from rayfleet_actors.agent.launchers.containers.kept import Kept, workspace_of
+from rayfleet_actors.agent.launchers.containers.labels import ACTION, ATTEMPT, FACTS, NODE, Origin
+from rayfleet_actors.agent.launchers.containers.running import (
+    NEVER,
+    RunningContainer,
+    boot_id,
+    take_files_back,
+    variables,
+    while_docker_restarts,
+)
+from rayfleet_actors.agent.launchers.launcher import Job, Running
+from rayfleet_actors.agent.launchers.ports import Ports
 from rayfleet_actors.agent.progress import SOCKET_NAME
-from rayfleet_actors.agent.supervisor.folders import FORMAT, begin_record
+from rayfleet_actors.agent.supervisor.folders import begin_record
 from rayfleet_actors.agent.supervisor.supervision import Supervision
 from rayfleet_actors.agent.tracker import Tracker
+from rayfleet_actors.agent.workspace.cache import Cache
 from rayfleet_actors.agent.workspace.workspaces import Workspace
+from rayfleet_actors.protocol.messages import AgentConfig
 
-KEPT_CONTAINERS = 20  # of ended actions, for a restart in the same one
-KEPT_SECONDS = 86400
-_HELPER_SECONDS = 60
+_MOST_NAMESAKES = 100
 _SHAPES_A_CONTAINER = {
     "command",
     "memory",
@@ -53,7 +51,7 @@ _SHAPES_A_CONTAINER = {
 
 
 def _open_to_all(folders: list[str]) -> None:
-    """For a container's user, who may be anyone. The folder above them is the agent's alone."""
+    """Let a container's user, who may be anyone, write here. The folder above is the agent's alone."""
     for folder in folders:
         for parent, _, files in os.walk(folder):
             for path in (parent, *(os.path.join(parent, name) for name in files)):
@@ -61,190 +59,170 @@ def _open_to_all(folders: list[str]) -> None:
                     os.chmod(path, 0o777 if os.stat(path).st_mode & 0o100 else 0o666)
 
 
-def _workspace_of(container: dict[str, Any]) -> str | None:
-    return json.loads(container["Labels"][FACTS])["workspace"] if FACTS in container["Labels"] else None
-
-
-def _last_use(container: dict[str, Any]) -> float:
-    with suppress(OSError):
-        if workspace := _workspace_of(container):
-            return os.stat(Workspace(workspace).work).st_mtime
-    return float(container["Created"])
+def _runs_as_root(image_config: dict[str, Any]) -> bool:
+    user = image_config.get("User") or "0"
+    return user.partition(":")[0] in ("0", "root")
 
 
 class DockerLauncher:
-    def __init__(self, node: Surroundings, supervision: Supervision, tracker: Tracker) -> None:
-        self._node, self._supervision, self._tracker = node, supervision, tracker
-        self._engine, self._mark = Engine(), node.folder.mark
-        self._images = Images(self._engine, node.folder, node.cache)
-        self._choosing = asyncio.Lock()  # whether an ended container is restarted or removed
-        self._disk: str | None = None
+    def __init__(
+        self, config: AgentConfig, supervision: Supervision, tracker: Tracker, cache: Cache, ports: Ports
+    ) -> None:
+        self._config = config
+        self._supervision = supervision
+        self._tracker = tracker
+        self._ports = ports
+        self._folder = supervision.folder
+        self._mark = self._folder.mark
+        self._engine = Engine()
+        self._images = Images(self._engine, self._folder, cache)
+        self.kept = Kept(self._engine, self._images, self._folder, tracker)
         self.children = Children(self._engine, self._mark)
-        Path(node.folder.used_docker).touch()
+        Path(self._folder.used_docker).touch()
 
     async def close(self) -> None:
         self.children.close()
         self._engine.close()
 
     async def prepare(self, job: Job) -> None:
-        launch, config = job.launch, self._node.config
-        creation.volume_binds(job, config, self._engine.socket)  # refuse before a long pull
-        await self._find_disk()
+        creation.volume_binds(job, self._config, self._engine.socket)  # refuse before a long pull
+        await self.kept.find_disk()
         named, image = await self._images.for_job(job)
-        job.facts |= {"image_config": named["Config"] or {}, "boot": boot_id()}
-        job.facts["fingerprint"] = self._fingerprint(job, image["Id"])
-        job.facts["progress"] = os.path.dirname(job.env["RAYFLEET_PROGRESS_SOCKET"])
+        image_config = named["Config"] or {}
+        job.facts |= {
+            "image_config": image_config,
+            "boot": boot_id(),
+            "fingerprint": self._fingerprint(job, image["Id"]),
+            "progress": os.path.dirname(job.env["RAYFLEET_PROGRESS_SOCKET"]),
+        }
         job.env["RAYFLEET_PROGRESS_SOCKET"] = f"{creation.PROGRESS_FOLDER}/{SOCKET_NAME}"
-        job.env = environment.of_attempt(job, config, creation.OUTPUT_FOLDER)
-        own = variables(job.facts["image_config"])
-        torch = None if launch.spec.requirements else own.get("PYTORCH_VERSION")
-        job.env |= self._tracker.caps(launch, own | job.env, torch)
-        # An entry point may drop root. Code keeps its modes where it can, as a build copies them.
-        as_root = (job.facts["image_config"].get("User") or "0").partition(":")[0] in ("0", "root")
-        await asyncio.to_thread(
-            _open_to_all, [job.workspace.outputs, *([] if as_root else [job.workspace.work])]
-        )
+        job.env = environment.of_attempt(job, self._config, creation.OUTPUT_FOLDER)
+        image_env = variables(image_config)
+        torch = None if job.launch.spec.requirements else image_env.get("PYTORCH_VERSION")
+        job.env |= self._tracker.caps(job.launch, image_env | job.env, torch)
+        writable = [job.workspace.outputs]  # even for root, which an entry point may drop
+        if not _runs_as_root(image_config):
+            writable.append(job.workspace.work)  # otherwise code keeps its modes, as a build copies them
+        await asyncio.to_thread(_open_to_all, writable)
 
     async def start(self, job: Job, record: dict[str, Any]) -> Running:
-        image, progress = job.facts.pop("image_config"), job.facts.pop("progress")
-        if not (job.launch.same_container and await self._reuse(job)):
-            await self._create(
-                job, creation.container_config(job, self._node.config, image, self._engine.socket, progress)
-            )
-        begin_record(
-            self._node.folder.attempt(job.name),
-            record | {"workspace": job.workspace.path, "ports": job.ports},
-        )
-        return await self.find(job, record)
+        image = job.facts.pop("image_config")
+        progress = job.facts.pop("progress")
+        reused = job.launch.same_container and await self._reuse(job)
+        if not reused:
+            config = creation.container_config(job, self._config, image, self._engine.socket, progress)
+            await self._create(job, config)
+        taken_over = {"workspace": job.workspace.path, "ports": job.ports}
+        begin_record(self._folder.attempt(job.name), record | taken_over)
+        return await self.find(job, None)
 
-    async def find(self, job: Job, record: dict[str, Any]) -> Running:
-        log_bytes = self._node.config.settings.retention.log_size * MIB
+    async def find(self, job: Job, started_at: float | None) -> Running:
+        log_bytes = self._config.settings.retention.log_size * MIB
         running = RunningContainer(job, self._engine, self._supervision, log_bytes)
         await running.start_once()
         return running
 
+    async def end_unrecorded(self, job: Job, in_use: Callable[[], set[str]]) -> None:
+        """Stop the container, if any, of an attempt of which only the name is known."""
+        try:
+            await while_docker_restarts()(self._stop_unrecorded, job, in_use())
+        except EngineError as error:
+            job.notice(f"if it has a container, that could not be stopped: {error}")
+
+    async def _stop_unrecorded(self, job: Job, in_use: set[str]) -> None:
+        # By its action, as a restarted container is labelled with the number of its first attempt.
+        found = [each for each in await self._containers_of(job) if each["Id"] not in in_use]
+        if not found:
+            return
+        newest = found[0]
+        workspace = workspace_of(newest)
+        if workspace and not os.path.isdir(job.workspace.outputs):
+            job.workspace = Workspace(workspace)
+            job.facts["made_for"] = os.path.basename(workspace)
+        job.facts["container"] = newest["Id"]
+        for container in found:
+            await self._engine.unless_gone("stop", container["Id"], math.ceil(job.launch.spec.stop_grace))
+        await take_files_back(self._engine, job, newest["ImageID"], self._mark)
+
+    async def _containers_of(self, job: Job) -> list[dict[str, Any]]:
+        """List the containers of an attempt's action on this node, the newest first."""
+        return await self._engine.labelled(f"{NODE}={self._mark}", f"{ACTION}={job.launch.key.action}")
+
     def _fingerprint(self, job: Job, image: str) -> str:
+        """Digest all that is fixed when a container is made. It is keyed, as it covers secrets."""
         launch = job.launch
         spec = launch.spec.model_dump(mode="json", include=_SHAPES_A_CONTAINER)
         shape = [image, spec, launch.slices, launch.cpus, launch.env, launch.secrets, launch.replica]
-        return hmac.digest(
-            self._node.folder.signing_key, json.dumps(shape, sort_keys=True).encode(), "sha256"
-        ).hex()
+        text = json.dumps(shape, sort_keys=True)
+        return hmac.digest(self._folder.signing_key, text.encode(), "sha256").hex()
 
     async def _create(self, job: Job, config: dict[str, Any]) -> None:
+        """Create the container under the first free name, or adopt one that a dying agent created."""
         key = job.launch.key
         identity = {NODE: self._mark, ACTION: key.action, ATTEMPT: str(key.number)}
-        facts = {
-            "format": FORMAT,
-            "made_for": job.name,
-            "workspace": job.workspace.path,
-            "ports": job.ports,
-            "fingerprint": job.facts["fingerprint"],
-        }
-        config["Labels"] = identity | {FACTS: json.dumps(facts)}
+        origin = Origin(job.name, job.workspace.path, job.ports, job.facts["fingerprint"])
+        config["Labels"] = identity | {FACTS: origin.to_label()}
         job.facts["started_before"] = NEVER
+        stem = f"rayfleet-{self._mark[:8]}-{job.name}"
         for count in itertools.count():
-            name = f"rayfleet-{self._mark[:8]}-{job.name}" + (f"-{count}" if count else "")
+            name = f"{stem}-{count}" if count else stem
             try:
-                job.facts["container"] = (
-                    await self._engine.call("create_container_from_config", config, name)
-                )["Id"]
+                job.facts["container"] = await self._engine.create(config, name)
                 return
             except EngineError as error:
-                if error.status != 409 or count > 100:
+                if error.status != 409 or count > _MOST_NAMESAKES:
                     raise
-            holder = await self._engine.unless_gone("inspect_container", name)
-            labels = (holder and holder["Config"]["Labels"]) or {}
-            # One that has run, with no record here, is of an older action whose id is being used again.
-            if identity.items() <= labels.items() and holder["State"]["StartedAt"] == NEVER:
-                theirs = json.loads(labels[FACTS])
-                alike = theirs["fingerprint"] == facts["fingerprint"]
-                if alike and await self._move_into(job, holder["Id"], theirs, with_work=True):
-                    return
+            if await self._adopt(job, name, identity):
+                return
+
+    async def _adopt(self, job: Job, name: str, identity: dict[str, str]) -> bool:
+        """Take the container of this name, if it was made for this very attempt and has never run."""
+        namesake = await self._engine.unless_gone("inspect_container", name)
+        # One that has run, with no record here, is of an older action whose id is being used again.
+        if not namesake or namesake["State"]["StartedAt"] != NEVER:
+            return False
+        labels = namesake["Config"]["Labels"] or {}
+        origin = Origin.from_labels(labels) if identity.items() <= labels.items() else None
+        if origin is None or origin.fingerprint != job.facts["fingerprint"]:
+            return False
+        return await self._move_into(job, namesake["Id"], origin, with_work=True)
 
     async def _reuse(self, job: Job) -> bool:
-        labels = f"{NODE}={self._mark}", f"{ACTION}={job.launch.key.action}"
-        async with self._choosing:
-            found = await self._engine.run(lambda client: labelled(client, *labels))
-            theirs = json.loads(found[0]["Labels"][FACTS]) if found else {}
-            if not found or found[0]["State"] not in ("exited", "created"):
-                why = "the earlier one is not on this node"
-            elif theirs["fingerprint"] != job.facts["fingerprint"]:
-                why = "its cards, image, secrets or settings have changed"
-            else:
-                state = (await self._engine.call("inspect_container", found[0]["Id"]))["State"]
-                if await self._move_into(job, found[0]["Id"], theirs, with_work=False):
-                    job.facts |= {"started_before": state["StartedAt"], "made_for": theirs["made_for"]}
-                    return True
-                why = "a port of the earlier one is taken"
-        job.notice(f"it runs in a new container, as {why}")
-        return False
+        """Take the container of the action's previous attempt, or say in a notice why not."""
+        async with self.kept.choosing:
+            obstacle = await self._move_into_previous(job)
+        if obstacle:
+            job.notice(f"it runs in a new container, as {obstacle}")
+        return not obstacle
 
-    async def _move_into(self, job: Job, container: str, theirs: dict[str, Any], with_work: bool) -> bool:
-        """A container's ports and folders are fixed, so the attempt takes those. Outputs are the latest."""
-        ports, fresh = [Binding(*binding) for binding in theirs["ports"]], job.workspace
-        held = {(port.host_port, port.protocol) for port in job.ports}
-        wanted = {(port.host_port, port.protocol) for port in ports}
-        if not all(self._node.ports.available(*port) for port in wanted - held):
+    async def _move_into_previous(self, job: Job) -> str | None:
+        found = await self._containers_of(job)
+        if not found or found[0]["State"] not in ("exited", "created"):
+            return "the earlier one is not on this node"
+        container = found[0]["Id"]
+        origin = Origin.from_labels(found[0]["Labels"])
+        if origin is None:
+            return "the label of the earlier one cannot be read"
+        if origin.fingerprint != job.facts["fingerprint"]:
+            return "its cards, image, secrets or settings have changed"
+        facts = await self._engine.call("inspect_container", container)
+        if not await self._move_into(job, container, origin, with_work=False):
+            return "a port of the earlier one is taken"
+        job.facts |= {"started_before": facts["State"]["StartedAt"], "made_for": origin.made_for}
+        return None
+
+    async def _move_into(self, job: Job, container: str, origin: Origin, with_work: bool) -> bool:
+        """Give the attempt a container's ports and folders, which are fixed. Fails if a port is taken."""
+        own = {(port.host_port, port.protocol) for port in job.ports}
+        wanted = {(port.host_port, port.protocol) for port in origin.ports}
+        if not all(self._ports.available(*port) for port in wanted - own):
             return False
-        self._node.ports.release(job.name)
-        self._node.ports.hold(job.name, ports)
-        job.ports, job.workspace, job.facts["container"] = ports, Workspace(theirs["workspace"]), container
+        self._ports.release(job.name)
+        self._ports.take(job.name, origin.ports)
+        fresh = job.workspace
+        job.ports = origin.ports
+        job.workspace = Workspace(origin.workspace)
+        job.facts["container"] = container
         if job.workspace != fresh:
             await job.workspace.take_over(fresh, with_work)
         return True
-
-    async def _find_disk(self) -> None:
-        if self._disk is None:
-            root = (await self._engine.call("info"))["DockerRootDir"]
-            self._disk = root if os.path.isdir(root) else self._node.folder.state
-            if Path(self._disk) not in self._tracker.disks:
-                self._tracker.disks.append(Path(self._disk))
-
-    async def _containers(self) -> list[dict[str, Any]]:
-        return await self._engine.run(lambda client: labelled(client, f"{NODE}={self._mark}"))
-
-    async def kept_workspaces(self) -> set[str] | None:
-        """None while Docker cannot say."""
-        with suppress(EngineError):
-            return set(filter(None, map(_workspace_of, await self._containers())))
-        return None
-
-    async def leftovers(self, in_use: Callable[[], set[str]]) -> list[Leftover]:
-        async def remove_container(container: str, workspace: str | None) -> None:
-            async with self._choosing:
-                if not {container, workspace} & in_use():
-                    with suppress(EngineError):
-                        await self._engine.remove(container)
-                        if workspace:
-                            await Workspace(workspace).remove()
-
-        async def remove_image(image: str) -> None:
-            if image not in in_use():
-                await self._images.remove(image)
-
-        try:
-            await self._find_disk()
-            containers = await self._containers()
-        except EngineError:
-            return []
-        assert self._disk
-        own_images = self._images.own().items()
-        found = [Leftover(at, self._disk, partial(remove_image, image)) for image, at in own_images]
-        busy, kept = in_use(), set[str]()
-        for container in sorted(containers, key=_last_use, reverse=True):
-            action, workspace = container["Labels"].get(ACTION), _workspace_of(container)
-            used_at = _last_use(container)
-            if container["Id"] in busy:
-                continue
-            # One of no action is a helper that a killed agent has left.
-            expired = time.time() - used_at > (KEPT_SECONDS if action else _HELPER_SECONDS)
-            if action:
-                expired |= action in kept or len(kept) >= KEPT_CONTAINERS or container["State"] == "running"
-                kept.add(action)
-            removal = partial(remove_container, container["Id"], workspace)
-            if action or expired:
-                found += [
-                    Leftover(used_at, disk, removal, expired) for disk in (self._disk, workspace) if disk
-                ]
-        return found

@@ -7,13 +7,8 @@ from functools import partial
 from typing import Any
 
 from rayfleet_actors.agent.launchers.containers.children import children_of_node
-from rayfleet_actors.agent.launchers.containers.engine import (
-    NODE,
-    Engine,
-    EngineError,
-    labelled,
-    remove_container,
-)
+from rayfleet_actors.agent.launchers.containers.engine import Engine, EngineError, labelled, remove_container
+from rayfleet_actors.agent.launchers.containers.labels import NODE
 from rayfleet_actors.agent.supervisor.folders import NodeFolder
 
 
@@ -29,7 +24,10 @@ def any_running(folder: NodeFolder) -> bool:
 
 
 def remove_everything(folder: NodeFolder) -> list[str]:
-    """Pulled images stay, as they serve the next cluster too. Returns what went wrong."""
+    """Remove the node's containers and built images, and return what went wrong.
+
+    Pulled images stay, as they serve the next cluster too.
+    """
 
     def remove(client: Any) -> None:
         for _ in range(2):  # an action may start one more while it is being removed

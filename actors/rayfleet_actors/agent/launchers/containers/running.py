@@ -2,15 +2,19 @@
 
 import asyncio
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import tenacity
+
 from rayfleet.errors import Unavailable
 from rayfleet.specs.units import format_mib
 from rayfleet_actors.agent.launchers.containers.commands import ContainerCommand, runs_in
-from rayfleet_actors.agent.launchers.containers.engine import NODE, Engine, EngineError, upgrade_request
+from rayfleet_actors.agent.launchers.containers.engine import Engine, EngineError, upgrade_request
+from rayfleet_actors.agent.launchers.containers.labels import NODE
 from rayfleet_actors.agent.launchers.launcher import Exit, Job, Stream
 from rayfleet_actors.agent.launchers.ports import LOOPBACK
 from rayfleet_actors.agent.supervisor.supervision import Supervision
@@ -19,7 +23,9 @@ from rayfleet_actors.waiting import happened
 
 NEVER = "0001-01-01T00:00:00Z"  # the StartedAt of a new container
 _LOOK_SECONDS = 5.0
+_REATTACH_SECONDS = 0.2
 _SILENT_TRIES = 60
+_HELPER_FOLDER = "/rayfleet/files"
 
 
 def boot_id() -> str:
@@ -27,7 +33,46 @@ def boot_id() -> str:
 
 
 def variables(config: dict[str, Any]) -> dict[str, str]:
-    return dict(line.partition("=")[::2] for line in config.get("Env") or ())
+    """Return the environment in the Config of an image or a container."""
+    lines = (line.partition("=") for line in config.get("Env") or ())
+    return {name: value for name, _, value in lines}
+
+
+def while_docker_restarts(still_runs: Callable[[], bool] = lambda: False) -> tenacity.AsyncRetrying:
+    """Retry a call for a minute, and after that for as long as its container is seen to run."""
+    return tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception_type(EngineError),
+        wait=tenacity.wait_fixed(1),
+        stop=lambda state: state.attempt_number >= _SILENT_TRIES and not still_runs(),
+        reraise=True,
+    )
+
+
+async def take_files_back(engine: Engine, job: Job, image: str, mark: str) -> None:
+    """Make an agent that is not root the owner of what a container wrote, so it can read and remove that."""
+    user = os.geteuid()
+    folders = [folder for folder in (job.workspace.outputs, job.workspace.work) if os.path.isdir(folder)]
+    if user == 0 or not any(map(os.listdir, folders)):
+        return
+    with suppress(EngineError):  # as with an image that has no chown; what cannot be read is reported
+        info = await engine.call("info")
+        owner = 0 if "name=rootless" in info.get("SecurityOptions", ()) else user  # its root is this user
+        config = {
+            "Image": image,
+            "User": "0",
+            "Entrypoint": ["chown", "-Rh", str(owner), _HELPER_FOLDER],
+            "Labels": {NODE: mark},
+            "HostConfig": {
+                "Binds": [f"{folder}:{_HELPER_FOLDER}/{index}" for index, folder in enumerate(folders)],
+                "NetworkMode": "none",
+            },
+        }
+        helper = job.facts["helper"] = await engine.create(config)
+        try:
+            await engine.call("start", helper)
+            await engine.call("wait", helper)
+        finally:
+            await engine.remove(helper)
 
 
 def _seconds(time: str) -> float:
@@ -35,10 +80,15 @@ def _seconds(time: str) -> float:
 
 
 class RunningContainer:
-    pid: int | None = None  # its cgroup is measured, and not its processes
+    """Implements `Running` for a container."""
+
+    tag: int | None = None  # its processes are known by their cgroup
 
     def __init__(self, job: Job, engine: Engine, supervision: Supervision, log_bytes: int) -> None:
-        self._job, self._engine, self._supervision, self._log_bytes = job, engine, supervision, log_bytes
+        self._job = job
+        self._engine = engine
+        self._supervision = supervision
+        self._log_bytes = log_bytes
         self._id: str = job.facts["container"]
         self._watch = supervision.watching(job.name, job.on_log)
         self._facts: dict[str, Any] | None = None
@@ -47,7 +97,7 @@ class RunningContainer:
         self.started_at: float | None = None
 
     async def start_once(self) -> None:
-        """Starts it, unless an earlier agent has."""
+        """Start the container, unless an earlier agent has."""
         facts = await self._inspect()
         self._job.env = variables(facts["Config"]) if facts else {}
         if facts and facts["State"]["StartedAt"] == self._job.facts["started_before"]:
@@ -65,18 +115,13 @@ class RunningContainer:
             self.started_at = _seconds(facts["State"]["StartedAt"])
 
     async def _inspect(self) -> dict[str, Any] | None:
-        """None once it is gone. While Docker restarts, its containers may well run on."""
-        tries = 0
-        while True:
-            try:
-                facts: dict[str, Any] | None = await self._engine.unless_gone("inspect_container", self._id)
-                self._facts = facts
-                return facts
-            except EngineError:
-                tries += 1
-                if tries >= _SILENT_TRIES and not runs_in(self.container and self.container.pid, self._id):
-                    return None
-            await asyncio.sleep(1)
+        """Ask Docker about the container. Returns None once it is gone."""
+        retrying = while_docker_restarts(lambda: runs_in(self.container and self.container.pid, self._id))
+        try:
+            self._facts = await retrying(self._engine.unless_gone, "inspect_container", self._id)
+        except EngineError:
+            return None
+        return self._facts
 
     async def _attach(self) -> None:
         self._watch = await self._supervision.begin(
@@ -97,7 +142,7 @@ class RunningContainer:
                 self._ender.cancel()
         if not facts:
             return Exit(None, "lost", "its container was removed, or Docker stopped")
-        await self._take_files_back(facts["Image"])
+        await take_files_back(self._engine, self._job, facts["Image"], self._supervision.folder.mark)
         return self._exit(facts["State"])
 
     async def _until_stopped(self) -> dict[str, Any] | None:
@@ -113,14 +158,17 @@ class RunningContainer:
                 self._job.notice("a part of its log may be missing, as Docker or the supervisor restarted")
                 with suppress(Unavailable):
                     await self._attach()
-                await asyncio.sleep(patience := 0.2)
+                patience = _REATTACH_SECONDS
+                await asyncio.sleep(patience)
         if self._watch and not await happened(self._watch.over, patience):
             self._supervision.end(self._job.name, 0)  # it attached just too late, and would wait for ever
             await self._watch.over.wait()
         return facts
 
     def _exit(self, state: dict[str, Any]) -> Exit:
-        code, memory = state["ExitCode"], self._job.launch.spec.memory
+        code = state["ExitCode"]
+        memory = self._job.launch.spec.memory
+        command = self._job.launch.spec.command
         if code and self._job.facts["boot"] != boot_id():
             return Exit(None, "lost", "the node restarted")
         at = _seconds(state["FinishedAt"])
@@ -129,37 +177,9 @@ class RunningContainer:
             return Exit(code, "out_of_memory", f"it ran out of {limit}", at)
         if state["OOMKilled"]:
             self._job.notice("one of its processes was killed for lack of memory")
-        if code == 127 and isinstance(command := self._job.launch.spec.command, list):
+        if code == 127 and isinstance(command, list):
             return Exit(code, reason=f"exit code 127; is {command[0][:200]!r} in the image?", at=at)
         return Exit(code, at=at)
-
-    async def _take_files_back(self, image: str) -> None:
-        """An agent that is not root could neither read nor remove what the container's user wrote."""
-        user, workspace = os.geteuid(), self._job.workspace
-        folders = [folder for folder in (workspace.outputs, workspace.work) if os.path.isdir(folder)]
-        if user == 0 or not any(map(os.listdir, folders)):
-            return
-        helper = {
-            "Image": image,
-            "User": "0",
-            "Entrypoint": ["chown", "-Rh", str(user), "/rayfleet/files"],
-            "Labels": {NODE: self._supervision.folder.mark},
-            "HostConfig": {
-                "Binds": [f"{folder}:/rayfleet/files/{index}" for index, folder in enumerate(folders)],
-                "NetworkMode": "none",
-            },
-        }
-        with suppress(EngineError):  # as with an image that has no chown; what cannot be read is reported
-            if "name=rootless" in (await self._engine.call("info")).get("SecurityOptions", ()):
-                helper["Entrypoint"] = ["chown", "-Rh", "0", "/rayfleet/files"]  # its root is this user
-            name = self._job.facts["helper"] = (
-                await self._engine.call("create_container_from_config", helper)
-            )["Id"]
-            try:
-                await self._engine.call("start", name)
-                await self._engine.call("wait", name)
-            finally:
-                await self._engine.remove(name)
 
     def end(self, grace: float) -> None:
         async def signal(name: str) -> None:

@@ -1,0 +1,7 @@
+"""The error by which any part of the agent fails an attempt's start."""
+
+from rayfleet.errors import FleetError
+
+
+class LaunchFailed(FleetError):
+    """The attempt cannot start; the message is its reason."""

@@ -1,0 +1,165 @@
+"""What the agent stores about an attempt, so that a later agent can take it over.
+
+The record is only ever appended to, by the agent and by the supervisor, so it is migrated in memory.
+"""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+from pydantic import PlainValidator, TypeAdapter, ValidationError
+from typing_extensions import TypedDict
+
+from rayfleet.errors import FleetError
+from rayfleet.protocol.views import Progress, SliceView, Usage
+from rayfleet.specs.action import ActionSpec
+from rayfleet.storage.versions import Format, Record
+from rayfleet_actors.agent.launchers.launcher import Binding, Job
+from rayfleet_actors.agent.supervisor.folders import read_record
+from rayfleet_actors.agent.supervisor.logs import log_size
+from rayfleet_actors.protocol.messages import AttemptKey, AttemptStatus, Outcome
+
+_RECORD = Format("record of attempt")
+_FIGURES = Format("file of figures")
+_T = TypeVar("_T")
+
+
+class UnreadableRecord(FleetError):
+    """An attempt has begun, but its record is damaged or of a newer format."""
+
+
+class Ending(NamedTuple):
+    """Why an attempt was told to end, and when."""
+
+    outcome: Outcome
+    reason: str | None
+    ordered_at: float = 0
+    grace: float = 0
+
+
+class _Exited(TypedDict):
+    exit_code: int
+    survivors: list[int]
+    dropped: int
+    at: float
+
+
+class _Failure(TypedDict):
+    step: str
+    number: int | None
+    text: str
+
+
+class _NotSpawned(TypedDict):
+    failure: _Failure
+
+
+class _ProcessFacts(TypedDict):
+    secrets: list[str]
+    workdir: str
+
+
+class _ContainerFacts(TypedDict):
+    secrets: list[str]
+    container: str
+    image: str
+    started_before: str
+    boot: str
+
+
+@dataclass(frozen=True)
+class AttemptRecord:
+    spec: Annotated[ActionSpec, PlainValidator(ActionSpec.from_store)]
+    slices: list[SliceView]
+    cpus: float
+    whole_cards: bool
+    workspace: str
+    ports: list[Binding]
+    facts: dict[str, Any]
+    started_at: float | None = None
+    ending: Ending | None = None
+    exit: _NotSpawned | _Exited | None = None
+    ended: AttemptStatus | None = None
+
+
+@dataclass(frozen=True)
+class Figures:
+    """They have a file of their own, which is replaced, as a week of changes would swell the record."""
+
+    peak: Usage = field(default_factory=Usage)
+    progress: Progress | None = None
+
+
+def first_facts(job: Job) -> Record:
+    """Return what a launcher writes to the record before it runs the attempt."""
+    launch = job.launch
+    facts = {
+        "key": launch.key,
+        "spec": launch.spec.dump(),
+        "slices": launch.slices,
+        "cpus": launch.cpus,
+        "whole_cards": launch.whole_cards,
+        "workspace": job.workspace.path,
+        "ports": job.ports,
+        "facts": job.facts,
+    }
+    return _RECORD.stamp(facts)
+
+
+def key_of(name: str) -> AttemptKey | None:
+    """Return the key in the name of an attempt's folder, which is known even if its record is not."""
+    action, _, number = name.rpartition(".")
+    return AttemptKey(action, int(number)) if action and number.isdecimal() else None
+
+
+def has_begun(folder: str) -> bool:
+    """Whether an attempt may have run. An agent that died as it began the record has left it empty."""
+    with suppress(OSError):
+        if os.path.getsize(f"{folder}/record"):
+            return True
+    return log_size(folder) > 0
+
+
+def load_record(folder: str) -> AttemptRecord:
+    """Read a record and check its whole shape, so that nothing in it can raise later."""
+    try:
+        stored = _RECORD.upgrade(read_record(folder), os.path.basename(folder))
+        record = _checked(AttemptRecord, stored)
+        _checked(_ProcessFacts if record.spec.image is None else _ContainerFacts, record.facts)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"]))
+        raise UnreadableRecord(f"{where}: {problem['msg']}") from None
+    except (FleetError, OSError, ValueError) as error:
+        raise UnreadableRecord(str(error)) from None
+    return record
+
+
+def save_figures(folder: str, figures: Figures) -> None:
+    with suppress(OSError):
+        _FIGURES.write(Path(folder, "figures"), vars(figures))
+
+
+def load_figures(folder: str) -> Figures:
+    """Read an attempt's figures. They are only shown, so unreadable ones count as none."""
+    path = Path(folder, "figures")
+    with suppress(FleetError, OSError, ValueError):
+        stored = json.loads(path.read_bytes())
+        if isinstance(stored, list):  # as the first release wrote them
+            stored = dict(zip(("peak", "progress"), stored, strict=True))
+        return _checked(Figures, _FIGURES.upgrade(stored, path))
+    return Figures()
+
+
+def _checked(shape: type[_T], data: object) -> _T:
+    checked: _T = _adapter(shape).validate_python(data)  # type: ignore[arg-type]
+    return checked
+
+
+@cache
+def _adapter(shape: type) -> TypeAdapter[Any]:
+    return TypeAdapter(shape)
