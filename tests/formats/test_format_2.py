@@ -16,6 +16,7 @@ from rayfleet_actors.head.store.records import NodeRecord
 from rigs.world import World
 
 FORMAT_1 = (Path(__file__).parent / "store-1.sql").read_text()
+FORMAT_2 = (Path(__file__).parent / "store-2.sql").read_text()
 
 # As the first release wrote them.
 ENDINGS = {
@@ -92,10 +93,29 @@ def migrated(db, table, column, where, **fields):
     return json.loads(db.execute(select).fetchone()[0])
 
 
+def scheduler_on(dump, folder):
+    with closing(sqlite3.connect(folder / STORE_FILE)) as file:
+        file.executescript(dump)
+    return World(folder=folder).scheduler
+
+
+def test_a_store_of_format_2_opens_with_its_codes_and_causes(tmp_path):
+    scheduler = scheduler_on(FORMAT_2, tmp_path)
+
+    assert [(view["id"], view["state"], view["reason_code"]) for view in scheduler.actions()] == [
+        ("failed", "failed", "command_failed"),
+        ("all-cards", "running", None),
+        ("drained", "running", "node_drained"),
+        ("waiting", "pending", "dependency"),
+    ]
+    assert [(node["name"], node["state"], node["reason"]) for node in scheduler.nodes()] == [
+        (None, "ready", "reconnecting"),
+        ("dev", "draining", "being stopped"),
+    ]
+
+
 def test_the_first_release_s_store_shows_a_code_for_all_that_waits_or_has_ended(tmp_path):
-    with closing(sqlite3.connect(tmp_path / STORE_FILE)) as file:
-        file.executescript(FORMAT_1)
-    scheduler = World(folder=tmp_path).scheduler
+    scheduler = scheduler_on(FORMAT_1, tmp_path)
 
     views = scheduler.actions()
     assert [view["reason_code"] for view in views] == ["completed", None, "dependency"]
