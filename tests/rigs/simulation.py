@@ -202,13 +202,20 @@ class Simulation:
             world.cloud_down_until = world.now + 40
 
     def check(self):
-        world = self.world
-        for vm in world.vms.values():
+        self.check_cards()
+        self.check_actions()
+        self.check_machines()
+
+    def check_cards(self):
+        for vm in self.world.vms.values():
             held = Counter()
             for process in vm.processes.values():
                 for slice in process.launch.slices:
                     held[slice["uuid"]] += slice["memory_mib"]
             assert all(held[card.uuid] <= card.capacity_mib for card in vm.cards), f"{vm.id} is overbooked"
+
+    def check_actions(self):
+        world = self.world
         assert max(world.starts.values(), default=0) <= 1, "an attempt started twice"
         running = Counter(key.action for _, key in world.processes())
         assert max(running.values(), default=0) <= 1, "an action runs twice at once"
@@ -218,6 +225,9 @@ class Simulation:
         assert all(id in world.successes for id in stored if stored[id] == "succeeded"), (
             "a success was made up"
         )
+
+    def check_machines(self):
+        world = self.world
         for vm in world.workers():
             known = vm.id in world.machine_orders.busy + world.machine_orders.terminate
             assert known or not vm.processes, f"{vm.id} is busy, and could be ended as idle"

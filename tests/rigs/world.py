@@ -63,6 +63,14 @@ class Vm:
     unreported: dict = field(default_factory=dict)
     forgotten: set = field(default_factory=set)
 
+    @property
+    def in_ray(self):
+        return self.ray_id is not None and self.alive
+
+    @property
+    def booting(self):
+        return self.ray_id is None and not self.stopped
+
     def note(self, status):
         self.statuses[status.key] = self.unreported[status.key] = status
 
@@ -71,7 +79,8 @@ class Vm:
         self.note(AttemptStatus(key, "ended", outcome, exit_code=exit_code, **more))
 
     def report(self, everything=False):
-        statuses, self.unreported = list((self.statuses if everything else self.unreported).values()), {}
+        statuses = list((self.statuses if everything else self.unreported).values())
+        self.unreported = {}
         node = NodeStatus(
             self.type.cpus,
             self.type.memory_mib,
@@ -141,36 +150,44 @@ class World:
     # Ray and the cloud
 
     def autoscale(self):
+        """Do one round of what Ray and the provider do."""
         for vm in self.workers():
-            if (
-                not (vm.cut_off or vm.stopped or (vm.ray_id and vm.alive))
-                and self.now - vm.launched_at >= BOOT_SECONDS
-            ):
-                vm.ray_id, vm.alive, vm.idle_since = f"ray-{next(self._numbers)}", True, self.now
+            self._join_if_booted(vm)
         waiting = self._place_claims()
         if self.now < self.cloud_down_until:
             return
         claimed = {ray_id for _, ray_id in self.claims.values()}
         for vm in self.workers():
-            if vm.ray_id and vm.alive and (vm.ray_id in claimed or vm.plain_work):
+            if vm.in_ray and (vm.ray_id in claimed or vm.plain_work):
                 vm.idle_since = self.now
-            idle = self.now - max(vm.idle_since, vm.launched_at) > IDLE_SECONDS
-            late = (
-                not (vm.ray_id or vm.stopped)
-                and self.now - vm.launched_at > self.config.settings.join_timeout
-            )
-            if vm.id in self.machine_orders.terminate or (late and not vm.processes):
-                self.destroy(vm)
-            elif vm.id in self.machine_orders.stop:
-                self.stop(vm)
-            elif idle and vm.id not in self.machine_orders.busy + self.machine_orders.resume:
-                self.destroy(vm)
-        waiting -= Counter(vm.type.name for vm in self.workers() if not (vm.ray_id or vm.stopped))
+            self._end_or_stop_if_due(vm)
+        waiting -= Counter(vm.type.name for vm in self.workers() if vm.booting)
         for name in waiting.elements():
             self._rent(self.config.catalog[name])
+        self.report = self._list_machines()
+
+    def _join_if_booted(self, vm):
+        can_join = not (vm.cut_off or vm.stopped or vm.in_ray)
+        if can_join and self.now - vm.launched_at >= BOOT_SECONDS:
+            vm.ray_id = f"ray-{next(self._numbers)}"
+            vm.alive = True
+            vm.idle_since = self.now
+
+    def _end_or_stop_if_due(self, vm):
+        orders = self.machine_orders
+        idle = self.now - max(vm.idle_since, vm.launched_at) > IDLE_SECONDS
+        late = vm.booting and self.now - vm.launched_at > self.config.settings.join_timeout
+        if vm.id in orders.terminate or (late and not vm.processes):
+            self.destroy(vm)
+        elif vm.id in orders.stop:
+            self.stop(vm)
+        elif idle and vm.id not in orders.busy + orders.resume:
+            self.destroy(vm)
+
+    def _list_machines(self):
         machines = [Machine(vm.id, vm.type.name, vm.type.head, vm.stopped) for vm in self.vms.values()]
         shortages = {type: Shortage(cause, self.now + 180) for type, cause in self.shortages.items()}
-        self.report = CloudReport(self.now, machines, shortages)
+        return CloudReport(self.now, machines, shortages)
 
     def _rent(self, type):
         running = [vm for vm in self.workers() if not vm.stopped]
@@ -187,18 +204,20 @@ class World:
         self._launch(type)
 
     def _place_claims(self):
-        up = {vm.ray_id: vm for vm in self.vms.values() if vm.ray_id and vm.alive}
+        """Place each claim that has no live node, and count by type those that need a new machine."""
+        up = {vm.ray_id: vm for vm in self.vms.values() if vm.in_ray}
         waiting = Counter()
         for name, (wish, ray_id) in self.claims.items():
             if ray_id not in up:
-                taken = {ray_id for _, ray_id in self.claims.values()}
-                fit = [
-                    vm for vm in up.values() if vm.type.name == wish.type and wish.machine in (None, vm.id)
-                ]
-                free = [vm.ray_id for vm in fit if vm.ray_id not in taken and not vm.plain_work]
-                self.claims[name] = wish, free[0] if free else None
-                waiting[wish.type] += not free and wish.machine is None
+                host = self._free_host(wish, up.values())
+                self.claims[name] = wish, host
+                waiting[wish.type] += host is None and wish.machine is None
         return waiting
+
+    def _free_host(self, wish, vms):
+        taken = {ray_id for _, ray_id in self.claims.values()}
+        suitable = [vm for vm in vms if vm.type.name == wish.type and wish.machine in (None, vm.id)]
+        return next((vm.ray_id for vm in suitable if vm.ray_id not in taken and not vm.plain_work), None)
 
     def tick(self):
         wishes = self.scheduler.claim_wishes()

@@ -26,11 +26,11 @@ class Contact:
     strays: set[AttemptKey] = field(default_factory=set)  # live there, but given up here
 
     def attempts(self) -> list[tuple[Action, Attempt]]:
-        """Each action that is placed here, with its attempt."""
+        """List each action that is placed here, with its attempt."""
         return [(action, action.attempt) for action in self.actions.values() if action.attempt]
 
     def expects(self, key: AttemptKey) -> Action | None:
-        """The action whose present attempt this is, if it is placed here."""
+        """Find the action whose present attempt this is, if it is placed here."""
         action = self.actions.get(key.action)
         return action if action and action.number == key.number else None
 

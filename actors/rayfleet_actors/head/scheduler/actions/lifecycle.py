@@ -119,6 +119,11 @@ class Lifecycle:
         if intent:
             reason = Reason(attempt.reason_code or "unknown", attempt.reason or "")
         self._actions.close_attempt(action, intent, reason.code, reason.sentence, exit_code)
+        self._after_attempt(action, attempt, reason)
+
+    def _after_attempt(self, action: Action, attempt: Attempt, reason: Reason) -> None:
+        """Choose the action's next state, now that its attempt is closed."""
+        intent = attempt.intent
         if intent == "stop":
             self._end(action, "attempt_stopped", reason)
         elif intent == "fail" or action.lease:
@@ -138,6 +143,7 @@ class Lifecycle:
             self._retry_after_pause(action, attempt, reason)
 
     def _after_own_end(self, action: Action, attempt: Attempt, reason: Reason) -> None:
+        """Choose what follows an attempt that ended by itself, or for a fault of its own."""
         spec = action.spec
         if larger := self._larger_size(action, attempt, reason):
             self._actions.grow(action, larger)
@@ -156,7 +162,7 @@ class Lifecycle:
             self._end(action, "attempt_failed", reason)
 
     def _larger_size(self, action: Action, attempt: Attempt, reason: Reason) -> int | None:
-        """The next size for an `auto` action that has outgrown its slice, if any card has more."""
+        """Give the next size for an `auto` action that has outgrown its slice, if any card has more."""
         outgrown = reason.code in ("overrun", "gpu_out_of_memory")
         if not outgrown or action.spec.gpu_memory != "auto" or not attempt.slices:
             return None

@@ -216,6 +216,7 @@ def _present_attempt(action: Action) -> Attempt:
 
 
 def _holding(attempt: Attempt) -> str:
+    """Say, for the log, what an attempt holds."""
     parts = [f"{format_mib(slice['memory_mib'])} of card {slice['index']}" for slice in attempt.slices]
     parts.append(f"{attempt.need.milli_cpus / 1000:g} CPUs")
     if attempt.need.memory_mib:

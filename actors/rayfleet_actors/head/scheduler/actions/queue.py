@@ -120,6 +120,7 @@ class Queue:
         return "group", f"Waiting for the rest of group {action.spec.group!r} to be ready."
 
     def need(self, action: Action, spec: ActionSpec) -> Need:
+        """Work out what to ask the planner for. This is where `gpu_memory: auto` gets its size."""
         if spec.gpu_memory != "auto":
             return need_of(spec)
         if action.grown_mib:
@@ -128,6 +129,7 @@ class Queue:
         return need_of(spec, sizing.auto_size(peaks, spec.gpu_memory_guess, self.largest_slice(spec)))
 
     def largest_slice(self, spec: ActionSpec) -> int | None:
+        """Give the most memory that any card could give to this spec."""
         return self._books.planner.largest_slice(replace(need_of(spec, 1), gpu_mib=1))
 
     def learn_peak(self, profile: str, peak_mib: int) -> None:

@@ -69,6 +69,7 @@ class Purchasing:
         return ray_node is None or (ray_node.alive and not ray_node.in_use)
 
     def purchase(self) -> None:
+        """Ask the planner what to rent and to give back, and do it."""
         if any(self._is_reconnecting(node) for node in self._nodes):
             return
         purchase = self._books.planner.purchase(self._books.now())

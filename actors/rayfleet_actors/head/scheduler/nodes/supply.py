@@ -88,8 +88,8 @@ class Supply:
             self._nodes.move(node, "claim_stalled")
 
     def _has_stalled(self, node: NodeRecord) -> bool:
-        last_hope = max(node.since, self._seen.booting_at.get(node.type, 0))
-        return self._books.now() - last_hope > _STALL_SECONDS
+        last_progress = max(node.since, self._seen.booting_at.get(node.type, 0))
+        return self._books.now() - last_progress > _STALL_SECONDS
 
     def _take(self, node: NodeRecord, host: RayNode) -> None:
         """Bind a placed claim. Ray places it where it likes, but a machine must go back to its own node."""
@@ -131,7 +131,8 @@ class Supply:
         return node.key in self._nodes.missing_since or claim_left_behind
 
     def _follow_live(self, node: NodeRecord, contact: Contact) -> None:
-        if self._is_hopeless(node, contact):
+        """Follow a node that Ray sees."""
+        if self._is_silent_too_long(node, contact):
             self._end_silent_node(node)
         elif contact.actions or contact.strays:
             contact.busy_at = self._books.now()
@@ -141,7 +142,7 @@ class Supply:
         if present and present.in_service:
             self._review_keeping(present)
 
-    def _is_hopeless(self, node: NodeRecord, contact: Contact) -> bool:
+    def _is_silent_too_long(self, node: NodeRecord, contact: Contact) -> bool:
         """Whether to give up on its silent agent. Silence alone never costs anyone a running action."""
         silent_for = 0 if contact.attached else self._books.now() - contact.changed_at
         if silent_for <= self._config.settings.lost_node_timeout or standing.is_head(self._config, node):
