@@ -1,7 +1,9 @@
 """Questions about one node that its record, the cluster file and its agent's last report answer."""
 
 import json
+from functools import lru_cache
 
+from rayfleet.protocol.catalog import CardOffer
 from rayfleet_actors.head.config import FleetConfig
 from rayfleet_actors.head.scheduler.books import Contact
 from rayfleet_actors.head.scheduler.nodes.transitions import OUTDATED_TYPE, sentence_for
@@ -17,7 +19,14 @@ def is_head(config: FleetConfig, node: NodeRecord) -> bool:
 def hardware_of(config: FleetConfig, type: str) -> str | None:
     """Describe what a type offers, as text that changes whenever the offer does."""
     offer = config.catalog.get(type)
-    return json.dumps([offer.cpus, offer.memory_mib, offer.dump()["cards"]]) if offer else None
+    return _hardware(offer.cpus, offer.memory_mib, offer.cards) if offer else None
+
+
+@lru_cache(maxsize=256, typed=True)  # it is asked for at each report of an agent
+def _hardware(cpus: float, memory_mib: int | None, cards: tuple[CardOffer, ...]) -> str:
+    # Stored nodes are compared with this text, so changing it takes a migration.
+    described = [{"model": card.model, "memory_mib": card.memory_mib} for card in cards]
+    return json.dumps([cpus, memory_mib, described])
 
 
 def is_outdated(config: FleetConfig, node: NodeRecord) -> bool:
