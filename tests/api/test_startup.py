@@ -25,7 +25,7 @@ PARTS = [
     "runtime.certificate",
     "runtime.Tokens",
     "publishing.Producer",
-    "publishing.post_events",
+    "publishing.Webhook",
     "pools.kubernetes.teardown.prepare",
     "pools.kubernetes.assembly.Services",
     "services.pools.Controller",

@@ -8,7 +8,7 @@ from rayfleet_actors.head.runtime import Runtime
 
 
 def client_options(runtime: Runtime, settings: KafkaSettings) -> dict[str, Any]:
-    """Read at each connection, so that a password that is set or changed later is picked up."""
+    """Give the options as they are now. Ask for each connection, as the password may be set or changed."""
     timeout_ms = int(settings.delivery_timeout * 1000)
     options: dict[str, Any] = {
         "bootstrap_servers": settings.bootstrap_servers,

@@ -4,12 +4,13 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import chain
 from typing import Any, TypeVar
 
 from rayfleet.specs.publishing import KafkaSettings
 from rayfleet_actors.head.publishing.client import client_options
+from rayfleet_actors.head.publishing.health import Health
 from rayfleet_actors.head.publishing.operations import Received, carry_out
-from rayfleet_actors.head.publishing.outbox import Health
 from rayfleet_actors.head.runtime import Runtime
 
 T = TypeVar("T")
@@ -17,10 +18,11 @@ _SESSION_MS = 10_000  # how long the group waits for a scheduler that was killed
 
 
 class _Reader:
-    """kafka-python's consumer is not thread-safe: all of this runs in one thread."""
+    """Wraps kafka-python's consumer. That is not thread-safe, so all of this runs in one thread."""
 
     def __init__(self, settings: KafkaSettings, group: str) -> None:
-        self._topic, self._group = settings.topics.operations, group
+        self._topic = settings.topics.operations
+        self._group = group
         self._client: Any = None
 
     def read(self, options: dict[str, Any]) -> list[Received]:
@@ -36,38 +38,53 @@ class _Reader:
             metadata_max_age_ms=_SESSION_MS,  # to notice soon a topic that is created later
         )
         batches = self._client.poll(timeout_ms=500, max_records=100).values()
-        return [Received(r.topic, r.partition, r.offset, r.value or b"") for batch in batches for r in batch]
+        records = chain.from_iterable(batches)
+        return [Received(each.topic, each.partition, each.offset, each.value or b"") for each in records]
 
     def commit(self) -> None:
         self._client.commit(timeout_ms=_SESSION_MS)
 
     def close(self) -> None:
-        client, self._client = self._client, None
+        client = self._client
+        self._client = None
         if client:
             with suppress(Exception):
                 client.close(autocommit=False, timeout_ms=1000)
 
 
-async def consume(runtime: Runtime, settings: KafkaSettings) -> None:
-    reader = _Reader(settings, settings.group or f"rayfleet-{runtime.config.cluster}")
-    thread, health = ThreadPoolExecutor(1, "kafka-consumer"), Health(runtime, "kafka-operations")
+class Consumer:
+    def __init__(self, runtime: Runtime, settings: KafkaSettings) -> None:
+        self._runtime = runtime
+        self._settings = settings
+        self._reader = _Reader(settings, settings.group or f"rayfleet-{runtime.config.cluster}")
+        self._thread = ThreadPoolExecutor(1, "kafka-consumer")
+        self._health = Health(runtime, "kafka-operations")
 
-    async def call(function: Callable[..., T], *arguments: object) -> T:
-        return await asyncio.get_running_loop().run_in_executor(thread, function, *arguments)
+    def close(self) -> None:
+        self._thread.submit(self._reader.close)
+        self._thread.shutdown(wait=False)
 
-    try:
+    async def run(self) -> None:
         while True:
-            try:
-                if batch := await call(reader.read, client_options(runtime, settings)):
-                    for received in batch:
-                        carry_out(runtime.scheduler, received)
-                        await asyncio.sleep(0)
-                    await call(reader.commit)
-                    health.succeeded()
-            except Exception as error:
-                # A new consumer goes back to the last commit, and what was handled is then skipped.
-                await call(reader.close)
-                await health.failed(error)
-    finally:
-        thread.submit(reader.close)
-        thread.shutdown(wait=False)
+            await self._health.retrying(Exception)(self._handle_batch)
+            self._health.succeeded()
+
+    async def _handle_batch(self) -> None:
+        try:
+            for received in await self._next_batch():
+                carry_out(self._runtime.scheduler, received)
+                await asyncio.sleep(0)
+            await self._in_thread(self._reader.commit)
+        except Exception:
+            # A new consumer goes back to the last commit, and what was handled is then skipped.
+            await self._in_thread(self._reader.close)
+            raise
+
+    async def _next_batch(self) -> list[Received]:
+        batch: list[Received] = []
+        while not batch:
+            batch = await self._in_thread(self._reader.read, client_options(self._runtime, self._settings))
+        return batch
+
+    async def _in_thread(self, function: Callable[..., T], *arguments: object) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)

@@ -94,11 +94,15 @@ _OPERATIONS: dict[str, type[_Operation]] = {
 
 
 def carry_out(scheduler: Scheduler, received: Received) -> None:
-    """Its effect, its result and the mark that it was handled are stored together, or not at all."""
+    """Carry out a message, unless it is for another cluster or was handled before.
+
+    Its effect, its result and the mark that it was handled are stored together, or not at all.
+    """
     source = {"topic": received.topic, "partition": received.partition, "offset": received.offset}
     # With the checksum, a topic that is made anew and counts from 0 again is not taken for a repeat.
     key = f"{received.topic}/{received.partition}/{received.offset}/{zlib.crc32(received.value):08x}"
-    operation, result = None, dict[str, Any]()
+    operation = None
+    result: dict[str, Any] = {}
     try:
         fields = _decode(received.value)
         if isinstance(fields.get("cluster"), str) and fields["cluster"] != scheduler.config.cluster:
@@ -113,9 +117,8 @@ def carry_out(scheduler: Scheduler, received: Received) -> None:
     with scheduler.atomically():
         if operation:
             result = _run(operation, scheduler)
-        scheduler.announce(
-            "operation.result", key, result | {"operation": operation and operation.operation, **source}
-        )
+        name = operation.operation if operation else None
+        scheduler.announce("operation.result", key, {**result, "operation": name, **source})
         if not result["ok"]:
             message = received.value[:_KEPT_BYTES].decode(errors="backslashreplace")
             scheduler.announce(DEAD_LETTER, key, {"error": result["error"], "message": message, **source})

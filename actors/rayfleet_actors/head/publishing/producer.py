@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 from rayfleet.specs.publishing import KafkaSettings
 from rayfleet_actors.head.publishing.client import client_options
-from rayfleet_actors.head.publishing.outbox import Health
+from rayfleet_actors.head.publishing.health import Health
 from rayfleet_actors.head.runtime import Runtime
 
 
@@ -33,24 +34,23 @@ class Producer:
         self._thread.shutdown(wait=False)
 
     async def deliver(self, messages: Sequence[Message]) -> None:
-        """Returns once the broker has them all, however long that takes, with each key's in order."""
+        """Send the messages, each key's in order, and wait as long as it takes for the broker to have all."""
         for wave in _waves(messages):
-            while error := await self._attempt(wave):
-                await self.health.failed(error)
+            await self.health.retrying(Exception)(self._send_in_thread, wave)
             self.health.succeeded()
 
     async def offer(self, messages: Sequence[Message]) -> None:
-        """For samples, which the next ones replace: dropped if the broker does not take them now."""
-        if messages and not self.health.down and (error := await self._attempt(messages)):
-            await self.health.failed(error)
-
-    async def _attempt(self, messages: Sequence[Message]) -> Exception | None:
+        """Send samples once. If the broker does not take them they are dropped, as the next replace them."""
+        if not messages or self.health.down:
+            return
         try:
-            options = client_options(self._runtime, self.settings)
-            await asyncio.get_running_loop().run_in_executor(self._thread, self._send, options, messages)
+            await self._send_in_thread(messages)
         except Exception as error:
-            return error
-        return None
+            self.health.failed(error)
+
+    async def _send_in_thread(self, messages: Sequence[Message]) -> None:
+        options = client_options(self._runtime, self.settings)
+        await asyncio.get_running_loop().run_in_executor(self._thread, self._send, options, messages)
 
     def _send(self, options: dict[str, Any], messages: Sequence[Message]) -> None:
         from kafka import KafkaProducer
@@ -75,7 +75,7 @@ class Producer:
             raise
 
     def _disconnect(self) -> None:
-        """Also drops the client's buffer, which has no limit of its own."""
+        """Close the client and drop its buffer, which has no limit of its own."""
         if client := self._client:
             self._client = None
             # `close` alone raises over an undelivered record, and leaves its thread sending for ever.
@@ -85,11 +85,15 @@ class Producer:
 
 
 def _waves(messages: Sequence[Message]) -> list[list[Message]]:
-    """One message a key in each wave: a later record can be delivered although an earlier one expired."""
+    """Part the messages into waves with one message a key.
+
+    Within one wave, a later record can be delivered although an earlier one has expired.
+    """
     waves: list[list[Message]] = []
-    depths: dict[tuple[str, str], int] = {}
+    seen: Counter[tuple[str, str]] = Counter()
     for message in messages:
-        depth = depths[message.topic, message.key] = depths.get((message.topic, message.key), -1) + 1
+        depth = seen[message.topic, message.key]
+        seen[message.topic, message.key] += 1
         if depth == len(waves):
             waves.append([])
         waves[depth].append(message)

@@ -4,50 +4,65 @@ import asyncio
 import hashlib
 import hmac
 import json
+from typing import NamedTuple
 
 import httpx
 
 from rayfleet.errors import FleetError, Unavailable
 from rayfleet.protocol.views import EventView
 from rayfleet.specs.publishing import WebhookSettings
-from rayfleet_actors.head.publishing.outbox import Health, Outbox
-from rayfleet_actors.head.publishing.producer import Producer
+from rayfleet_actors.head.publishing.health import Health
+from rayfleet_actors.head.publishing.outbox import Outbox
 from rayfleet_actors.head.runtime import Runtime
 
 _TIMEOUT = 15
+_STANDBY_SECONDS = 1
 
 
-async def post_events(
-    runtime: Runtime, settings: WebhookSettings, outbox: Outbox, instead_of: tuple[Outbox, Producer] | None
-) -> None:
-    """With `instead_of`, only what Kafka has not delivered, and only while it is down."""
-    health = Health(runtime, "webhook")
-    async with httpx.AsyncClient(timeout=_TIMEOUT) as client:
-        while True:
-            if instead_of:
-                outbox.advance(instead_of[0].delivered)
-                if not instead_of[1].health.down:
-                    await asyncio.sleep(1)
-                    continue
-            if not (pending := await outbox.pending()):
-                continue
-            try:
-                await _post(runtime, client, settings, pending)
-            except (httpx.HTTPError, httpx.InvalidURL, FleetError) as error:
-                await health.failed(error)
-            else:
-                outbox.advance(pending[-1]["number"])
-                health.succeeded()
+class Primary(NamedTuple):
+    """Kafka's feed of events, for a webhook that only stands in for it."""
+
+    outbox: Outbox
+    health: Health
 
 
-async def _post(
-    runtime: Runtime, client: httpx.AsyncClient, settings: WebhookSettings, events: list[EventView]
-) -> None:
-    body, headers = json.dumps({"events": events}).encode(), {"content-type": "application/json"}
-    if settings.secret:
-        key = runtime.secrets.values([settings.secret])[settings.secret].encode()
-        headers["x-rayfleet-signature"] = "sha256=" + hmac.new(key, body, hashlib.sha256).hexdigest()
-    # Streamed, so that an answer of any size is never read.
-    async with client.stream("POST", settings.url, content=body, headers=headers) as response:
-        if not response.is_success:  # not `raise_for_status`, whose message has the URL, which may hold a key
-            raise Unavailable(f"the webhook answered {response.status_code}")
+class Webhook:
+    """Posts every event; or with `instead_of`, those that Kafka has not delivered, while it is down."""
+
+    def __init__(
+        self, runtime: Runtime, settings: WebhookSettings, outbox: Outbox, instead_of: Primary | None
+    ) -> None:
+        self._runtime = runtime
+        self._settings = settings
+        self._outbox = outbox
+        self._instead_of = instead_of
+        self._health = Health(runtime, "webhook")
+
+    async def run(self) -> None:
+        async with httpx.AsyncClient(timeout=_TIMEOUT) as client:
+            while True:
+                retrying = self._health.retrying(httpx.HTTPError, httpx.InvalidURL, FleetError)
+                await retrying(self._post_pending, client)
+
+    async def _post_pending(self, client: httpx.AsyncClient) -> None:
+        if self._instead_of:
+            self._outbox.advance(self._instead_of.outbox.delivered)
+            if not self._instead_of.health.down:
+                await asyncio.sleep(_STANDBY_SECONDS)
+                return
+        if pending := await self._outbox.pending():
+            await self._post(client, pending)
+            self._outbox.advance(pending[-1]["number"])
+            self._health.succeeded()
+
+    async def _post(self, client: httpx.AsyncClient, events: list[EventView]) -> None:
+        body = json.dumps({"events": events}).encode()
+        headers = {"content-type": "application/json"}
+        if secret := self._settings.secret:
+            key = self._runtime.secrets.values([secret])[secret].encode()
+            headers["x-rayfleet-signature"] = "sha256=" + hmac.new(key, body, hashlib.sha256).hexdigest()
+        # The answer is streamed and never read, so it may be of any size.
+        async with client.stream("POST", self._settings.url, content=body, headers=headers) as response:
+            # The message of `raise_for_status` would give away the URL, which may contain a key.
+            if not response.is_success:
+                raise Unavailable(f"the webhook answered {response.status_code}")
