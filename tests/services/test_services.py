@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import ssl
 from concurrent.futures import ThreadPoolExecutor
@@ -27,11 +28,14 @@ from rayfleet.errors import (
 )
 from rayfleet.protocol.views import LIVE_STATES
 from rayfleet.specs.listen import ListenSettings
+from rayfleet.specs.service import ServiceSpec
 from rayfleet_actors.gateway.server import Gateway
 from rayfleet_actors.head.access.tls import certificate
-from rayfleet_actors.head.services import controller
+from rayfleet_actors.head.services import driver
 from rayfleet_actors.head.services.address import Address
+from rayfleet_actors.protocol.messages import Submitter
 from rigs.catalog import HEAD, worker_type
+from rigs.disks import refuse_events
 from rigs.fleet import InProcessFleet, free_port
 from rigs.images import docker, image
 from rigs.load import Load
@@ -50,7 +54,7 @@ def settings():
 
 @pytest.fixture
 def rig(tmp_path, monkeypatch, settings):
-    monkeypatch.setattr(controller, "_TICK_SECONDS", 0.05)
+    monkeypatch.setattr(driver, "_TICK_SECONDS", 0.05)
     gateway = Gateway(0, tmp_path, sample_seconds=0.05)
     with InProcessFleet(tmp_path, types=ONE_CARD, fleet=settings, gateway=gateway) as rig:
         yield rig
@@ -223,6 +227,57 @@ def test_the_gateway_serves_while_the_scheduler_is_away_and_a_roll_out_survives_
         until(restart_again, "the roll-out to end", every=0.3)
     assert load.seen("name") == {"one", "two"}
     assert len(fleet.actions()) == 4
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        ({"format": 99}, "The record of the service model has format 99, and this rayfleet reads up to 1"),
+        ({"desired": "many"}, "The record of the service model cannot be read (desired: "),
+    ],
+)
+def test_a_service_whose_record_cannot_be_read_costs_only_itself(rig, fleet, cli, model, damage, cause):
+    service = fleet.services.deploy(model(min_scale=1))
+    other = fleet.services.deploy(model("other", initial_scale=0))
+    service.wait(60)
+    [replica] = live(fleet)
+    code = "sha256:" + "a" * 64
+
+    def spoil():
+        shelf = rig.scheduler.store.shelf("services")
+        shelf.put("model", shelf.get("model") | damage | {"elsewhere": code})
+        return rig.assembly.close()
+
+    rig.call(spoil)
+    rig.start_scheduler()
+
+    assert get(other).status_code == 200
+    assert cause in service.refresh()["failure"]
+    assert cli("ls").stdout.splitlines()[1].split()[:2] == ["model", "failed"]
+    assert cause in cli("show", "model").stdout
+    with pytest.raises(Conflict, match=re.escape(cause)):
+        fleet.services.deploy(model())
+    assert fleet.action(replica).view["state"] == "running"
+    assert any(code in rig.call(keeper) for keeper in rig.runtime.code_keepers)
+
+    cli("delete", "model")
+    assert fleet.action(replica).wait(60).view["reason_code"] == "replica_retired"
+    assert fleet.services.deploy(model(initial_scale=0)).wait(60)["state"] == "idle"
+
+
+def test_a_change_that_is_refused_for_a_full_disk_does_not_show(rig, fleet, model):
+    service = fleet.services.deploy(model(initial_scale=0))
+    before = service.wait(60)
+    services = rig.assembly.services
+    rig.call(refuse_events, rig.scheduler.store)
+    spec = ServiceSpec.parse(model(env={"VERSION": "two"}))
+
+    with pytest.raises(StoreError, match="nothing was changed"):
+        rig.call(services.deploy, spec, None, Submitter(), force=False, new_token=False)
+    with pytest.raises(StoreError, match="nothing was changed"):
+        rig.call(services.delete, "model")
+
+    assert service.refresh() == before
 
 
 def test_a_replica_that_was_stored_but_never_submitted_is_submitted_after_a_restart(rig, fleet, model):

@@ -1,4 +1,4 @@
-"""The logs of a service's replicas, read side by side in whole lines."""
+"""Reads the logs of a service's replicas side by side, in whole lines."""
 
 import contextlib
 import re
@@ -12,13 +12,15 @@ from rayfleet_actors.head.scheduler.core import Scheduler
 from rayfleet_actors.protocol.messages import AttemptKey
 
 _PAGE_BYTES = 2 * 2**20
+_SMALLEST_SHARE = 4096
 _CURSOR = re.compile(r"([0-9]{1,9}):([0-9]{1,18})")  # an attempt, and an offset in its log
 
 
 def read_logs(
     scheduler: Scheduler, replicas: Sequence[str], cursors: Mapping[str, str], tail: int | None
 ) -> list[ServiceLogView]:
-    share, parts = max(_PAGE_BYTES // max(len(replicas), 1), 4096), []
+    share = max(_PAGE_BYTES // max(len(replicas), 1), _SMALLEST_SHARE)
+    parts = []
     for id in replicas:
         with contextlib.suppress(NotFound):  # not submitted yet, or past its retention
             action = scheduler.action(id)
@@ -26,30 +28,36 @@ def read_logs(
             text, cursor = _read(scheduler.logs, action, key, offset, share)
             if cursor != cursors.get(id):
                 parts.append(ServiceLogView(replica=id, text=text, cursor=cursor))
-    return parts + [ServiceLogView(replica=id, text="", cursor="") for id in cursors.keys() - set(replicas)]
+    forgotten = cursors.keys() - set(replicas)
+    return parts + [ServiceLogView(replica=id, text="", cursor="") for id in forgotten]
 
 
 def _position(
     logs: Logs, action: ActionView, cursor: str | None, tail: int | None, most: int
 ) -> tuple[AttemptKey, int]:
+    """Find the attempt and the offset from which to read."""
     if cursor is not None:
-        if not (match := _CURSOR.fullmatch(cursor)):
+        match = _CURSOR.fullmatch(cursor)
+        if match is None:
             raise InvalidInput(f"{cursor[:40]!r} is not a cursor; give back one from an earlier answer.")
         return AttemptKey(action["id"], int(match[1])), int(match[2])
     if tail is None:
         return AttemptKey(action["id"], 1), 0
     key = AttemptKey(action["id"], action["attempt"])
     start, data = logs.read(key, max(logs.size(key) - most, 0), most)
-    skipped = data.removesuffix(b"\n").split(b"\n")[: -tail if tail else None]
+    lines = data.removesuffix(b"\n").split(b"\n")
+    skipped = lines[:-tail] if tail else lines
     return key, start + min(sum(len(line) + 1 for line in skipped), len(data))
 
 
 def _read(logs: Logs, action: ActionView, key: AttemptKey, offset: int, most: int) -> tuple[str, str]:
+    """Give the next text, and the cursor after it."""
     start, data = logs.read(key, offset, most)
     superseded = key.number < action["attempt"]
     if not data and superseded:
         return "", f"{key.number + 1}:0"
-    is_whole = superseded or action["state"] in ENDED_STATES or start + len(data) < logs.size(key)
-    if b"\n" in data or not is_whole:
+    has_ended = superseded or action["state"] in ENDED_STATES
+    half_line_can_wait = not has_ended and start + len(data) >= logs.size(key)
+    if b"\n" in data or half_line_can_wait:
         data = data[: data.rfind(b"\n") + 1]
     return data.decode(errors="replace"), f"{key.number}:{start + len(data)}"

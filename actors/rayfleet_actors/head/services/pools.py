@@ -27,9 +27,10 @@ class Services:
     async def plan(
         self, spec: ServiceSpec, user: str | None, submitter: Submitter, force: bool
     ) -> ServicePlanView:
-        if (backend := await self._backend_for(spec)) is None:
+        backend = await self._backend_for(spec)
+        if backend is None:
             return self._fleet.plan(spec, submitter, force)
-        exists = any(view["name"] == spec.name for view in await backend.services())
+        exists = await _runs(backend, spec.name)
         return ServicePlanView(
             name=spec.name,
             change="new version" if exists else "create",
@@ -40,7 +41,8 @@ class Services:
     async def deploy(
         self, spec: ServiceSpec, user: str | None, submitter: Submitter, force: bool, new_token: bool
     ) -> ServiceView:
-        if (backend := await self._backend_for(spec)) is None:
+        backend = await self._backend_for(spec)
+        if backend is None:
             return await self._fleet.deploy(spec, user, submitter, force, new_token)
         if new_token:
             raise _no_token(spec.name)
@@ -49,9 +51,8 @@ class Services:
     async def all(self) -> list[ServiceView]:
         await self._fleet.catch_up()
         elsewhere = await self.backend.services() if self.backend else []
-        return sorted(
-            [*map(self._fleet.show, self._fleet.names()), *elsewhere], key=lambda view: view["name"]
-        )
+        here = [self._fleet.show(name) for name in self._fleet.names()]
+        return sorted(here + elsewhere, key=lambda view: view["name"])
 
     async def show(self, name: str) -> ServiceView:
         await self._fleet.catch_up()
@@ -71,22 +72,25 @@ class Services:
     async def scale(
         self, name: str, replicas: int | None, min_scale: int | None, max_scale: int | None
     ) -> ServiceView:
-        """`replicas` sets both bounds, but 0 leaves the next request room to wake the service."""
+        """Set the bounds. `replicas` sets both, but 0 leaves the next request room to wake the service."""
         if (replicas is None) == (min_scale is None and max_scale is None):
             raise InvalidInput("Give either a number of replicas, or new bounds (min_scale, max_scale).")
         if replicas is not None:
-            min_scale, max_scale = replicas, replicas or None
+            min_scale = replicas
+            max_scale = replicas or None
         if backend := self._backend_of(name):
             return await backend.scale(name, min_scale, max_scale)
         return await self._fleet.scale(name, min_scale, max_scale, sleep=replicas == 0)
 
     async def delete(self, name: str) -> None:
-        await (self._backend_of(name) or self._fleet).delete(name)
+        place = self._backend_of(name) or self._fleet
+        await place.delete(name)
 
     def _backend_of(self, name: str) -> ServiceBackend | None:
         return None if name in self._fleet.names() else self.backend
 
     async def _backend_for(self, spec: ServiceSpec) -> ServiceBackend | None:
+        """Give the backend that is to run the spec, or None for the fleet. Raises if the name is taken."""
         if spec.pool and self.backend is None:
             raise InvalidFields(
                 [(("pool",), "this cluster has no such pool; add provider.fleet.kubernetes to its file")]
@@ -95,14 +99,16 @@ class Services:
             taken = spec.name in self._fleet.names()
         else:
             backend = self._backend_of(spec.name)
-            taken = backend is not None and any(
-                view["name"] == spec.name for view in await backend.services()
-            )
+            taken = backend is not None and await _runs(backend, spec.name)
         if taken:
             raise Conflict(
                 f"The service {spec.name} runs in another pool; delete it first, or rename this one."
             )
         return self.backend if spec.pool else None
+
+
+async def _runs(backend: ServiceBackend, name: str) -> bool:
+    return any(view["name"] == name for view in await backend.services())
 
 
 def _no_token(name: str) -> InvalidInput:

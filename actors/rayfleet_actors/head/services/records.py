@@ -1,19 +1,19 @@
-"""What is stored of a service. Fields may be added, with defaults, but never renamed."""
+"""What is stored of a service. A field may be added with a default; any other change needs a migration."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from rayfleet.errors import StoreError
-from rayfleet.specs.service import ServiceSpec
+from rayfleet.storage.versions import Format
+from rayfleet_actors.head.stored import Reader, StoredSpec
 from rayfleet_actors.protocol.messages import Submitter
 
-_FORMAT = 1
+SHELF = "services"
 
 
 @dataclass
 class Version:
     number: int
-    spec: ServiceSpec
+    spec: StoredSpec
     user: str | None
     submitter: Submitter
     deployed_at: float
@@ -22,13 +22,12 @@ class Version:
     crashed_at: float = 0.0
     crash: str | None = None  # the latest
 
+    @property
+    def given_up(self) -> bool:
+        return self.failure is not None
+
     def dump(self) -> dict[str, Any]:
         return {**vars(self), "spec": self.spec.dump(), "submitter": asdict(self.submitter)}
-
-    @classmethod
-    def load(cls, data: dict[str, Any]) -> "Version":
-        parsed = {"spec": ServiceSpec.parse(data["spec"]), "submitter": Submitter(**data["submitter"])}
-        return cls(**{**data, **parsed})
 
 
 @dataclass
@@ -65,26 +64,46 @@ class Record:
         return version
 
     @property
+    def latest(self) -> Version:
+        return self.trial or self.current
+
+    @property
     def candidate(self) -> Version | None:
-        return self.trial if self.trial and not self.trial.failure else None
+        """The version on trial, unless it was given up."""
+        return self.trial if self.trial and not self.trial.given_up else None
+
+    @property
+    def known_versions(self) -> list[Version]:
+        return [version for version in (self.serving, self.trial) if version]
+
+    def copy(self) -> "Record":
+        """Make a copy that can be changed without touching this one."""
+        return replace(
+            self,
+            serving=replace(self.serving) if self.serving else None,
+            trial=replace(self.trial) if self.trial else None,
+            slots={id: replace(slot) for id, slot in self.slots.items()},
+            ended=list(self.ended),
+        )
 
     def dump(self) -> dict[str, Any]:
-        return {
-            **vars(self),
-            "format": _FORMAT,
-            "serving": self.serving and self.serving.dump(),
-            "trial": self.trial and self.trial.dump(),
+        nested = {
+            "serving": self.serving.dump() if self.serving else None,
+            "trial": self.trial.dump() if self.trial else None,
             "slots": {id: asdict(slot) for id, slot in self.slots.items()},
             "ended": list(self.ended),
         }
+        return _FORMAT.stamp(vars(self) | nested)
 
-    @classmethod
-    def load(cls, stored: dict[str, Any]) -> "Record":
-        data = dict(stored)
-        if data.pop("format") != _FORMAT:
-            raise StoreError(f"The service {data['name']} was stored by a newer rayfleet; install that one.")
-        for name in ("serving", "trial"):
-            data[name] = data[name] and Version.load(data[name])
-        data["slots"] = {id: Slot(**slot) for id, slot in data["slots"].items()}
-        data["ended"] = list(data["ended"])
-        return cls(**data)
+
+_FORMAT = Format("record")
+_READER = Reader(_FORMAT, Record)
+
+
+def load_record(name: str, stored: object) -> Record:
+    """Load what `dump` gave, in this release or an earlier one, or raise Unreadable."""
+    where = f"of the service {name}"
+    record = _READER.load(stored, where)
+    if not record.known_versions:
+        raise _READER.damaged(where, "it has no version")
+    return record
