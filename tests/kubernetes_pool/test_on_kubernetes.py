@@ -1,7 +1,9 @@
 """The SDK, the scheduler and real pods. One module, so that Kubernetes starts once."""
 
+import asyncio
 import io
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -12,6 +14,8 @@ import pytest
 
 from rayfleet.errors import Conflict, FleetError, InvalidInput, NotFound
 from rayfleet_actors.head.pools.kubernetes import mirror
+from rayfleet_actors.head.pools.kubernetes.api import SECRET, Api
+from rayfleet_actors.head.pools.kubernetes.attempt import JobAttempt
 from rigs.k8s_node import IMAGE
 from rigs.waiting import until
 
@@ -36,7 +40,8 @@ def has_logged(action, line):
     until(lambda: line in action.logs(), f"{line!r} in the log")
 
 
-def test_an_action_runs_to_its_end_in_a_pod_and_leaves_nothing(namespace):
+def test_an_action_runs_to_its_end_in_a_pod_and_leaves_nothing(namespace, caplog):
+    caplog.set_level(logging.INFO, "rayfleet_actors")
     script = (
         'echo "$RAYFLEET_ACTION_ID $1 $PLAIN ${#TOKEN} $PWD"; df -k /dev/shm | grep -c 204800; printf end'
     )
@@ -57,6 +62,9 @@ def test_an_action_runs_to_its_end_in_a_pod_and_leaves_nothing(namespace):
         assert list(action.logs()) == ["My_Run.1 $(PLAIN)$$ é$(RAYFLEET_ATTEMPT) 7 /tmp", "1", "end"]
         states = [event["data"]["state"] for event in rig.fleet.events() if event["type"] == "action.state"]
         assert states[-3:] == ["starting", "running", "succeeded"]
+        assert result.view["reason_code"] == "completed"
+        assert f"Attempt 1 of My_Run.1 is the Job {namespace.name}/rayfleet-my-run-1-" in caplog.text
+        assert "on rig: default-scheduler chose that node" in caplog.text
         assert pool_of(rig.fleet)["state"] == "ready"
         until(lambda: not namespace.names(*MADE), "the Job's removal")
 
@@ -84,6 +92,15 @@ def test_each_failure_has_the_pods_own_cause(namespace):
             assert (result.state, cause in result.reason, result.exit_code) == ("failed", True, code), (
                 result.reason
             )
+        assert [action.view["reason_code"] for action in actions] == [
+            "command_failed",
+            "out_of_memory",
+            "launch_failed",
+            "timeout",
+            "unhealthy",
+            "launch_failed",
+            "launch_failed",
+        ]
 
 
 def test_a_pod_that_waits_says_why_and_can_be_stopped(namespace):
@@ -143,6 +160,7 @@ def test_a_running_pod_can_be_entered_and_hears_a_stop(namespace):
         action.stop()
         result = action.wait(timeout=120)
         assert (result.state, result.exit_code, list(action.logs())) == ("stopped", 5, ["up", "saved"])
+        assert result.view["reason_code"] == "stop_requested"
 
 
 def test_an_evicted_pod_is_run_again_even_if_it_leaves_with_code_zero(namespace):
@@ -157,6 +175,7 @@ def test_an_evicted_pod_is_run_again_even_if_it_leaves_with_code_zero(namespace)
 
         assert action.wait(timeout=120).state == "succeeded"
         assert action.view["attempt"] == 2
+        assert [each["reason_code"] for each in action.view["attempts"]] == ["attempt_lost", "completed"]
         assert "took its pod away" in json.dumps(list(rig.fleet.events()))
 
 
@@ -204,6 +223,40 @@ def test_a_job_that_ends_while_the_scheduler_is_down_keeps_its_result(namespace)
         assert list(action.logs()) == ["done"]
 
 
+def make_again(namespace, job):
+    metadata = {name: job["metadata"][name] for name in ("name", "labels", "annotations")}
+    pod = {"metadata": {"labels": metadata["labels"]}, "spec": job["spec"]["template"]["spec"]}
+    return namespace.create("jobs", {"metadata": metadata, "spec": {"template": pod}})
+
+
+def test_a_job_that_is_made_again_just_after_its_removal_is_removed_too(namespace, monkeypatch):
+    delete, see_job = Api.delete, JobAttempt.see_job
+    seen, copies = set(), []
+
+    def note_job(attempt, job, gone):
+        see_job(attempt, job, gone)
+        seen.add(job["metadata"]["uid"])
+
+    async def make_it_again_before_the_secrets_go(api, kind, *arguments):
+        if kind == SECRET and not copies:
+            copies.append(make_again(namespace, first))
+            await asyncio.to_thread(until, lambda: copies[0]["metadata"]["uid"] in seen, "news of the copy")
+        await delete(api, kind, *arguments)
+
+    monkeypatch.setattr(JobAttempt, "see_job", note_job)
+    monkeypatch.setattr(Api, "delete", make_it_again_before_the_secrets_go)
+    with namespace.fleet() as rig:
+        action = rig.fleet.submit(**POD, gpus=1)
+        waits_because(action, "unschedulable")
+        [first] = namespace.all("jobs")
+
+        namespace.delete("jobs", first["metadata"]["name"])
+
+        until(
+            lambda: copies and [name[-2:] for name in namespace.names("jobs")] == ["-2"], "the copy's removal"
+        )
+
+
 def test_a_deleted_job_is_made_again_and_one_that_nobody_wants_is_removed(namespace):
     with namespace.fleet() as rig:
         action = rig.fleet.submit(**POD, gpus=1)
@@ -212,12 +265,44 @@ def test_a_deleted_job_is_made_again_and_one_that_nobody_wants_is_removed(namesp
 
         namespace.delete("jobs", first["metadata"]["name"])
         until(lambda: action.view["attempt"] == 2 and "unschedulable" in action.why(), "the second attempt")
-        again = {name: first["metadata"][name] for name in ("name", "labels", "annotations")}
-        pod = {"metadata": {"labels": again["labels"]}, "spec": first["spec"]["template"]["spec"]}
-        namespace.create("jobs", {"metadata": again, "spec": {"template": pod}})
+        make_again(namespace, first)
 
         until(lambda: [name[-2:] for name in namespace.names("jobs")] == ["-2"], "the stray's removal")
         assert (action.view["state"], action.view["attempt"]) == ("starting", 2)
+
+
+NEWER = "has format 99, and this rayfleet reads up to 1"
+
+
+def annotate(namespace, plural, name, annotation, record):
+    namespace.patch(plural, name, {"metadata": {"annotations": {annotation: json.dumps(record)}}})
+
+
+def test_a_job_whose_records_cannot_be_read_runs_on_once_and_says_why(namespace):
+    script = "echo up; until [ -e /tmp/end ]; do sleep 0.1; done"
+    with namespace.fleet() as rig:
+        newer, damaged = (rig.fleet.submit(script, **POD, id=id) for id in ("newer", "damaged"))
+        for action in (newer, damaged):
+            has_logged(action, "up")
+        jobs = namespace.names("jobs")
+        damaged_job, newer_job = jobs
+        store = rig.scheduler.store
+        rig.call(store.shelf("kubernetes").put, "owner", ["no", "record"])
+        annotate(namespace, "jobs", newer_job, "rayfleet/attempt", {"format": 99})
+        annotate(namespace, "jobs", damaged_job, "rayfleet/attempt", {"action": ["damaged"]})
+        rig.call(lambda: store.write("DELETE FROM shelves WHERE shelf = 'kubernetes-attempts'"))
+        rig.restart_scheduler()
+
+        [notice] = until(lambda: newer.view["notices"], "the notice")
+        assert f"The record of the Job {newer_job} {NEWER}" in notice
+        [notice] = until(lambda: damaged.view["notices"], "the notice")
+        assert f"The record of the Job {damaged_job} cannot be read (action: " in notice
+        assert namespace.names("jobs") == jobs
+        for action in (newer, damaged):
+            action.exec(["touch", "/tmp/end"], stdin=io.BytesIO())
+            assert (action.wait(timeout=120).state, action.view["attempt"]) == ("succeeded", 1)
+            assert list(action.logs()) == ["up"]
+        until(lambda: not namespace.names(*MADE), "the Jobs' removal")
 
 
 def test_the_watch_goes_on_after_it_has_expired(namespace, monkeypatch):
@@ -290,6 +375,40 @@ def test_without_knative_a_service_is_a_deployment_that_rolls_out_and_scales(nam
 
         namespace.door.shut()
         assert "as last seen" in rig.fleet.services.list()[0].info["reason"]
+
+
+def test_a_failure_stands_when_kubernetes_takes_its_verdict_back(namespace):
+    with namespace.fleet() as rig:
+        service = rig.fleet.services.deploy(SERVICE, gpus=1, autoscaling={"progress_deadline": "1s"})
+        with pytest.raises(FleetError, match="timed out progressing"):
+            service.wait(timeout=120)
+
+        # The controller says this at any progress. Dated so, it never times out again.
+        progress = {"type": "Progressing", "status": "True", "lastUpdateTime": "2999-01-01T00:00:00Z"}
+        namespace.patch("deployments", "web/status", {"status": {"conditions": [progress]}})
+
+        assert "timed out progressing" in service.refresh()["failure"]
+        rig.restart_scheduler()
+        [listed] = rig.fleet.services.list()
+        assert (listed.info["state"], "timed out progressing" in listed.info["failure"]) == ("failed", True)
+        assert rig.fleet.services.deploy(SERVICE).wait(timeout=120)["failure"] is None
+
+
+def test_a_service_of_a_newer_format_is_named_and_can_only_be_deleted(namespace):
+    waiting = SERVICE | {"gpus": 1}
+    with namespace.fleet() as rig:
+        service = rig.fleet.services.deploy(waiting)
+        rig.fleet.services.deploy(waiting, name="other")
+        annotate(namespace, "deployments", "web", "rayfleet/service", {"format": 99})
+
+        other, web = (each.info for each in rig.fleet.services.list())
+        assert other["spec"]["gpus"] == 1
+        assert f"The record of the service web {NEWER}" in web["reason"]
+        for change in (lambda: rig.fleet.services.deploy(waiting), lambda: service.scale(2)):
+            with pytest.raises(InvalidInput, match=NEWER):
+                change()
+        service.delete()
+        assert namespace.names("deployments") == ["other"]
 
 
 def test_delete_removes_all_that_was_made_and_nothing_else(namespace):

@@ -7,7 +7,7 @@ from pathlib import Path
 from rayfleet_actors.head import publishing, services
 from rayfleet_actors.head.api.server import Api
 from rayfleet_actors.head.config import FleetConfig
-from rayfleet_actors.head.pools import kubernetes
+from rayfleet_actors.head.pools.kubernetes import assembly as kubernetes
 from rayfleet_actors.head.runtime import Runtime
 from rayfleet_actors.head.scheduler.cluster import Cluster
 from rayfleet_actors.protocol.gateway import GatewayLink

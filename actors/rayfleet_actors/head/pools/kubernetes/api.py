@@ -1,4 +1,7 @@
-"""The official client, kept off the event loop. Objects are plain JSON, and failures are of two types."""
+"""Calls Kubernetes through its official client, off the event loop.
+
+Objects are plain JSON, and every failure is either Unreachable or Refused.
+"""
 
 import asyncio
 import json
@@ -21,7 +24,7 @@ Object = dict[str, Any]
 T = TypeVar("T")
 
 _CALLS_AT_ONCE = 8
-_MOST_STREAMS = 2000  # each holds a thread and a connection
+_MOST_STREAMS = 2000  # each takes a thread and a connection
 _CONNECT_SECONDS = 5
 _ANSWER_SECONDS = 30
 _PAGE = 500
@@ -29,13 +32,17 @@ _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 class Unreachable(Unavailable):
-    """Worth trying again. The request may have been carried out."""
+    """There was no answer, so it is worth trying again. The request may have been carried out."""
 
 
 class Refused(InvalidInput):
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
+
+
+class OverQuota(Refused):
+    """The namespace's quota is used up, which passes as other work ends."""
 
 
 class Kind(NamedTuple):
@@ -78,7 +85,7 @@ class Api:
 
     @property
     def is_crowded(self) -> bool:
-        """More logs that stay open would leave the watches and `exec` without threads."""
+        """Whether keeping more logs open would leave the watches and `exec` without threads."""
         return self._streams_open > _MOST_STREAMS // 4
 
     def close(self) -> None:
@@ -101,8 +108,9 @@ class Api:
         return await self._unless_missing("GET", _path(kind, name))
 
     async def snapshot(self, kind: Kind, **selectors: str) -> tuple[list[Object], str]:
-        """With the version from which to watch."""
-        found, query = [], {**selectors, "limit": str(_PAGE)}
+        """List the objects, and give the version from which to watch them."""
+        found = []
+        query = {**selectors, "limit": str(_PAGE)}
         while True:
             page = await self._json("GET", _path(kind), query)
             found += page["items"]
@@ -114,17 +122,20 @@ class Api:
         return (await self.snapshot(kind, labelSelector=selector))[0]
 
     async def create(self, kind: Kind, manifest: Object) -> Object:
-        """An object of that name that is already there counts as made."""
+        """Create an object. If one of that name is already there, give that one."""
         try:
             return await self._json("POST", _path(kind), body=manifest)
         except Refused as refusal:
-            if refusal.status == 409 and (found := await self.get(kind, manifest["metadata"]["name"])):
-                return found
-            raise
+            if refusal.status != 409:
+                raise
+            found = await self.get(kind, manifest["metadata"]["name"])
+            if found is None:
+                raise
+            return found
 
     async def apply(self, kind: Kind, manifest: Object) -> Object:
-        path, query = _path(kind, manifest["metadata"]["name"]), {"fieldManager": "rayfleet", "force": "true"}
-        return await self._json("PATCH", path, query, manifest)
+        path = _path(kind, manifest["metadata"]["name"])
+        return await self._json("PATCH", path, {"fieldManager": "rayfleet", "force": "true"}, manifest)
 
     async def delete(self, kind: Kind, name: str, propagation: str = "Background") -> None:
         await self._unless_missing("DELETE", _path(kind, name), {"propagationPolicy": propagation})
@@ -136,8 +147,9 @@ class Api:
     async def stream(
         self, kind: Kind, name: str, query: Mapping[str, str], silence: float
     ) -> AsyncGenerator[bytes, None]:
-        """A reply as it arrives. `silence` is how long it may say nothing."""
-        path, response = _path(kind, name), None
+        """Yield a reply as it arrives. `silence` is how long it may say nothing."""
+        path = _path(kind, name)
+        response = None
         self._streams_open += 1
         try:
             response = await self.wait_for(lambda: self._send("GET", path, query, None, silence))
@@ -151,7 +163,7 @@ class Api:
                     self._streams.submit(response.close)
 
     async def socket(self, pod: str, subresource: str, query: list[tuple[str, str]]) -> Any:
-        """A WebSocket of the `websocket-client` package."""
+        """Connect to a pod, and give a WebSocket of the `websocket-client` package."""
 
         def connect() -> Any:
             from kubernetes.stream import ws_client
@@ -163,7 +175,7 @@ class Api:
         return await self.wait_for(connect)
 
     async def wait_for(self, work: Callable[[], T]) -> T:
-        """Run what may block for long, without holding up short calls."""
+        """Run what may block for long, without delaying short calls."""
         return await _in_thread(self._streams, work)
 
     async def _unless_missing(
@@ -206,15 +218,19 @@ class Api:
 
     def _connect(self) -> _Connection:
         with self._connecting:
-            connection = self._connection = self._connection or _load(self._settings)
+            connection = self._connection or _load(self._settings)
+            self._connection = connection
             return connection
 
 
 def failure(status: int, message: str) -> FleetError:
+    """Translate an error of Kubernetes into a type. Nothing above this reads its message."""
     if status == 401:
         return Unreachable("Kubernetes does not accept the head's credentials; renew its kubeconfig")
     if status in (408, 429) or status >= 500:
         return Unreachable(f"Kubernetes cannot answer: {message}")
+    if "exceeded quota" in message:  # it has no code of its own, only the 403 of any other denial
+        return OverQuota(f"Kubernetes refused: {message}", status)
     return Refused(f"Kubernetes refused: {message}", status)
 
 
@@ -263,12 +279,12 @@ def _load(settings: KubernetesSettings) -> _Connection:
 
 
 def _read_kubeconfig(module: Any, files: str, context: str | None, configuration: Any) -> str | None:
-    """Fills in the configuration, and gives the context's namespace."""
+    """Fill in the configuration, and give the context's namespace."""
     try:
         merged = module.KubeConfigMerger(files).config
         loader = module.KubeConfigLoader(merged, active_context=context, config_base_path=None)
         loader.load_and_set(configuration)
-    except yaml.YAMLError:  # its message would quote the file, which holds credentials
+    except yaml.YAMLError:  # its message would quote the file, which contains credentials
         raise Unreachable(f"The head's kubeconfig {files} is not valid YAML; replace it") from None
     except module.ConfigException as error:
         raise Unreachable(f"The head's kubeconfig {files} cannot be used: {error}") from None

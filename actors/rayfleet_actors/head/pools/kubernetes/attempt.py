@@ -2,89 +2,88 @@
 
 import asyncio
 import logging
-import signal
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from tenacity import AsyncRetrying, RetryCallState, wait_exponential
+
 from rayfleet.errors import FleetError, StoreError
 from rayfleet.specs.kubernetes import KubernetesSettings
 from rayfleet.specs.units import format_seconds
 from rayfleet_actors.head.pools.kubernetes import causes
-from rayfleet_actors.head.pools.kubernetes.api import EVENT, JOB, POD, SECRET, Api, Object, Refused
+from rayfleet_actors.head.pools.kubernetes.api import JOB, POD, SECRET, Api, Object, OverQuota, Refused
+from rayfleet_actors.head.pools.kubernetes.bookmarks import AT_THE_START, Bookmark, Bookmarks
 from rayfleet_actors.head.pools.kubernetes.causes import Ending
 from rayfleet_actors.head.pools.kubernetes.jobs import Record, job_manifests, job_name, record_of
-from rayfleet_actors.head.pools.kubernetes.logs import Cursor, Follower, Place
-from rayfleet_actors.head.pools.kubernetes.ownership import JOB_LABEL, Owner, owned
+from rayfleet_actors.head.pools.kubernetes.logs import Follower, Place
+from rayfleet_actors.head.pools.kubernetes.ownership import Owner, owned
 from rayfleet_actors.head.pools.kubernetes.pods import pull_secret_name
-from rayfleet_actors.head.store.database import Shelf
+from rayfleet_actors.head.pools.kubernetes.watched import Watched
+from rayfleet_actors.head.stored import Unreadable
 from rayfleet_actors.protocol.messages import AttemptKey, AttemptStatus, Launch
 from rayfleet_actors.waiting import happened
 
 T = TypeVar("T")
 
-_FORMAT = 1
 _FIRST_PAUSE = 1
 _LONGEST_PAUSE = 30
-_KILLED = (128 + signal.SIGTERM, 128 + signal.SIGKILL)
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Surroundings:
+    """What all of a pool's attempts share."""
+
     api: Api
     owner: Owner
     settings: KubernetesSettings
     lost_node_timeout: float
-    shelf: Shelf  # by Job: where its log stands, and whether it ran out of time
-    problem: Callable[[], str | None]
+    bookmarks: Bookmarks
+    problem: Callable[[], str | None]  # why Kubernetes cannot be used now
     log_size: Callable[[AttemptKey], int]
-    wake: Callable[["JobAttempt"], None]
+    wake: Callable[["JobAttempt"], None]  # called when an attempt has news
 
 
 class JobAttempt:
+    """Without a `launch`, it takes up an attempt whose Job may already exist."""
+
     def __init__(self, around: Surroundings, key: AttemptKey, launch: Launch | None = None) -> None:
-        self._around, self._api, self._launch = around, around.api, launch
-        self.key, self.name = key, job_name(around.owner, key)
+        self.key = key
+        self.name = job_name(around.owner, key)
         self.status = AttemptStatus(key, "starting")
         self.forgotten = asyncio.Event()
-        self.job: Object | None = None
-        self.pod: Object | None = None
-        self._pod_is_watched = self._pod_is_gone = False
-        self._taken: str | None = None  # why Kubernetes began to end its pod
+        self._around = around
+        self._api = around.api
+        self._launch = launch
+        self._watched = Watched(around.api, self.name, around.lost_node_timeout)
         self._record = Record(key, None, [])
-        self._may_exist, self._deleted = launch is None, False
+        self._may_exist = launch is None
+        self._deleted = False
+        self._node: str | None = None
         self._changed = asyncio.Event()
         self._following: asyncio.Task[None] | None = None
-        self._event: str | None = None
-        self._born = self._events_read_at = time.monotonic()
-        saved = (launch is None and around.shelf.get(self.name)) or {}
-        self._verdict = Ending(*saved["verdict"]) if saved.get("verdict") else None
-        place = Place(saved["offset"], Cursor(*saved["cursor"])) if saved else Place()
+        bookmark = AT_THE_START if launch else around.bookmarks.get(self.name)
+        self._verdict = bookmark.verdict
+        place = Place(bookmark.offset, bookmark.cursor)
         self.log = Follower(self._api, key, place, around.log_size(key), lambda: around.wake(self))
 
+    @property
+    def running_pod(self) -> str | None:
+        pod = self._watched.pod
+        return pod["metadata"]["name"] if pod and self.status.phase == "running" else None
+
     def see_job(self, job: Object, gone: bool) -> None:
-        self.job = None if gone else job
-        self._record = record_of(job, self._around.owner) or self._record
+        self._watched.job = None if gone else job
+        self._read_record(job)
         self._changed.set()
 
     def see_pod(self, pod: Object, gone: bool) -> None:
-        if self._keep(pod):
-            self._pod_is_watched, self._pod_is_gone = True, self._pod_is_gone or gone
-            self._changed.set()
-
-    def _keep(self, pod: Object) -> bool:
-        """An attempt has one pod, and what follows that pod's end tells nothing about it."""
-        if self.pod and self.pod["metadata"]["uid"] != pod["metadata"]["uid"]:
-            return False
-        if not (self.pod and causes.ending(self.pod)):
-            self.pod = pod
-            if not causes.ending(pod):
-                self._taken = self._taken or causes.disruption(pod)
-        return True
+        self._watched.see_pod(pod, gone)
+        self._changed.set()
 
     def nudge(self) -> None:
         self._changed.set()
@@ -94,19 +93,24 @@ class JobAttempt:
         self._changed.set()
 
     def report(self) -> AttemptStatus:
-        status = replace(self.status, notices=[*self._record.notices, *filter(None, [self.log.notice])])
+        """Give the status for the scheduler, which must not hear of the end before it has the whole log."""
+        notices = list(self._record.notices)
+        if self.log.notice:
+            notices.append(self.log.notice)
+        status = replace(self.status, notices=notices)
         if status.phase == "ended" and not self.log.all_sent:
             return replace(status, phase="running", reason=None)
         return status
 
     def save(self) -> None:
-        place = self.log.stored
-        record = {"format": _FORMAT, "offset": place.offset, "cursor": place.cursor, "verdict": self._verdict}
-        self._around.shelf.put(self.name, record)
+        offset, cursor = self.log.stored
+        self._around.bookmarks.put(self.name, Bookmark(offset, cursor, self._verdict))
 
     async def run(self) -> None:
         try:
-            ending = await self._persist(self._create) or await self._persist(self._follow)
+            ending = await self._persist(self._create)
+            if ending is None:
+                ending = await self._persist(self._follow)
             if self._following:
                 await self.log.finish(self._following, lambda: self._around.problem() is None)
             self._say(phase="ended", ended_at=time.time(), **ending._asdict())
@@ -116,18 +120,25 @@ class JobAttempt:
             if self._following:
                 self._following.cancel()
 
+    def _read_record(self, job: Object) -> None:
+        try:
+            self._record = record_of(job, self._around.owner) or self._record
+        except Unreadable as error:
+            # Its name shows whose it is, and ending it would throw its work away.
+            if self._record.timeout is None:
+                self._record = Record(self.key, None, [f"{error} It runs on, without a timeout."])
+
     async def _persist(self, step: Callable[[], Awaitable[T]]) -> T:
-        pause = _FIRST_PAUSE
-        while True:
-            try:
-                return await step()
-            except Exception as error:
-                if not isinstance(error, FleetError):
-                    logger.exception("Job %s will be looked at again", self.name)
-                if self.status.phase != "ended":
-                    self._say(reason=str(error))
-            await self._wait(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
+        """Repeat a step until it succeeds. News from Kubernetes cuts a pause short."""
+        pauses = wait_exponential(_FIRST_PAUSE, _LONGEST_PAUSE)
+        return await AsyncRetrying(wait=pauses, sleep=self._wait, before_sleep=self._note_failed_try)(step)
+
+    def _note_failed_try(self, state: RetryCallState) -> None:
+        error = state.outcome.exception() if state.outcome else None
+        if not isinstance(error, FleetError):
+            logger.error("Job %s will be looked at again", self.name, exc_info=error)
+        if self.status.phase != "ended":
+            self._say(reason=str(error))
 
     async def _wait(self, seconds: float | None) -> None:
         await happened(self._changed, seconds)
@@ -139,93 +150,85 @@ class JobAttempt:
             self.status = status
             self._around.wake(self)
 
+    def _log(self, news: str) -> None:
+        logger.info("Attempt %s of %s %s", self.key.number, self.key.action, news)
+
     async def _create(self) -> Ending | None:
-        while self._launch and not self._verdict and (problem := self._around.problem()):
-            self._say(reason=problem)
-            await self._wait(None)
+        """Make the Job, unless that was done before. Give an ending if there is no Job to follow."""
+        if self._launch:
+            await self._until_usable_or_stopped()
         if self._launch and not self._verdict:
-            job, secrets = job_manifests(self._launch, self._around.owner, self._around.settings)
-            self._may_exist = True
             try:
-                for secret in secrets:  # first, or the pod would fail to start and then back off
-                    await self._api.apply(SECRET, secret)
-                made = await self._api.create(JOB, job)
-                for secret in secrets:
-                    await self._api.apply(SECRET, owned(secret, JOB, made))
+                await self._send(self._launch)
             except Refused as refusal:
-                if refusal.status == 409 or "exceeded quota" in str(refusal):
-                    raise
+                if isinstance(refusal, OverQuota) or refusal.status == 409:
+                    raise  # these pass
                 return Ending("launch_failed", str(refusal))
-            self._record = record_of(made, self._around.owner) or self._record
         self._launch = None
         return None if self._may_exist else self._verdict
 
+    async def _until_usable_or_stopped(self) -> None:
+        while self._around.problem() and not self._verdict:
+            self._say(reason=self._around.problem())
+            await self._wait(None)
+
+    async def _send(self, launch: Launch) -> None:
+        job, secrets = job_manifests(launch, self._around.owner, self._around.settings)
+        self._may_exist = True
+        for secret in secrets:  # first, or the pod would fail to start and then back off
+            await self._api.apply(SECRET, secret)
+        made = await self._api.create(JOB, job)
+        for secret in secrets:
+            await self._api.apply(SECRET, owned(secret, JOB, made))
+        self._read_record(made)
+        self._log(f"is the Job {made['metadata']['namespace']}/{self.name}: it asks for pool: kubernetes")
+
     async def _follow(self) -> Ending:
         while True:
-            self._describe()
-            if ending := await self._ending():
-                self._describe()
-                if self._verdict and (self._deleted or ending.outcome == "lost"):
+            self._note_progress()
+            if ending := await self._watched.ending():
+                self._note_progress()
+                ended_by_us = self._deleted or ending.outcome == "lost"
+                if self._verdict and ended_by_us:
                     return self._verdict._replace(exit_code=ending.exit_code)
                 return ending
-            await self._enforce()
+            self._check_timeout()
+            if self._verdict and not self._deleted:
+                await self._delete_job()
             if self.status.phase == "starting":
-                self._say(reason=await self._why_waiting())
+                self._say(reason=await self._watched.why_waiting())
             await self._wait(self._patience())
 
-    def _describe(self) -> None:
-        if self.pod and (started := causes.started_at(self.pod)):
-            name = self.pod["metadata"]["name"]
+    def _note_progress(self) -> None:
+        """Log where the pod was placed, and once it has started, say so and follow its log."""
+        pod = self._watched.pod
+        if pod is None:
+            return
+        name = pod["metadata"]["name"]
+        node = pod["spec"].get("nodeName")
+        if node and node != self._node:
+            self._node = node
+            self._log(f"is the pod {name} on {node}: {pod['spec'].get('schedulerName')} chose that node")
+        if started := causes.started_at(pod):
             self._following = self._following or asyncio.create_task(self.log.follow(name))
-            ports = causes.ports(self.pod)
+            ports = causes.ports(pod)
             self._say(phase="running", reason=None, started_at=started, container=name, ports=ports)
 
-    async def _ending(self) -> Ending | None:
-        job = self.job
-        if not self._pod_is_watched and (job is None or _is_over(job)):
-            # The two watches run apart and may lag, so ask before believing that something is missing.
-            job = await self._api.get(JOB, self.name)
-            if job is None or _is_over(job):
-                found = await self._api.find(POD, f"{JOB_LABEL}={self.name}")
-                if not self._pod_is_watched:
-                    self._pod_is_gone = not found
-                for pod in found:
-                    self._keep(pod)
-        if self.pod and (ending := causes.ending(self.pod)):
-            return await self._explained(self.pod, ending)
-        if self._pod_is_gone:
-            if job and causes.condition(job, "Complete"):
-                return Ending("exited", None, 0)
-            return Ending("lost", self._taken or f"its {'pod' if job else 'Job'} was deleted")
-        deleted = self.pod and self.pod["metadata"].get("deletionTimestamp")
-        if deleted and time.time() > causes.seconds(deleted) + self._around.lost_node_timeout:
-            return Ending("lost", "its pod was deleted, and its node does not answer")
-        return None
-
-    async def _explained(self, pod: Object, ending: Ending) -> Ending:
-        if self._taken:  # surer than comparing the node's clock with the API server's
-            return Ending("lost", self._taken, ending.exit_code)
-        if ending.outcome == "exited" and "livenessProbe" in causes.container_spec(pod):
-            events = {event.get("reason"): event for event in await self._events(pod)}
-            if {"Unhealthy", "Killing"} <= events.keys():  # its status tells only of a signal
-                reason = f"it failed its health check ({causes.words(events['Unhealthy'])})"
-                return Ending("unhealthy", reason, ending.exit_code)
-            if ending.exit_code in _KILLED:  # events may come late, or have expired
-                return ending._replace(reason="it was killed, most likely for failing its health check")
-        return ending
-
-    async def _enforce(self) -> None:
-        if self._verdict is None and (self._time_left() or 1) <= 0:
+    def _check_timeout(self) -> None:
+        left = self._time_left()
+        if self._verdict is None and left is not None and left <= 0:
             limit = format_seconds(self._record.timeout or 0)
             self._verdict = Ending("timeout", f"it ran past its timeout of {limit}")
             with suppress(StoreError):
                 self.save()
-        if self._verdict and not self._deleted:
-            await self._api.delete(JOB, self.name, "Foreground")  # so the Job lasts as long as its pod
-            if self.pod and not self.pod["metadata"].get("ownerReferences"):  # someone has orphaned it
-                await self._api.delete(POD, self.pod["metadata"]["name"])
-            self._deleted = True
-            self._changed.set()
+
+    async def _delete_job(self) -> None:
+        await self._api.delete(JOB, self.name, "Foreground")  # so the Job lasts as long as its pod
+        pod = self._watched.pod
+        if pod and not pod["metadata"].get("ownerReferences"):  # someone has orphaned it
+            await self._api.delete(POD, pod["metadata"]["name"])
+        self._deleted = True
+        self._changed.set()
 
     def _time_left(self) -> float | None:
         if self._record.timeout is None or self.status.started_at is None:
@@ -233,31 +236,10 @@ class JobAttempt:
         return self.status.started_at + 1 + self._record.timeout - time.time()  # Kubernetes rounds down
 
     def _patience(self) -> float | None:
-        if self.status.phase == "starting" or self._verdict or self._taken:
-            return self._event_interval()
+        """Give the seconds to wait for news before looking anyway, or None to wait for ever."""
+        if self.status.phase == "starting" or self._verdict or self._watched.disruption:
+            return self._watched.interval
         return self._time_left()
-
-    def _event_interval(self) -> float:
-        return min(_FIRST_PAUSE + (time.monotonic() - self._born) / 4, _LONGEST_PAUSE)
-
-    async def _why_waiting(self) -> str:
-        if self.pod and (cause := causes.why_waiting(self.pod)):
-            return cause
-        if self.job and self.job["spec"].get("suspend"):
-            return "its Job is suspended, until its queue admits it"
-        subject = self.pod or self.job
-        if subject and time.monotonic() - self._events_read_at > self._event_interval() / 2:
-            self._events_read_at = time.monotonic()
-            self._event = causes.latest_event(await self._events(subject))
-        if self.pod and self.pod["spec"].get("nodeName"):
-            return self._event or f"its pod is starting on {self.pod['spec']['nodeName']}"
-        return self._event or ("its pod waits for a node" if self.pod else "its Job has no pod yet")
-
-    async def _events(self, subject: Object) -> list[Object]:
-        with suppress(Refused):
-            selector = f"involvedObject.uid={subject['metadata']['uid']}"
-            return (await self._api.snapshot(EVENT, fieldSelector=selector))[0]
-        return []
 
     async def _remove(self) -> None:
         if self._may_exist:
@@ -265,11 +247,10 @@ class JobAttempt:
             for name in (self.name, pull_secret_name(self.name)):  # a crash may have left them unowned
                 with suppress(Refused):
                     await self._api.delete(SECRET, name)
-        if self._around.shelf.get(self.name):
-            self._around.shelf.delete(self.name)
-        while self.job:  # or news of it that is still on its way would look like a stray
-            await self._wait(None)
-
-
-def _is_over(job: Object) -> bool:
-    return bool(causes.condition(job, "Complete") or causes.condition(job, "Failed"))
+        if self._around.bookmarks.has(self.name):
+            self._around.bookmarks.delete(self.name)
+        # Stay until it is seen to go, or news of it that is still on its way would look like a stray.
+        while self._watched.job:
+            await self._wait(self._watched.interval)
+            if self._watched.job:  # someone may have made it again
+                await self._api.delete(JOB, self.name)

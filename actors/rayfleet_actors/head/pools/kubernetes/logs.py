@@ -1,4 +1,4 @@
-"""A pod's log, read on from where it was left.
+"""Reads a pod's log on from where it was left.
 
 The kubelet rotates a log and offers no offsets, only timestamps, and those of a container's two
 streams interleave out of order. So a place in a log is its highest timestamp so far, with the number of
@@ -9,20 +9,22 @@ import asyncio
 import re
 from collections import deque
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import NamedTuple
 
+from tenacity import AsyncRetrying, retry_if_exception_type, wait_fixed
+
 from rayfleet.errors import FleetError
-from rayfleet_actors.head.pools.kubernetes.api import POD, Api, Refused
+from rayfleet_actors.head.pools.kubernetes.api import POD, Api, Refused, Unreachable
 from rayfleet_actors.head.pools.kubernetes.pods import CONTAINER
 from rayfleet_actors.protocol.messages import AttemptKey, LogChunk
 from rayfleet_actors.waiting import happened
 
 _STAMP = re.compile(rb"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[+-]\d\d:\d\d) ")
 _LONGEST_STAMP = 36
-_MOST_HELD = 2**20
+_MOST_BUFFERED = 2**20
 _SILENCE_SECONDS = 300  # then the connection is made anew, in case it has died unnoticed
 _PAUSE_SECONDS = 2
 _GIVE_UP_SECONDS = 30
@@ -38,16 +40,26 @@ def _whole_seconds(time: bytes) -> int:
     return int(datetime.fromisoformat(time.decode()).timestamp())
 
 
+def _nanoseconds(stamp: re.Match[bytes]) -> int:
+    time, fraction, zone = stamp.groups(b"")
+    return _whole_seconds(time + zone) * 10**9 + int(fraction.ljust(9, b"0"))
+
+
 class Reading:
-    """One reply of the kubelet: takes its timestamps off, and leaves out all up to the cursor."""
+    """Takes the timestamps off one reply of the kubelet, and leaves out all up to the cursor."""
 
     def __init__(self, cursor: Cursor) -> None:
-        self.cursor = cursor
+        self._highest, self._length = cursor
         self.missed = False  # the cursor's line has been rotated away
         self._seeking = cursor.nanoseconds > 0
         self._to_skip = 0
         self._start = b""  # of a line whose timestamp is not all here yet
-        self._in_line = self._wanted = False
+        self._in_line = False
+        self._wanted = False  # whether the present line is kept
+
+    @property
+    def cursor(self) -> Cursor:
+        return Cursor(self._highest, self._length)
 
     @property
     def query(self) -> dict[str, str]:
@@ -58,32 +70,43 @@ class Reading:
         return query
 
     def feed(self, data: bytes) -> bytes:
-        data, self._start = self._start + data, b""
-        (highest, length), kept, at = self.cursor, [], 0
+        """Take the next part of the reply, and give the text in it that is new."""
+        data = self._start + data
+        self._start = b""
+        kept = []
+        at = 0
         while at < len(data):
-            end = data.find(b"\n", at) + 1 or len(data)
+            newline = data.find(b"\n", at)
+            ends_line = newline >= 0
+            end = newline + 1 if ends_line else len(data)
             if not self._in_line:
-                stamp = _STAMP.match(data, at)
-                if stamp:
-                    time = _whole_seconds(stamp[1] + stamp[3]) * 10**9 + int((stamp[2] or b"").ljust(9, b"0"))
-                    if self._seeking and time >= highest:
-                        self._seeking, self.missed = False, time > highest
-                        self._to_skip = 0 if self.missed else length
-                    if time > highest:
-                        highest, length, self._to_skip = time, 0, 0
+                if stamp := _STAMP.match(data, at):
+                    self._begin_line(_nanoseconds(stamp))
                     at = stamp.end()
-                elif end - at < _LONGEST_STAMP and data[end - 1 : end] != b"\n":
+                elif end - at < _LONGEST_STAMP and not ends_line:
                     self._start = data[at:]
                     break
-                self._wanted = bool(stamp) and not self._seeking  # the kubelet's complaints have no stamp
+                else:
+                    self._wanted = False  # the kubelet's own complaints have no stamp
             if self._wanted:
                 skipped = min(self._to_skip, end - at)
                 self._to_skip -= skipped
                 kept.append(data[at + skipped : end])
-                length += len(kept[-1])
-            self._in_line, at = data[end - 1 : end] != b"\n", end
-        self.cursor = Cursor(highest, length)
+                self._length += end - at - skipped
+            self._in_line = not ends_line
+            at = end
         return b"".join(kept)
+
+    def _begin_line(self, time: int) -> None:
+        if self._seeking and time >= self._highest:
+            self._seeking = False
+            self.missed = time > self._highest
+            self._to_skip = self._length
+        if time > self._highest:
+            self._highest = time
+            self._length = 0
+            self._to_skip = 0
+        self._wanted = not self._seeking
 
 
 class Place(NamedTuple):
@@ -92,17 +115,22 @@ class Place(NamedTuple):
 
 
 class Follower:
-    """Holds an attempt's log until the scheduler has stored it, and reads no faster than that."""
+    """Keeps an attempt's log until the scheduler has stored it, and reads no faster than that."""
 
     def __init__(
         self, api: Api, key: AttemptKey, place: Place, on_head: int, wake: Callable[[], None]
     ) -> None:
-        self._api, self._key, self._on_head, self._wake = api, key, on_head, wake
-        self.stored = self._read = place
+        self._api = api
+        self._key = key
+        self._on_head = on_head
+        self._wake = wake
+        self._read = place
+        self.stored = place
         self.notice: str | None = None
         self._sent: list[tuple[bytes, Place]] = []
         self._unsent: deque[tuple[bytes, Place]] = deque()
-        self._has_room, self._exited = asyncio.Event(), asyncio.Event()
+        self._exited = asyncio.Event()
+        self._has_room = asyncio.Event()
         self._has_room.set()
 
     @property
@@ -119,9 +147,10 @@ class Follower:
         return chunks
 
     def confirm(self) -> None:
-        """What was taken has been stored."""
+        """Note that what was taken has been stored."""
         if self._sent:
-            self.stored, self._sent = self._sent[-1][1], []
+            _, self.stored = self._sent[-1]
+            self._sent = []
             self._has_room.set()
 
     def rewind(self) -> None:
@@ -129,30 +158,26 @@ class Follower:
         self._sent = []
 
     async def follow(self, pod: str) -> None:
-        while True:
-            last = self._exited.is_set()
-            try:
-                await self._read_on(pod, follow=not (last or self._api.is_crowded))
-                if last:
-                    return
-            except FleetError as error:
-                if isinstance(error, Refused) and error.status == 403:
-                    self.notice = f"its log cannot be read. {error}"
-                if isinstance(error, Refused) and last:
-                    return
-                if last:
-                    await asyncio.sleep(_PAUSE_SECONDS)
+        """Read the log until the pod has exited, and then once more to its end."""
+        while not self._exited.is_set():
+            with suppress(FleetError):
+                await self._read_on(pod, follow=not self._api.is_crowded)
             await happened(self._exited, _PAUSE_SECONDS)
+        retrying = AsyncRetrying(retry=retry_if_exception_type(Unreachable), wait=wait_fixed(_PAUSE_SECONDS))
+        with suppress(Refused):
+            await retrying(self._read_on, pod, follow=False)
 
     async def finish(self, following: asyncio.Task[None], pool_is_well: Callable[[], bool]) -> None:
-        """Wait for the rest, unless the node alone fails to give it."""
+        """Wait for the rest of the log. Give up only if all works but the pod's node."""
         self._exited.set()
         while True:
-            before, was_well = self._read, pool_is_well()
+            before = self._read
+            was_well = pool_is_well()
             await asyncio.wait([following], timeout=_GIVE_UP_SECONDS)
             if following.done():
                 return
-            if self._read == before and self._has_room.is_set() and was_well and pool_is_well():
+            stalled = self._read == before and self._has_room.is_set()
+            if stalled and was_well and pool_is_well():
                 self.notice = "the end of its log may be missing, as its node did not answer"
                 following.cancel()
                 return
@@ -160,30 +185,44 @@ class Follower:
     async def _read_on(self, pod: str, follow: bool) -> None:
         reading = Reading(self._read.cursor)
         query = reading.query | {"follow": str(follow).lower()}
-        async with aclosing(self._api.stream(POD, f"{pod}/log", query, _SILENCE_SECONDS)) as stream:
-            async for data in stream:
-                if text := reading.feed(data):
-                    offset = self._read.offset
-                    if reading.missed:
-                        self.notice = "lines may be missing from its log, which its node rotated meanwhile"
-                        offset = max(offset, self._on_head)
-                    self._read = Place(offset + len(text), reading.cursor)
-                    self._unsent.append((text, self._read))
-                    self._wake()
-                while self._read.offset - self.stored.offset > _MOST_HELD and (self._unsent or self._sent):
-                    self._has_room.clear()
-                    await self._has_room.wait()
+        try:
+            async with aclosing(self._api.stream(POD, f"{pod}/log", query, _SILENCE_SECONDS)) as stream:
+                async for data in stream:
+                    if text := reading.feed(data):
+                        self._append(text, reading)
+                    await self._until_there_is_room()
+        except Refused as refusal:
+            if refusal.status == 403:
+                self.notice = f"its log cannot be read. {refusal}"
+            raise
+
+    def _append(self, text: bytes, reading: Reading) -> None:
+        offset = self._read.offset
+        if reading.missed:
+            self.notice = "lines may be missing from its log, which its node rotated meanwhile"
+            offset = max(offset, self._on_head)
+        self._read = Place(offset + len(text), reading.cursor)
+        self._unsent.append((text, self._read))
+        self._wake()
+
+    async def _until_there_is_room(self) -> None:
+        while self._read.offset - self.stored.offset > _MOST_BUFFERED and (self._unsent or self._sent):
+            self._has_room.clear()
+            await self._has_room.wait()
 
 
 async def read_lines(api: Api, pod: str, cursor: Cursor, tail: int | None) -> tuple[bytes, Cursor]:
-    """Whole lines after the cursor, up to about a megabyte."""
-    reading, rest, text = Reading(cursor), b"", b""
+    """Read whole lines after the cursor, up to about a megabyte."""
+    reading = Reading(cursor)
+    text = b""
+    rest = b""
     query = reading.query | ({"tailLines": str(tail)} if tail is not None else {})
     async with aclosing(api.stream(POD, f"{pod}/log", query, _GIVE_UP_SECONDS)) as stream:
         async for data in stream:
             rest += data
-            whole = len(rest) if len(rest) > _MOST_HELD else rest.rfind(b"\n") + 1
-            text, rest = text + reading.feed(rest[:whole]), rest[whole:]
-            if len(text) > _MOST_HELD:
+            whole = len(rest) if len(rest) > _MOST_BUFFERED else rest.rfind(b"\n") + 1
+            text += reading.feed(rest[:whole])
+            rest = rest[whole:]
+            if len(text) > _MOST_BUFFERED:
                 break
     return text, reading.cursor

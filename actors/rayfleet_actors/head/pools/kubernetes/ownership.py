@@ -32,13 +32,16 @@ class Owner:
 
     @property
     def selector_by_name(self) -> str:
-        """Also what a cluster of this name made before it lost its history."""
+        """A selector that also finds what a cluster of this name made before it lost its history."""
         return f"{OWNER_LABEL},{CLUSTER_LABEL}={label_value(self.cluster)}"
 
     def made(self, found: Object) -> bool:
-        return OWNER_LABEL in labels_of(found) and labels_of(found).get(CLUSTER_LABEL) == label_value(
-            self.cluster
-        )
+        """Say whether a cluster of this name made the object."""
+        labels = labels_of(found)
+        return OWNER_LABEL in labels and labels.get(CLUSTER_LABEL) == label_value(self.cluster)
+
+    def is_another_clusters(self, found: Object) -> bool:
+        return labels_of(found).get(CLUSTER_LABEL) not in (None, label_value(self.cluster))
 
 
 def labels_of(found: Object) -> dict[str, str]:
@@ -49,7 +52,14 @@ def annotations_of(found: Object) -> dict[str, str]:
     return found["metadata"].get("annotations") or {}
 
 
+def version_number(found: Object) -> int | None:
+    text = labels_of(found).get(VERSION_LABEL, "").removeprefix("v")
+    return int(text) if text.isdecimal() else None
+
+
 def owned(manifest: Object, kind: Kind, owner: Object) -> Object:
-    name, uid = owner["metadata"]["name"], owner["metadata"]["uid"]
+    """Give the manifest an owner, with which Kubernetes will delete it."""
+    name = owner["metadata"]["name"]
+    uid = owner["metadata"]["uid"]
     reference = {"apiVersion": kind.api_version, "kind": kind.name, "name": name, "uid": uid}
     return {**manifest, "metadata": {**manifest["metadata"], "ownerReferences": [reference]}}

@@ -1,4 +1,4 @@
-"""An action as a pod's template and its Secrets. Pure."""
+"""Writes an action as a pod's template and its Secrets. It calls nothing."""
 
 import base64
 import json
@@ -15,7 +15,8 @@ from rayfleet_actors.head.pools.kubernetes.api import SECRET, Object
 
 CONTAINER = "main"
 _GPU = "nvidia.com/gpu"
-_USER, _PASSWORD = "REGISTRY_USER", "REGISTRY_PASSWORD"
+_USER = "REGISTRY_USER"
+_PASSWORD = "REGISTRY_PASSWORD"
 _PULL_POLICIES = {"missing": "IfNotPresent", "always": "Always", "never": "Never"}
 
 
@@ -27,8 +28,9 @@ def pod_template(
     secret: str,
     secret_variables: Collection[str],
 ) -> Object:
-    """Only what Knative admits too, unless the action or the settings ask for more."""
-    pull_secrets = [*([pull_secret_name(secret)] if _logs_in(spec) else []), *settings.pull_secrets]
+    """Make a template of only what Knative admits too, unless the action or the settings ask for more."""
+    pull_secrets = [pull_secret_name(secret)] if _logs_in(spec) else []
+    pull_secrets += settings.pull_secrets
     volumes, mounts = _volumes(spec)
     container = given(
         name=CONTAINER,
@@ -38,9 +40,7 @@ def pod_template(
         workingDir=spec.workdir,
         env=_environment(spec, env, secret, secret_variables),
         resources=_resources(spec, settings),
-        ports=[
-            {"containerPort": p.port, "protocol": p.protocol.upper()} for p in map(parse_port, spec.ports)
-        ],
+        ports=_ports(spec),
         volumeMounts=mounts,
         livenessProbe=spec.health_check and _probe(spec.health_check),
     )
@@ -63,7 +63,7 @@ def pod_template(
 
 
 def outside_knative(spec: ActionSpec) -> Object:
-    """The rest of a pod's spec, for a Job or a Deployment."""
+    """Give the rest of a pod's spec, for a Job or a Deployment."""
     return given(
         terminationGracePeriodSeconds=math.ceil(spec.stop_grace),
         # As process 1, a command without a handler of its own would never hear TERM.
@@ -91,8 +91,8 @@ def secret_manifests(
     secrets = [secret(name, "Opaque", values)] if values else []
     if _logs_in(spec):
         user = values.get(_USER) or spec.env[_USER]
-        logins = {"auths": {_registry(spec.image or ""): {"auth": _base64(f"{user}:{values[_PASSWORD]}")}}}
-        data = {".dockerconfigjson": json.dumps(logins)}
+        login = {"auth": _base64(f"{user}:{values[_PASSWORD]}")}
+        data = {".dockerconfigjson": json.dumps({"auths": {_registry(spec.image or ""): login}})}
         secrets.append(secret(pull_secret_name(name), "kubernetes.io/dockerconfigjson", data))
     return secrets
 
@@ -102,6 +102,7 @@ def pull_secret_name(secret: str) -> str:
 
 
 def given(**fields: Any) -> Object:
+    """Make an object of the fields that are not empty."""
     return {name: value for name, value in fields.items() if value not in (None, [], {})}
 
 
@@ -119,16 +120,22 @@ def _base64(text: str) -> str:
 
 
 def _literal(text: str) -> str:
-    """The kubelet would replace $(NAME), and halve $$."""
+    """Escape a text for the kubelet, which would replace $(NAME), and halve $$."""
     return text.replace("$", "$$")
 
 
 def _words(command: str | list[str]) -> list[str]:
-    return [_literal(word) for word in (["/bin/sh", "-c", command] if isinstance(command, str) else command)]
+    words = ["/bin/sh", "-c", command] if isinstance(command, str) else command
+    return [_literal(word) for word in words]
 
 
 def _cards(spec: ActionSpec) -> int:
     return spec.gpus if isinstance(spec.gpus, int) else int(spec.gpu_memory is not None)
+
+
+def _ports(spec: ActionSpec) -> list[Object]:
+    ports = map(parse_port, spec.ports)
+    return [{"containerPort": port.port, "protocol": port.protocol.upper()} for port in ports]
 
 
 def _environment(
@@ -139,17 +146,14 @@ def _environment(
         plain["RAYFLEET_GPU_MEMORY_MIB"] = str(spec.gpu_memory)
     if not _cards(spec):
         plain["CUDA_VISIBLE_DEVICES"] = ""
-    return [
-        *(
-            {"name": name, "value": _literal(text)}
-            for name, text in plain.items()
-            if name not in secret_variables
-        ),
-        *(
-            {"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": name}}}
-            for name in secret_variables
-        ),
+    variables: list[Object] = [
+        {"name": name, "value": _literal(text)}
+        for name, text in plain.items()
+        if name not in secret_variables
     ]
+    for name in secret_variables:
+        variables.append({"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": name}}})
+    return variables
 
 
 def _resources(spec: ActionSpec, settings: KubernetesSettings) -> Object:
@@ -170,11 +174,13 @@ def _gpu_annotations(spec: ActionSpec, settings: KubernetesSettings) -> dict[str
 
 
 def _volumes(spec: ActionSpec) -> tuple[list[Object], list[Object]]:
-    volumes, mounts = dict[str, Object](), list[Object]()
+    """Give the pod's volumes and its container's mounts."""
+    volumes: dict[str, Object] = {}
+    mounts: list[Object] = []
     for source, target, options in map(parse_volume, spec.volumes):
         origin = {"persistentVolumeClaim": {"claimName": source}} if source else {"emptyDir": {}}
-        name = volumes.setdefault(source or target, {"name": f"volume-{len(volumes)}", **origin})["name"]
-        mounts.append({"name": name, "mountPath": target, "readOnly": "ro" in options})
+        volume = volumes.setdefault(source or target, {"name": f"volume-{len(volumes)}", **origin})
+        mounts.append({"name": volume["name"], "mountPath": target, "readOnly": "ro" in options})
     if all(mount["mountPath"] != "/dev/shm" for mount in mounts):
         # The runtime's own 64 MiB is too little for PyTorch's data loaders.
         memory = given(medium="Memory", sizeLimit=f"{spec.shm_size}Mi" if spec.shm_size else None)

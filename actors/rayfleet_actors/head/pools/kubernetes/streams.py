@@ -1,4 +1,4 @@
-"""`exec` and `port-forward`, over WebSockets on which each message starts with its channel's number."""
+"""Runs `exec` and `port-forward` over WebSockets on which each message starts with its channel's number."""
 
 import asyncio
 import json
@@ -18,72 +18,85 @@ _IDLE_SECONDS = 60
 _INPUT = b"\x00"
 _END_OF_INPUT = b"\xff\x00"
 _PROTOCOL_WITH_END = "v5.channel.k8s.io"
-_OUT, _ERR, _VERDICT = 1, 2, 3
+_OUT_CHANNEL = 1
+_VERDICT_CHANNEL = 3
+_PORT_DATA_CHANNEL = 0
 
 
 class _Stream:
     def __init__(self, websocket: Any, is_port: bool) -> None:
-        self.websocket, self.is_port = websocket, is_port
+        self.websocket = websocket
         self.received: asyncio.Queue[StreamData] = asyncio.Queue(16)
         self.idle: asyncio.TimerHandle | None = None
         self.task: asyncio.Task[None] | None = None
+        self._decode = self._from_port if is_port else self._from_command
+        self._greeted: set[int] = set()
+        self._exit_code: int | None = None
 
     async def receive(self, api: Api) -> None:
-        exit_code, greeted = None, set[int]()
         try:
             with suppress(FleetError):
                 while message := await api.wait_for(self.websocket.recv):
-                    channel, data = message[0], message[1:]
-                    if self.is_port:  # data, then errors; each begins by giving the port
-                        channel, data = channel + _OUT, data if channel in greeted else b""
-                        greeted.add(message[0])
-                    if data and channel == _VERDICT:
-                        exit_code, channel, data = _exit_code(json.loads(data))
-                    if data:
-                        await self.received.put(
-                            StreamData(out=data) if channel == _OUT else StreamData(err=data)
-                        )
-            await self.received.put(StreamData(closed=True, exit_code=exit_code))
+                    data = self._decode(message[0], message[1:])
+                    if data.out or data.err:
+                        await self.received.put(data)
+            await self.received.put(StreamData(closed=True, exit_code=self._exit_code))
         finally:
             with suppress(OSError, AttributeError):  # it has closed by itself
                 socket.socket.shutdown(self.websocket.sock, socket.SHUT_RDWR)  # wakes the thread in `recv`
 
+    def _from_port(self, channel: int, data: bytes) -> StreamData:
+        if channel not in self._greeted:  # each channel begins by giving the port's number
+            self._greeted.add(channel)
+            return StreamData()
+        return StreamData(out=data) if channel == _PORT_DATA_CHANNEL else StreamData(err=data)
 
-def _exit_code(verdict: dict[str, Any]) -> tuple[int, int, bytes]:
-    """With what to tell the user, where the command never ran."""
+    def _from_command(self, channel: int, data: bytes) -> StreamData:
+        if data and channel == _VERDICT_CHANNEL:
+            self._exit_code, complaint = _read_verdict(json.loads(data))
+            return StreamData(err=complaint)
+        return StreamData(out=data) if channel == _OUT_CHANNEL else StreamData(err=data)
+
+
+def _read_verdict(verdict: dict[str, Any]) -> tuple[int, bytes]:
+    """Give a command's exit code, and what to tell the user if it never ran."""
     if verdict.get("status") == "Success":
-        return 0, _ERR, b""
+        return 0, b""
     for cause in verdict.get("details", {}).get("causes", []):
         if cause.get("reason") == "ExitCode":
-            return int(cause["message"]), _ERR, b""
-    return 127, _ERR, f"{verdict.get('message')}\n".encode()
+            return int(cause["message"]), b""
+    return 127, f"{verdict.get('message')}\n".encode()
 
 
 class Streams:
     def __init__(self, api: Api, spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]) -> None:
-        self._api, self._spawn = api, spawn
+        self._api = api
+        self._spawn = spawn
         self._open: dict[str, _Stream] = {}
 
     async def open(self, pod: str, target: StreamTarget) -> str:
         if len(self._open) >= _MOST_OPEN:
             raise LimitExceeded(f"At most {_MOST_OPEN} streams to pods are open at once; close some.")
         if target.command:
-            query = [("container", CONTAINER), *((name, "true") for name in ("stdin", "stdout", "stderr"))]
-            websocket = await self._api.socket(pod, "exec", query + [("command", w) for w in target.command])
+            query = [("container", CONTAINER), ("stdin", "true"), ("stdout", "true"), ("stderr", "true")]
+            query += [("command", word) for word in target.command]
+            websocket = await self._api.socket(pod, "exec", query)
         else:
             websocket = await self._api.socket(pod, "portforward", [("ports", str(target.port))])
-        id, stream = secrets.token_hex(8), _Stream(websocket, is_port=not target.command)
-        self._open[id], stream.task = stream, self._spawn(stream.receive(self._api))
+        stream = _Stream(websocket, is_port=not target.command)
+        stream.task = self._spawn(stream.receive(self._api))
+        id = secrets.token_hex(8)
+        self._open[id] = stream
         self._keep(id, 0)
         return id
 
     async def write(self, id: str, data: bytes) -> None:
         websocket = self._find(id).websocket
-        if data or websocket.getheaders().get("sec-websocket-protocol") == _PROTOCOL_WITH_END:
+        can_end_input = websocket.getheaders().get("sec-websocket-protocol") == _PROTOCOL_WITH_END
+        if data or can_end_input:
+            message = _INPUT + data if data else _END_OF_INPUT
             with suppress(FleetError):  # the reader learns that it has closed
-                await self._api.wait_for(
-                    lambda: websocket.send_binary(_INPUT + data if data else _END_OF_INPUT)
-                )
+                await self._api.wait_for(lambda: websocket.send_binary(message))
 
     async def read(self, id: str, wait: float) -> StreamData:
         received = self._keep(id, wait).received
@@ -102,6 +115,7 @@ class Streams:
             stream.task.cancel()
 
     def _keep(self, id: str, seconds: float) -> _Stream:
+        """Find a stream, and count it as in use for this long."""
         stream = self._find(id)
         if stream.idle:
             stream.idle.cancel()

@@ -1,12 +1,13 @@
-"""A service as a Knative Service, or as a Deployment with its Service and autoscaler. Pure."""
+"""Writes a service as a Knative Service, or as a Deployment with its Service and autoscaler."""
 
 import json
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from rayfleet.specs.fields import InvalidFields
 from rayfleet.specs.kubernetes import CLUSTER_LABEL, KubernetesSettings, check, label_value
 from rayfleet.specs.service import Autoscaling, ServiceSpec
+from rayfleet.storage.versions import Format
 from rayfleet_actors.head.pools.kubernetes import pods
 from rayfleet_actors.head.pools.kubernetes.api import AUTOSCALER, DEPLOYMENT, KNATIVE, SERVICE, Kind, Object
 from rayfleet_actors.head.pools.kubernetes.ownership import (
@@ -16,13 +17,14 @@ from rayfleet_actors.head.pools.kubernetes.ownership import (
     Owner,
     annotations_of,
 )
+from rayfleet_actors.head.stored import Reader, StoredSpec
 
-_FORMAT = 1
-_RECORD = "rayfleet/service"
+_ANNOTATION = "rayfleet/service"
 _PORT = 8080
 
 
-class Version(NamedTuple):
+@dataclass(frozen=True)
+class Version:
     spec: ServiceSpec
     number: int
     user: str | None
@@ -30,7 +32,7 @@ class Version(NamedTuple):
 
     @property
     def secret(self) -> str:
-        """Each version has its own, as the one before may go on serving."""
+        """The name of its Secret. Each version has its own, as the one before may go on serving."""
         return f"rayfleet.{self.spec.name}.v{self.number}"
 
     def labels(self, owner: Owner) -> dict[str, str]:
@@ -38,19 +40,42 @@ class Version(NamedTuple):
         return {**owner.labels, SERVICE_LABEL: self.spec.name, VERSION_LABEL: str(self.number), **user}
 
 
+@dataclass(frozen=True)
+class _Annotation:
+    spec: StoredSpec
+    version: int
+    user: str | None
+    secrets: list[str]
+
+
+_FORMAT = Format("record")
+_READER = Reader(_FORMAT, _Annotation)
+
+
 def version_of(workload: Object) -> Version | None:
-    try:
-        record = json.loads(annotations_of(workload)[_RECORD])
-        return Version(
-            ServiceSpec.parse(record["spec"]), record["version"], record["user"], record["secrets"]
-        )
-    except (KeyError, ValueError, TypeError):
+    """Read the version that a workload records, or raise Unreadable. None if it records none."""
+    text = annotations_of(workload).get(_ANNOTATION)
+    if text is None:
         return None
+    stored = _READER.load_json(text, f"of the service {workload['metadata']['name']}")
+    return Version(stored.spec, stored.version, stored.user, stored.secrets)
+
+
+def _annotation(version: Version) -> dict[str, str]:
+    record = {
+        "spec": version.spec.dump(),
+        "version": version.number,
+        "user": version.user,
+        "secrets": version.secret_variables,
+    }
+    return {_ANNOTATION: json.dumps(_FORMAT.stamp(record))}
 
 
 def check_service(spec: ServiceSpec, settings: KubernetesSettings, kind: Kind) -> None:
+    """Raise InvalidFields for all that this kind of workload cannot honour."""
     check(spec, settings)
-    scaling, problems = spec.autoscaling, dict[tuple[str, ...], str]()
+    scaling = spec.autoscaling
+    problems: dict[tuple[str, ...], str] = {}
     if spec.auth == "token" and "auth" in spec.model_fields_set:
         problems["auth",] = "no gateway checks tokens there; leave auth out, and only pods can reach it"
     if spec.ports:
@@ -60,13 +85,14 @@ def check_service(spec: ServiceSpec, settings: KubernetesSettings, kind: Kind) -
     if kind == KNATIVE and "stop_grace" in spec.model_fields_set:
         problems["stop_grace",] = "Knative sets it, from its request timeout; remove it"
     if kind == DEPLOYMENT and scaling.concurrency:
-        problems["autoscaling", "concurrency"] = "only Knative can hold to it; install Knative, or remove it"
+        problems["autoscaling", "concurrency"] = "only Knative can keep to it; install Knative, or remove it"
     if problems:
         raise InvalidFields([(path, f"with pool: kubernetes, {why}") for path, why in problems.items()])
 
 
 def notices(spec: ServiceSpec, settings: KubernetesSettings, kind: Kind) -> list[str]:
-    scaling, said = spec.autoscaling, pods.notices(spec, settings)
+    scaling = spec.autoscaling
+    said = pods.notices(spec, settings)
     if kind == DEPLOYMENT and scaling.follows_requests and _fixed_count(scaling) != scaling.max_scale:
         said.append(
             f"without Knative it stays at {_fixed_count(scaling)} whatever its {scaling.metric}; "
@@ -78,8 +104,21 @@ def notices(spec: ServiceSpec, settings: KubernetesSettings, kind: Kind) -> list
 def manifests(
     version: Version, kind: Kind, owner: Owner, settings: KubernetesSettings
 ) -> list[tuple[Kind, Object]]:
-    """The workload first; it owns the others."""
-    spec, labels = version.spec, version.labels(owner)
+    """Make a version's manifests. The first is the workload, which owns the others."""
+    spec = version.spec
+    labels = version.labels(owner)
+    template = _template(version, kind, labels, settings)
+    metadata = {"name": spec.name, "labels": labels, "annotations": _annotation(version)}
+    if kind == DEPLOYMENT:
+        return _deployment(spec, metadata, template)
+    if spec.auth != "none":
+        metadata["labels"] = labels | {"networking.knative.dev/visibility": "cluster-local"}
+    template["spec"]["containerConcurrency"] = spec.autoscaling.concurrency
+    return [(KNATIVE, KNATIVE.manifest(metadata, spec={"template": template}))]
+
+
+def _template(version: Version, kind: Kind, labels: dict[str, str], settings: KubernetesSettings) -> Object:
+    spec = version.spec
     env = {} if kind == KNATIVE else {"PORT": str(_PORT)}  # Knative sets it, and refuses ours
     template = pods.pod_template(spec, settings, labels, env, version.secret, version.secret_variables)
     probe = {"httpGet": {"port": _PORT, "path": spec.readiness}} if spec.readiness else None
@@ -95,24 +134,11 @@ def manifests(
             [(("annotations", clashes[0]), "follows from the service's own fields; set those")]
         )
     annotations |= spec.annotations
-    record = {
-        "format": _FORMAT,
-        "spec": spec.dump(),
-        "version": version.number,
-        "user": version.user,
-        "secrets": version.secret_variables,
-    }
-    metadata = {"name": spec.name, "labels": labels, "annotations": {_RECORD: json.dumps(record)}}
-    if kind == DEPLOYMENT:
-        return _deployment(spec, metadata, template)
-    if spec.auth != "none":
-        metadata["labels"] = labels | {"networking.knative.dev/visibility": "cluster-local"}
-    template["spec"]["containerConcurrency"] = spec.autoscaling.concurrency
-    return [(KNATIVE, KNATIVE.manifest(metadata, spec={"template": template}))]
+    return template
 
 
 def _knative_annotations(scaling: Autoscaling) -> dict[str, str]:
-    """Defaults are written out, as a Knative may have been given others."""
+    """Put the settings into Knative's words. Defaults are written out, as its own may have been changed."""
     values: dict[str, float | str | None] = {
         "class": f"{'kpa' if scaling.follows_requests else 'hpa'}.autoscaling.knative.dev",
         "metric": scaling.metric,
@@ -145,7 +171,8 @@ def _fixed_count(scaling: Autoscaling) -> int:
 
 
 def _deployment(spec: ServiceSpec, metadata: Object, template: Object) -> list[tuple[Kind, Object]]:
-    scaling, plain = spec.autoscaling, {"name": spec.name, "labels": metadata["labels"]}
+    scaling = spec.autoscaling
+    plain = {"name": spec.name, "labels": metadata["labels"]}
     selector = {name: metadata["labels"][name] for name in (CLUSTER_LABEL, SERVICE_LABEL)}
     template["spec"] |= pods.outside_knative(spec)
     deployment = pods.given(
