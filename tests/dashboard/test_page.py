@@ -67,6 +67,17 @@ def test_a_slice_is_drawn_to_scale_beside_the_queue_and_its_reason(page, rig):
     assert rig.token not in page.url
 
 
+def test_an_actions_reason_code_is_in_the_list_and_in_its_panel(page, rig):
+    enter(page, rig)
+
+    page.get_by_role("link", name="Actions").click()
+    row = page.locator("tr[data-key=second]")
+    expect(row.locator("code")).to_have_text("dependency")
+    row.get_by_role("link").click()
+
+    expect(page.locator("dt:text-is('Reason code') + dd")).to_have_text("dependency")
+
+
 def test_names_and_logs_stay_text(page, rig):
     enter(page, rig)
 

@@ -83,6 +83,7 @@ function facts(action) {
   const entries = {
     Id: joined(action.id, action.attempt > 1 && `attempt ${action.attempt}`),
     Reason: action.reason,
+    "Reason code": action.reason_code && h("code", {}, action.reason_code),
     "Exit code": action.exit_code,
     Command: command && h("code", {}, command),
     Image: spec.image,

@@ -35,9 +35,10 @@ export function actionsView(actions, total) {
     badge(action.state), action.project, gpuOf(action),
     action.peak.gpu_memory_mib != null && size(action.peak.gpu_memory_mib),
     action.node, `${since(action.submitted_at)} ago`, ranFor(action),
-    action.attempts.length > 0 && dollars(action.cost), action.reason ?? action.progress?.message ?? action.advice,
+    action.attempts.length > 0 && dollars(action.cost), action.reason_code && h("code", {}, action.reason_code),
+    action.reason ?? action.progress?.message ?? action.advice,
   ]));
-  const headers = ["Action", "State", "Project", "GPU memory", "Peak", "Node", "Submitted", "Ran for", "Cost", "Detail"];
+  const headers = ["Action", "State", "Project", "GPU memory", "Peak", "Node", "Submitted", "Ran for", "Cost", "Reason", "Detail"];
   return h("div.stack", {},
     table(headers, rows, total ? "No action matches." : ["Nothing here yet. Try ", h("code", {}, "rayfleet run -- echo hello")]),
     rows.length > 0 && rows.length < total && h("p.muted", {}, `Showing ${rows.length} of ${number(total)}, newest first.`));
