@@ -154,3 +154,19 @@ def test_the_webhook_gets_every_event_signed_despite_errors(tmp_path):
         assert (
             headers["x-rayfleet-signature"] == "sha256=" + hmac.new(b"key", body, hashlib.sha256).hexdigest()
         )
+
+
+def test_a_reader_whose_place_cannot_be_read_gets_every_event_again(tmp_path):
+    with webhook() as (url, accepted), fleet_with(tmp_path, webhook={"url": url}) as (rig, _):
+        rig.call(rig.scheduler.announce, "test.event", "subject", {})
+        until(lambda: posted(accepted), "the first delivery")
+
+        def spoil():
+            rig.scheduler.store.shelf("cursors").put("webhook", {"no": "number"})
+            return rig.assembly.close()
+
+        until(lambda: rig.call(rig.scheduler.store.shelf("cursors").get, "webhook"), "its place to be stored")
+        rig.call(spoil)
+        rig.start_scheduler()
+
+        until(lambda: [event["number"] for event in posted(accepted)].count(1) == 2, "the second delivery")

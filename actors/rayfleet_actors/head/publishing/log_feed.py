@@ -1,6 +1,7 @@
 """Publishes the logs of attempts to Kafka, in whole lines where it can."""
 
 from contextlib import suppress
+from typing import Any
 
 from rayfleet.errors import NotFound, StoreError
 from rayfleet.protocol.views import ENDED_STATES, EventView
@@ -23,11 +24,9 @@ class LogFeed:
         self._outbox = outbox
         self._producer = producer
         self._shelf = runtime.scheduler.store.shelf("kafka")
-        self._offsets: dict[AttemptKey, int] = {}
+        self._offsets = self._shelf.loaded(_load_offsets).get("logs", {})
 
     async def run(self) -> None:
-        for action, number, offset in self._shelf.get("logs") or []:
-            self._offsets[AttemptKey(action, number)] = offset
         behind = False
         while True:
             pending = await self._outbox.pending(wait=0 if behind else 1)
@@ -82,3 +81,7 @@ class LogFeed:
     def _save(self) -> None:
         with suppress(StoreError):  # at worst they are delivered again
             self._shelf.put("logs", [[*key, offset] for key, offset in self._offsets.items()])
+
+
+def _load_offsets(stored: list[Any]) -> dict[AttemptKey, int]:
+    return {AttemptKey(str(action), int(number)): int(offset) for action, number, offset in stored}

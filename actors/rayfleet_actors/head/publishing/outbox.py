@@ -17,7 +17,7 @@ class Outbox:
         self._runtime = runtime
         self._name = name
         self._cursors = runtime.scheduler.store.shelf("cursors")
-        self.delivered: int = self._cursors.get(name)
+        self.delivered = int(self._cursors.number(name) or 0)  # without a readable one, all is sent again
 
     @classmethod
     def open(cls, runtime: Runtime, names: Sequence[str]) -> dict[str, "Outbox"]:
@@ -26,10 +26,10 @@ class Outbox:
         All other readers are forgotten, so that they do not keep old events from being pruned.
         """
         cursors = runtime.scheduler.store.shelf("cursors")
-        known = dict(cursors.items())
-        for name in known.keys() - names:
+        known = set(cursors.keys())
+        for name in known - set(names):
             cursors.delete(name)
-        for name in names - known.keys():
+        for name in set(names) - known:
             cursors.put(name, runtime.scheduler.last_event())
         return {name: cls(runtime, name) for name in names}
 
