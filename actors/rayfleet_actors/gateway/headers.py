@@ -46,12 +46,12 @@ class Request:
 def read_request(head: Head, our_tokens: frozenset[str]) -> Request:
     match = _TARGET.fullmatch(head.target)
     service, path, query = match.groups() if match else (b"", b"", b"")
-    tokens, headers, host, expects = [], [], b"", False
+    tokens: list[str] = []
+    headers = []
+    host = b""
+    expects = False
     if _TOKEN_PARAMETER in query:
-        parameters = query.split(b"&")
-        query = b"&".join(part for part in parameters if not part.startswith(_TOKEN_PARAMETER))
-        given = [part.partition(b"=")[2] for part in parameters if part.startswith(_TOKEN_PARAMETER)]
-        tokens += [token_digest(unquote_to_bytes(token)) for token in given]
+        query, tokens = _take_tokens_from(query)
     for name, value in head.headers:
         if name in _NOT_FORWARDED:
             if name in _TOKEN_HEADERS:
@@ -64,13 +64,29 @@ def read_request(head: Head, our_tokens: frozenset[str]) -> Request:
             tokens.append(digest)
             continue
         elif name == b"cookie":
-            cookies = value.split(b";")
-            value = b";".join(c for c in cookies if not c.lstrip().startswith(_DASHBOARD_COOKIES)).lstrip()
+            value = _without_dashboard_cookies(value)
         elif name == b"referer" and _TOKEN_PARAMETER in value:
             value = value.partition(b"?")[0]
         headers.append((name, value))
     target = b"/%s?%s" % (path, query) if query else b"/" + path
     return Request(head, service.decode("latin-1"), target, headers, tokens, host, expects)
+
+
+def _take_tokens_from(query: bytes) -> tuple[bytes, list[str]]:
+    """Give the query without its token parameters, and the digests of those."""
+    kept = []
+    tokens = []
+    for parameter in query.split(b"&"):
+        if parameter.startswith(_TOKEN_PARAMETER):
+            tokens.append(token_digest(unquote_to_bytes(parameter.removeprefix(_TOKEN_PARAMETER))))
+        else:
+            kept.append(parameter)
+    return b"&".join(kept), tokens
+
+
+def _without_dashboard_cookies(header: bytes) -> bytes:
+    kept = [cookie for cookie in header.split(b";") if not cookie.lstrip().startswith(_DASHBOARD_COOKIES)]
+    return b";".join(kept).lstrip()
 
 
 def request_head(request: Request, peer: bytes, scheme: bytes) -> bytes:

@@ -97,7 +97,7 @@ class Runtime:
         self._opened.close()
 
     async def changed(self, subject: str | None, timeout: float) -> bool:
-        """Wait for a change of this action, or with None for any event. False if none came in time."""
+        """Wait for a change of this action, or with None for any event. Say whether one came in time."""
         future = asyncio.get_running_loop().create_future()
         self._waiting[subject].add(future)
         try:
@@ -114,7 +114,10 @@ class Runtime:
     def _notify(self, changes: Changes) -> None:
         for node in changes.orders_for & self._links.keys():
             self._links[node].has_orders.set()
-        for subject in (*changes.actions, None) if changes.events else changes.actions:
+        subjects: list[str | None] = list(changes.actions)
+        if changes.events:
+            subjects.append(None)
+        for subject in subjects:
             for future in self._waiting.get(subject, ()):
                 if not future.done():
                     future.set_result(None)
@@ -176,6 +179,7 @@ class Runtime:
 
 
 async def _repeat(step: Callable[[], Awaitable[None]], pause: float) -> None:
+    """Run a step at intervals for ever. An error is logged once, however often it comes in a row."""
     last_complaint = None
     while True:
         try:

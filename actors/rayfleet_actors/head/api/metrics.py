@@ -24,7 +24,7 @@ _CARD_MEMORY = {
     "total": "A card's allocatable memory.",
     "reserved": "The memory of a card's slices.",
     "used": "The measured use of a card's memory.",
-    "foreign": "Card memory that processes outside the fleet hold.",
+    "foreign": "Card memory that processes outside the fleet use.",
 }
 
 
@@ -32,7 +32,8 @@ class Metrics(Collector):
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._seen = runtime.scheduler.last_event()
-        registry = self._registry = CollectorRegistry()
+        registry = CollectorRegistry()
+        self._registry = registry
         registry.register(self)
         self._ended = Counter(
             "rayfleet_actions_ended", "Actions that have ended.", ["state"], registry=registry
