@@ -1,6 +1,10 @@
-"""Pending requests, in lanes of equals: only a lane's first need ever be looked at.
+"""The queue of waiting requests.
 
-Of very many lanes only the front of each project is looked at after every event; the rest take turns.
+A *ticket* is one request, or a group that starts together. A *lane* is the tickets that have the same needs,
+priority and project, oldest first. What is true of its first ticket is true of the rest, so the planner's
+work grows with the number of lanes and not with that of requests.
+
+Of very many lanes, only the *front* of each project is looked at after every event; the rest take turns.
 """
 
 from bisect import bisect_left, insort
@@ -26,6 +30,8 @@ class Ticket(NamedTuple):
 
 
 class _Shape(NamedTuple):
+    """What the tickets of one lane have in common."""
+
     priority: int
     project: str
     needs: tuple[Need, ...]
@@ -39,7 +45,7 @@ class Lane:
     project: str
     needs: tuple[Need, ...]
     tickets: list[Ticket] = field(default_factory=list)  # oldest first
-    over_quota: bool = False
+    over_quota: bool = False  # the quota was what last kept it from starting
     passed_at: float | None = None  # when its first ticket was first overtaken
     covered: int = 0  # how many of its tickets have room on nodes that are on their way
     coming: tuple[str, ...] = ()  # those nodes' types
@@ -49,24 +55,24 @@ class Lane:
         return self.tickets[0]
 
 
-class _Place(NamedTuple):
-    """A lane's place among those of its project."""
+class Position(NamedTuple):
+    """A lane's place among those of its project. The lowest goes first."""
 
-    urgency: int
+    negated_priority: int
     submitted_at: float
     number: int
     lane: Lane
 
 
-def _place(lane: Lane) -> _Place:
-    return _Place(-lane.priority, lane.first.submitted_at, lane.first.number, lane)
+def position_of(lane: Lane) -> Position:
+    first = lane.tickets[0]
+    return Position(-lane.priority, first.submitted_at, first.number, lane)
 
 
 def rank(ledger: Ledger, ticket: Ticket) -> Rank:
-    """Lowest goes first: by priority, then the project that holds least, then age."""
-    request = ticket.requests[0]
+    """Give a ticket's sort key: the highest priority first, then the project that holds least, then age."""
+    project = ticket.requests[0].project
     priority = max(member.priority for member in ticket.requests)
-    project = request.project
     return -priority, ledger.gpu_mib[project], ledger.milli_cpus[project], ticket.submitted_at, ticket.number
 
 
@@ -76,8 +82,8 @@ class Queue:
         self.fresh: dict[Lane, None] = {}  # yet to be tried on every node
         self.unchecked: dict[Lane, None] = {}  # yet to be compared with what is on offer
         self.named: Counter[str | None] = Counter()  # how many needs of lanes ask for each node
-        self.version = 0
-        self._order: dict[str, list[_Place]] = {}  # by project
+        self.version = 0  # rises with every change
+        self._order: dict[str, list[Position]] = {}  # by project
         self._front: dict[Lane, None] = {}
         self._reordered = False
         self._where: dict[str, tuple[Lane, Ticket]] = {}
@@ -87,40 +93,44 @@ class Queue:
         return self._where.get(id)
 
     def front(self) -> dict[Lane, None]:
-        """All lanes, unless they are very many. One that comes to the front is fresh."""
+        """Give the lanes at the front: all, unless they are very many. One that gets there is fresh."""
         if self._reordered:
-            self._reordered, earlier = False, self._front
-            if len(self.lanes) <= FRONT:
-                self._front = dict.fromkeys(self.lanes.values())
-            else:
-                each = max(FRONT // len(self._order), _LEAST_FRONT)
-                self._front = {place.lane: None for order in self._order.values() for place in order[:each]}
+            self._reordered = False
+            earlier = self._front
+            self._front = self._first_lanes()
             self.fresh.update({lane: None for lane in self._front if lane not in earlier})
         return self._front
 
+    def _first_lanes(self) -> dict[Lane, None]:
+        if len(self.lanes) <= FRONT:
+            return dict.fromkeys(self.lanes.values())
+        each = max(FRONT // len(self._order), _LEAST_FRONT)
+        return {position.lane: None for order in self._order.values() for position in order[:each]}
+
     def stretch(self, start: int, length: int) -> list[Lane]:
-        """Some lanes, counted through the projects, each in its order."""
+        """List `length` lanes from number `start` on, counting through one project after another."""
         lanes: list[Lane] = []
         for order in self._order.values():
-            lanes += (place.lane for place in order[start : start + length - len(lanes)])
+            end = start + length - len(lanes)
+            lanes += (position.lane for position in order[start:end])
             start = max(start - len(order), 0)
         return lanes
 
     def add(self, requests: tuple[Request, ...], *, apart: bool = False) -> Lane:
+        """Queue the requests as one ticket; if `apart`, in a lane of its own."""
         self._numbers += 1
-        return self._insert(Ticket(min(one.submitted_at for one in requests), self._numbers, requests), apart)
+        submitted_at = min(request.submitted_at for request in requests)
+        return self._insert(Ticket(submitted_at, self._numbers, requests), apart)
 
     def remove(self, lane: Lane, ticket: Ticket) -> None:
-        position = bisect_left(lane.tickets, ticket)
-        if position == 0:
-            self._unlist(lane)
-        del lane.tickets[position]
-        if position == 0 and lane.tickets:
-            self._list(lane)
+        ahead = bisect_left(lane.tickets, ticket)
+        if ahead:
+            del lane.tickets[ahead]
+        else:
+            self._remove_first(lane)
         self.version += 1
-        lane.covered -= position < lane.covered
-        if position == 0:
-            lane.passed_at = None
+        if ahead < lane.covered:
+            lane.covered -= 1
         for request in ticket.requests:
             del self._where[request.id]
         if not lane.tickets:
@@ -129,23 +139,38 @@ class Queue:
             self.fresh.pop(lane, None)
             self.unchecked.pop(lane, None)
 
+    def _remove_first(self, lane: Lane) -> None:
+        self._unlist(lane)
+        del lane.tickets[0]
+        lane.passed_at = None
+        if lane.tickets:
+            self._list(lane)
+
     def set_apart(self, lane: Lane) -> Lane:
         """Give the lane's first ticket a lane of its own."""
         if lane.shape.apart is not None:
             return lane
-        ticket, covered, passed_at = lane.first, min(lane.covered, 1), lane.passed_at
+        ticket = lane.first
+        covered = min(lane.covered, 1)
+        passed_at = lane.passed_at
         self.remove(lane, ticket)
         own = self._insert(ticket, apart=True)
-        own.covered, own.coming, own.passed_at = covered, lane.coming, passed_at
+        own.covered = covered
+        own.coming = lane.coming
+        own.passed_at = passed_at
         return own
 
     def _insert(self, ticket: Ticket, apart: bool) -> Lane:
         requests = ticket.requests
-        priority, needs = max(one.priority for one in requests), tuple(one.need for one in requests)
+        priority = max(request.priority for request in requests)
+        needs = tuple(request.need for request in requests)
         shape = _Shape(priority, requests[0].project, needs, ticket.number if apart else None)
-        if (lane := self.lanes.get(shape)) is None:
-            lane = self.lanes[shape] = Lane(shape, priority, shape.project, needs)
-            self.fresh[lane] = self.unchecked[lane] = None
+        lane = self.lanes.get(shape)
+        if lane is None:
+            lane = Lane(shape, priority, shape.project, needs)
+            self.lanes[shape] = lane
+            self.fresh[lane] = None
+            self.unchecked[lane] = None
             self.named.update(need.node for need in needs)
         elif ticket < lane.first:
             self._unlist(lane)
@@ -159,10 +184,11 @@ class Queue:
 
     def _list(self, lane: Lane) -> None:
         self._reordered = True
-        insort(self._order.setdefault(lane.project, []), _place(lane))
+        insort(self._order.setdefault(lane.project, []), position_of(lane))
 
     def _unlist(self, lane: Lane) -> None:
-        self._reordered, order = True, self._order[lane.project]
-        del order[bisect_left(order, _place(lane))]
+        self._reordered = True
+        order = self._order[lane.project]
+        del order[bisect_left(order, position_of(lane))]
         if not order:
             del self._order[lane.project]

@@ -49,6 +49,8 @@ class Need:
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """An action as the planner sees it."""
+
     id: str
     need: Need
     submitted_at: float = 0.0  # its place in the queue, which it keeps when it is requeued
@@ -64,7 +66,7 @@ class Card:
     index: int
     model: str
     mib: int  # allocatable
-    foreign_mib: int = 0  # held by processes that are not the fleet's
+    foreign_mib: int = 0  # used by processes that are not the fleet's
     unusable: str | None = None  # why
 
 
@@ -85,7 +87,7 @@ class Node:
 
 @dataclass(frozen=True, slots=True)
 class Claim:
-    """A node on its way."""
+    """A node that has been asked for, and is not ready yet."""
 
     id: str
     type: str
@@ -94,7 +96,7 @@ class Claim:
 
 @dataclass(frozen=True, slots=True)
 class Capacity:
-    """What a node of some type was measured to hold."""
+    """What a node of some type was measured to have."""
 
     card_mib: tuple[int, ...]
     memory_mib: int
@@ -104,6 +106,8 @@ class Capacity:
 
 @dataclass(frozen=True, slots=True)
 class Slice:
+    """A share of one card."""
+
     uuid: str
     index: int
     mib: int
@@ -111,6 +115,8 @@ class Slice:
 
 @dataclass(frozen=True, slots=True)
 class Placement:
+    """Start this action on this node, with these slices."""
+
     id: str
     node: str
     slices: tuple[Slice, ...]
@@ -128,16 +134,20 @@ class Preemption:
 
 @dataclass(frozen=True, slots=True)
 class Round:
+    """What `Planner.place` has decided."""
+
     placements: list[Placement] = field(default_factory=list)  # a group's are adjacent, in its order
     preemptions: list[Preemption] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
 class Purchase:
+    """What `Planner.purchase` has decided."""
+
     claim: list[str] = field(default_factory=list)  # node types, one entry a node
     withdraw: list[str] = field(default_factory=list)  # claim ids
     release: list[str] = field(default_factory=list)  # node ids
-    evict: list[Preemption] = field(default_factory=list)
+    evict: list[Preemption] = field(default_factory=list)  # to be moved, so that their node can go
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
-"""From what a user asks for to a Need, and back to words."""
+"""Makes a Need from what a user asks for, compares needs, and puts them back into words."""
 
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 
 from rayfleet.planning.model import ALL_CARDS, Need
@@ -12,12 +13,12 @@ _BRANDS = {"nvidia", "tesla", "geforce"}
 
 
 def need_of(spec: ActionSpec, auto_mib: int | None = None) -> Need:
-    """`auto_mib` is the size chosen for `gpu_memory: auto`; None is a whole card."""
+    """Make an action's need. `auto_mib` is the size chosen for `gpu_memory: auto`; None is a whole card."""
     gpu_mib = auto_mib if spec.gpu_memory == "auto" else spec.gpu_memory
-    gpus = ALL_CARDS if spec.gpus == "all" else spec.gpus or int(spec.gpu_memory is not None)
-    cpus = spec.cpus if spec.cpus is not None else 1 if gpu_mib is None else 0.25
+    usual_cpus = 1 if gpu_mib is None else 0.25
+    cpus = usual_cpus if spec.cpus is None else spec.cpus
     return Need(
-        gpus=gpus,
+        gpus=_card_count(spec),
         gpu_mib=gpu_mib,
         split=spec.split,
         milli_cpus=milli(cpus),
@@ -28,33 +29,48 @@ def need_of(spec: ActionSpec, auto_mib: int | None = None) -> Need:
     )
 
 
+def _card_count(spec: ActionSpec) -> int:
+    if spec.gpus == "all":
+        return ALL_CARDS
+    if spec.gpus:
+        return spec.gpus
+    return 0 if spec.gpu_memory is None else 1
+
+
 def milli(cpus: float) -> int:
     return round(cpus * 1000)
 
 
 @lru_cache(maxsize=4096)
 def model_matches(wanted: tuple[str, ...], model: str) -> bool:
-    """Whole words in any case: `a100 80gb` names `NVIDIA A100-SXM4-80GB`, but `A10` is not `A10G`."""
-    if model == ANY_MODEL:
+    """Say whether a card's model is one of those wanted, or none is asked for.
+
+    Whole words are compared, in any case: `a100 80gb` names `NVIDIA A100-SXM4-80GB`, but `A10` is not `A10G`.
+    """
+    if model == ANY_MODEL or not wanted:
         return True
     words = _words(model)
     runs = {"".join(words[start:end]) for end in range(len(words) + 1) for start in range(end)}
-    return not wanted or any(
-        asked and ("".join(asked) in runs or runs.issuperset(asked)) for asked in map(_words, wanted)
-    )
+    return any(asked and ("".join(asked) in runs or runs.issuperset(asked)) for asked in map(_words, wanted))
 
 
 def _words(model: str) -> list[str]:
+    """Split a model's name, with one spelling for sizes and, unless it is all there is, no brand."""
     text = re.sub(r"(?<![a-z0-9])([0-9]+) ?(?:gib|gb|g)\b", r"\1gb", model.lower())
     words = re.findall(r"[^\W_]+", text)
     return [word for word in words if word not in _BRANDS] or words
 
 
 def bulk(need: Need) -> tuple[bool, bool, float, int, int]:
-    """Sorts last what is hardest to find room for."""
+    """Give a sort key that is highest for what is hardest to find room for."""
     cards = 1024 if need.gpus == ALL_CARDS else need.gpus
     gpu = cards * (need.gpu_mib or 2**20)
     return need.node is not None, bool(need.models), gpu, need.milli_cpus, need.memory_mib
+
+
+def hardest_first(needs: Sequence[Need]) -> list[int]:
+    """Give the positions of the needs, in the order in which to find room for them."""
+    return sorted(range(len(needs)), key=lambda at: bulk(needs[at]), reverse=True)
 
 
 def describe_cards(need: Need) -> str:
@@ -80,4 +96,5 @@ def describe(need: Need) -> str:
     parts.append(describe_cpus(need.milli_cpus))
     if need.memory_mib:
         parts.append(f"{format_mib(need.memory_mib)} of memory")
-    return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+    *others, last = parts
+    return f"{', '.join(others)} and {last}" if others else last

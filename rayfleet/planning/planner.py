@@ -6,22 +6,23 @@ from dataclasses import replace
 from itertools import islice
 
 from rayfleet.errors import ActionTooLarge
-from rayfleet.planning.lanes import FRONT
+from rayfleet.planning.lanes import FRONT, Lane
 from rayfleet.planning.model import Capacity, Claim, Need, Node, Purchase, Request, Round, Slice, Waiting
 from rayfleet.planning.placement.ledger import Booking, Host
 from rayfleet.planning.pricing.faults import fault_of
 from rayfleet.planning.purchase.claims import Buyer
+from rayfleet.planning.purchase.replacement import Replacer
 from rayfleet.planning.purchase.shrink import Shrinker
 from rayfleet.planning.queue import admission, explain
 from rayfleet.planning.queue.dispatch import Dispatcher
 from rayfleet.planning.queue.starvation import PATIENCE
-from rayfleet.planning.state import Hold, State
+from rayfleet.planning.state import KeptRoom, State
 from rayfleet.protocol.catalog import NodeType
 from rayfleet.specs.settings import FleetSettings
 
 
 class Planner:
-    """Holds the queue and the ledger in memory, and decides. Not thread-safe.
+    """Keeps the queue and the ledger in memory, and decides. Not thread-safe.
 
     After a restart: `learn`, `set_node`, `restore`, `add_claim`, `enqueue`, in that order.
     Removing what is unknown does nothing.
@@ -31,7 +32,8 @@ class Planner:
         self._state = State(catalog, max_workers, settings)
         self._dispatcher = Dispatcher(self._state)
         self._buyer = Buyer(self._state)
-        self._shrinker = Shrinker(self._state)
+        self._replacer = Replacer(self._state)
+        self._shrinker = Shrinker(self._state, self._replacer)
         self._removed: set[str] = set()  # nodes, since `impossible` was last asked
 
     def check(self, *requests: Request) -> None:
@@ -51,33 +53,32 @@ class Planner:
                 raise ValueError(f"{request.id} is already queued or placed")
         requests = tuple(self._under_policy(request) for request in requests)
         if len(requests) > 1:
-            first, priority = requests[0], max(request.priority for request in requests)
-            group = first.group or first.id
-            requests = tuple(
-                replace(one, project=first.project, priority=priority, group=group) for one in requests
-            )
+            requests = _as_group(requests)
         for request in requests:
             state.board.policy.observe(request.need)
-        spot = self._shrinker.claim_move(requests[0]) if len(requests) == 1 else None
-        lane = state.queue.add(requests, apart=spot is not None)
-        if spot:
-            state.hold(lane, Hold(spot.since, [spot], review_at=spot.since + PATIENCE))
+        promise = self._shrinker.take_promise(requests[0]) if len(requests) == 1 else None
+        lane = state.queue.add(requests, apart=promise is not None)
+        if promise:
+            state.keep_room(lane, KeptRoom(promise.since, [promise], review_at=promise.since + PATIENCE))
 
     def withdraw(self, id: str) -> None:
         """Take a request out of the queue. The rest of its group stays, as a smaller group."""
         state = self._state
-        if found := state.queue.find(id):
-            state.drop_hold(found[0])
-            state.queue.remove(*found)
-            if rest := tuple(request for request in found[1].requests if request.id != id):
-                state.queue.add(rest)
+        found = state.queue.find(id)
+        if found is None:
+            return
+        lane, ticket = found
+        state.stop_keeping(lane)
+        state.queue.remove(lane, ticket)
+        if rest := tuple(request for request in ticket.requests if request.id != id):
+            state.queue.add(rest)
 
     def restore(self, request: Request, node: str, slices: Sequence[Slice]) -> None:
         """Book an earlier placement. Never fails, even if its card or node is unknown or has shrunk."""
         ledger = self._state.ledger
         self.withdraw(request.id)
         if request.id in ledger.bookings:
-            ledger.open(ledger.unbook(request.id))
+            ledger.note_freed(ledger.unbook(request.id))
         request = self._under_policy(request)
         self._state.board.policy.observe(request.need)
         ledger.book(Booking(request, node, tuple(slices), request.submitted_at))
@@ -87,13 +88,15 @@ class Planner:
         ledger = self._state.ledger
         if id in ledger.bookings:
             self._state.outlook.note_end(ledger.bookings[id], now)
-            ledger.open(host := ledger.unbook(id))
+            host = ledger.unbook(id)
+            ledger.note_freed(host)
             if host:
                 host.changed_at = now
 
     def set_node(self, node: Node, now: float) -> None:
         """Add a ready node, or update it; what is placed on it stays. Remove its claim yourself."""
-        market, ledger = self._state.market, self._state.ledger
+        market = self._state.market
+        ledger = self._state.ledger
         if not market.takes_actions(node):
             node = replace(node, closed="the head, which takes actions only if it has cards")
         host = ledger.hosts.get(node.id)
@@ -103,28 +106,40 @@ class Planner:
         if host:
             host.describe(node, spot)
             ledger.refresh(host)
-            ledger.open(host)
+            ledger.note_freed(host)
         else:
-            self._removed.discard(node.id)
-            ledger.add_host(host := Host(node, spot, market.rent(node.type), now))
-            self._state.outlook.note_node(node.type, now)
-            if load := self._buyer.arrived(node.type):
-                self._dispatcher.earmarks.append((host, load))
+            host = self._add_host(node, spot, now)
+        # A closed worker that shows no cards may not have reported them yet.
         if node.type in market.catalog and (node.cards or node.head or node.closed is None):
             self._inspect(host, now)
 
+    def _add_host(self, node: Node, spot: bool, now: float) -> Host:
+        state = self._state
+        self._removed.discard(node.id)
+        host = Host(node, spot, state.market.rent(node.type), now)
+        state.ledger.add_host(host)
+        state.outlook.note_node(node.type, now)
+        if rented_for := self._buyer.arrived(node.type):
+            self._dispatcher.earmark(host, rented_for)
+        return host
+
     def _inspect(self, host: Host, now: float) -> None:
-        """A sound node teaches its type's capacity; a faulty one, at most that its type is in trouble."""
-        market, node = self._state.market, host.node
-        expected = len(market.catalog[node.type].cards)
-        if (chosen := self._state.settings.cards.get(node.type)) is not None:
-            expected = sum(index < expected for index in set(chosen))
-        fault = fault_of(node, expected)
-        if not host.inspected or (host.fault and not fault):
-            market.note_arrival(node, fault, now)
-        host.inspected, host.fault = True, fault
-        if not fault and market.measure(node, (one.node for one in self._state.ledger.hosts.values())):
+        """Check a node's cards. Sound ones give its type's capacity, and faulty ones count against it."""
+        market = self._state.market
+        fault = fault_of(host.node, self._expected_cards(host.node.type))
+        recovered = host.fault and not fault
+        if recovered or not host.inspected:
+            market.note_arrival(host.node, fault, now)
+        host.inspected = True
+        host.fault = fault
+        nodes = (other.node for other in self._state.ledger.hosts.values())
+        if not fault and market.measure(host.node, nodes):
             self._recheck_all()
+
+    def _expected_cards(self, type: str) -> int:
+        advertised = len(self._state.market.catalog[type].cards)
+        chosen = self._state.settings.cards.get(type)
+        return advertised if chosen is None else sum(index < advertised for index in set(chosen))
 
     def remove_node(self, id: str) -> list[str]:
         """Forget a node and release what was placed on it, whose ids are returned."""
@@ -147,7 +162,7 @@ class Planner:
         market.version += 1
 
     def remove_claim(self, id: str) -> None:
-        """It has arrived, stalled or been withdrawn."""
+        """Stop counting on a claim, as its node has arrived, or it has stalled or been withdrawn."""
         market = self._state.market
         if claim := market.claims.pop(id, None):
             market.claimed -= Counter([claim.type])
@@ -159,13 +174,16 @@ class Planner:
         Idle ones can be claimed at once and are already paid for. Busy ones only count against limits.
         """
         market = self._state.market
-        market.version += (market.idle, market.busy) != (idle, busy)
-        market.idle, market.busy = dict(idle), dict(busy)
+        if market.idle != idle or market.busy != busy:
+            market.version += 1
+        market.idle = dict(idle)
+        market.busy = dict(busy)
 
     def set_shortages(self, causes: Mapping[str, str]) -> None:
         """Name all the types that cannot be launched at present. Their claims are withdrawn."""
         market = self._state.market
-        market.version += market.shortages != causes
+        if market.shortages != causes:
+            market.version += 1
         market.shortages = dict(causes)
 
     def learn(self, type: str, capacity: Capacity) -> None:
@@ -176,7 +194,7 @@ class Planner:
             self._recheck_all()
 
     def capacities(self) -> dict[str, Capacity]:
-        """What `set_node` and `learn` have taught, by type, for the scheduler to store."""
+        """Give what `set_node` and `learn` have taught, by type, for the scheduler to store."""
         return dict(self._state.market.capacities)
 
     def impossible(self) -> dict[str, str]:
@@ -184,15 +202,14 @@ class Planner:
 
         Cheap: a queue of very many shapes is gone through over several calls.
         """
-        state, reasons = self._state, dict[str, str]()
+        state = self._state
+        reasons: dict[str, str] = {}
         for lane in list(islice(state.queue.unchecked, FRONT)):
             del state.queue.unchecked[lane]
-            # A node that is named may only be late in reporting, unless it is known to be gone.
-            named = {need.node for need in lane.needs} - {None, *state.market.catalog}
-            if named and not named & self._removed:
+            if self._awaits_named_node(lane):
                 continue
             if problem := admission.refusal(state, lane.needs, lane.project):
-                state.drop_hold(lane)
+                state.stop_keeping(lane)
                 for ticket in lane.tickets[::-1]:
                     state.queue.remove(lane, ticket)
                     reasons.update((request.id, problem) for request in ticket.requests)
@@ -200,6 +217,11 @@ class Planner:
             state.queue.unchecked = {}  # a dict that was once large stays slow to go through
             self._removed.clear()
         return reasons
+
+    def _awaits_named_node(self, lane: Lane) -> bool:
+        """A node that is asked for by name may only be late in reporting, unless it is known to be gone."""
+        named = {need.node for need in lane.needs} - {None, *self._state.market.catalog}
+        return bool(named) and named.isdisjoint(self._removed)
 
     def place(self, now: float) -> Round:
         """Book all that can start now. A preempted action is named once, and stays booked until released."""
@@ -213,9 +235,10 @@ class Planner:
         """
         self._state.market.end_pauses(now)
         claim, withdraw = self._buyer.decide()
-        release = self._shrinker.releases(self._buyer.kept, now)
+        release = self._shrinker.releases(self._buyer.counted_on, now)
         evict = self._shrinker.evictions(now)
-        return Purchase(*self._shrinker.replacer.amend(claim, withdraw, now), release, evict)
+        claim, withdraw = self._replacer.amend(claim, withdraw, now)
+        return Purchase(claim, withdraw, release, evict)
 
     def explain(self, id: str, now: float) -> Waiting:
         """Say what a queued request waits for."""
@@ -226,8 +249,9 @@ class Planner:
         return self.explain(id, now).sentence
 
     def reserved(self, node: str) -> dict[str, int]:
-        """MiB booked on each card of a node, by UUID."""
-        if (host := self._state.ledger.hosts.get(node)) is None:
+        """Give the MiB booked on each card of a node, by UUID."""
+        host = self._state.ledger.hosts.get(node)
+        if host is None:
             return {}
         booked = dict.fromkeys((card.uuid for card in host.node.cards), 0)
         for booking in host.bookings.values():
@@ -236,7 +260,7 @@ class Planner:
         return booked
 
     def largest_slice(self, need: Need) -> int | None:
-        """The most `gpu_mib` that this need could be given, or None while a card's size is unknown."""
+        """Give the most `gpu_mib` that this need could have, or None while a card's size is unknown."""
         return admission.largest_slice(self._state, need)
 
     def _under_policy(self, request: Request) -> Request:
@@ -245,4 +269,13 @@ class Planner:
 
     def _recheck_all(self) -> None:
         self._state.queue.unchecked = dict.fromkeys(self._state.queue.lanes.values())
-        self._state.ledger.open(None)  # a quota may now allow a card that proved smaller
+        self._state.ledger.note_freed(None)  # a quota may now allow a card that proved smaller
+
+
+def _as_group(requests: tuple[Request, ...]) -> tuple[Request, ...]:
+    first = requests[0]
+    priority = max(request.priority for request in requests)
+    group = first.group or first.id
+    return tuple(
+        replace(request, project=first.project, priority=priority, group=group) for request in requests
+    )

@@ -1,4 +1,7 @@
-"""Drives the planner with no cluster: over given nodes that only fill up, or through time."""
+"""Drives the planner with no cluster, for `rayfleet simulate` and the benchmarks.
+
+`Packer` fills given nodes, on which nothing ever ends. `Replay` goes through time, and rents nodes.
+"""
 
 import heapq
 from collections import Counter
@@ -46,6 +49,8 @@ class Job(NamedTuple):
 
 @dataclass
 class History:
+    """What happened in a replay."""
+
     placements: dict[str, Placement] = field(default_factory=dict)  # of each action's last attempt
     started: dict[str, float] = field(default_factory=dict)
     waits: dict[str, float] = field(default_factory=dict)  # from submission to that attempt
@@ -66,8 +71,10 @@ class _Machine:
 
 
 class Replay:
-    """The cloud and Ray as the scheduler meets them: a node is billed from its launch, takes `boot_time`
-    to be ready, and outlives its claim by `idle_timeout`. A preempted action starts over.
+    """Plays jobs through time, with the cloud and Ray as the scheduler meets them.
+
+    A machine is billed from its launch, takes `boot_time` to be ready, and outlives its claim by
+    `idle_timeout`. A preempted action starts over.
     """
 
     def __init__(
@@ -85,12 +92,15 @@ class Replay:
                     f"The size of the cards of node type {kind.name!r} is unknown until one has run, "
                     "so it cannot be simulated. Replay a copy with cloud: local and simulated_gpus."
                 )
-        self._catalog, self._linger = catalog, settings.linger
-        self._boot_time, self._idle_timeout = boot_time, idle_timeout
+        self._catalog = catalog
+        self._linger = settings.linger
+        self._boot_time = boot_time
+        self._idle_timeout = idle_timeout
         self._planner = Planner(catalog, max_workers, settings)
         self._history = History()
         self._events: list[tuple[float, int, Callable[[], None]]] = []
-        self._numbers, self._launches = count(), count(1)
+        self._numbers = count()  # keep events of the same moment in order
+        self._launches = count(1)
         self._waiting: dict[str, None] = {}
         self._running: dict[str, Placement] = {}
         self._machines: dict[str, _Machine] = {}
@@ -98,28 +108,34 @@ class Replay:
 
     def run(self, jobs: Sequence[Job]) -> History:
         self._jobs = {job.request.id: job for job in jobs}
-        self._now = busy_at = min((job.request.submitted_at for job in jobs), default=0.0)
+        self._now = min((job.request.submitted_at for job in jobs), default=0.0)
+        self._last_event_at = self._now
         self._bring_up()
         for job in jobs:
             self._at(job.request.submitted_at, partial(self._submit, job.request))
-        while self._events or (self._unsettled() and self._now - busy_at < _LONGEST_QUIET):
-            # The scheduler looks every second. With nothing new, ever rarer looks decide much the same.
-            look = self._now + max(1.0, (self._now - busy_at) / 2)
-            if self._events and self._events[0][0] <= look:
-                look = busy_at = self._events[0][0]
-            self._now = look
-            while self._events and self._events[0][0] <= self._now:
-                heapq.heappop(self._events)[2]()
+        while self._events or (self._unsettled() and self._now - self._last_event_at < _LONGEST_QUIET):
+            self._advance()
             self._decide()
         for id in self._waiting:
             self._history.unplaced[id] = self._planner.explain(id, self._now).sentence
-        self._now = busy_at
+        self._now = self._last_event_at
         for machine in list(self._machines.values()):
             self._terminate(machine)
         return self._history
 
+    def _advance(self) -> None:
+        """Move on to the next events and run them, or to the scheduler's next look if that comes first."""
+        # The scheduler looks every second. With nothing new, ever rarer looks decide much the same.
+        self._now += max(1.0, (self._now - self._last_event_at) / 2)
+        if self._events and self._events[0][0] <= self._now:
+            self._now = self._events[0][0]
+            self._last_event_at = self._now
+        while self._events and self._events[0][0] <= self._now:
+            _, _, event = heapq.heappop(self._events)
+            event()
+
     def _unsettled(self) -> bool:
-        """Something waits, or a worker is yet to be given back."""
+        """Say whether something waits, or a worker is yet to be given back."""
         return bool(self._waiting) or any(id != "head" and id not in self._unclaimed for id in self._machines)
 
     def _at(self, time: float, event: Callable[[], None]) -> None:
@@ -128,9 +144,11 @@ class Replay:
     def _bring_up(self) -> None:
         for kind in self._catalog.values():
             if kind.head:
-                self._machines["head"] = head = _Machine("head", kind, self._now, self._now)
+                head = _Machine("head", kind, self._now, self._now)
+                self._machines["head"] = head
                 self._ready(head, head.spell)
-            for _ in range(0 if kind.head else kind.min_workers):
+                continue
+            for _ in range(kind.min_workers):
                 machine = self._launch(kind, 0.0)
                 self._unclaimed[machine.id] = machine
 
@@ -144,16 +162,12 @@ class Replay:
             self._waiting[request.id] = None
 
     def _decide(self) -> None:
-        planner, now = self._planner, self._now
+        planner = self._planner
+        now = self._now
         planner.set_outside(Counter(machine.type.name for machine in self._unclaimed.values()), {})
         result = planner.place(now)
         for placement in result.placements:
-            job = self._jobs[placement.id]
-            del self._waiting[placement.id]
-            self._running[placement.id] = self._history.placements[placement.id] = placement
-            self._history.started[placement.id] = now
-            self._history.waits[placement.id] = now - job.request.submitted_at
-            self._at(now + job.duration, partial(self._end, placement))
+            self._start(placement)
         purchase = planner.purchase(now)
         for type in purchase.claim:
             self._claim(self._catalog[type])
@@ -166,12 +180,22 @@ class Replay:
         for preemption in (*result.preemptions, *purchase.evict):
             self._at(now, partial(self._preempt, preemption))
 
+    def _start(self, placement: Placement) -> None:
+        job = self._jobs[placement.id]
+        del self._waiting[placement.id]
+        self._running[placement.id] = placement
+        self._history.placements[placement.id] = placement
+        self._history.started[placement.id] = self._now
+        self._history.waits[placement.id] = self._now - job.request.submitted_at
+        self._at(self._now + job.duration, partial(self._end, placement))
+
     def _end(self, placement: Placement) -> None:
-        if self._running.get(placement.id) is not placement:
+        if self._running.get(placement.id) is not placement:  # this attempt was preempted
             return
         del self._running[placement.id]
         self._planner.release(placement.id, self._now)
-        project, start = self._jobs[placement.id].request.project, self._history.started[placement.id]
+        project = self._jobs[placement.id].request.project
+        start = self._history.started[placement.id]
         self._history.stays.append(
             Stay(
                 placement.id,
@@ -196,9 +220,7 @@ class Replay:
 
     def _claim(self, kind: NodeType) -> None:
         spare = [machine for machine in self._unclaimed.values() if machine.type is kind]
-        machine = min(spare, key=lambda one: one.ready_at, default=None) or self._launch(
-            kind, self._boot_time
-        )
+        machine = min(spare, key=lambda one: one.ready_at) if spare else self._launch(kind, self._boot_time)
         self._unclaimed.pop(machine.id, None)
         machine.spell += 1
         self._planner.add_claim(Claim(machine.id, kind.name))
@@ -228,11 +250,8 @@ class Replay:
         )
 
     def _idle_out(self, machine: _Machine, spell: int) -> None:
-        kind = machine.type
-        if (
-            machine.spell == spell
-            and sum(one.type is kind for one in self._machines.values()) > kind.min_workers
-        ):
+        of_its_type = sum(other.type is machine.type for other in self._machines.values())
+        if machine.spell == spell and of_its_type > machine.type.min_workers:
             self._terminate(machine)
 
     def _terminate(self, machine: _Machine) -> None:

@@ -1,4 +1,4 @@
-"""All that the planner knows, shared by its parts."""
+"""All that the planner knows, and the questions about it that both placement and purchase ask."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,7 +9,7 @@ from rayfleet.planning.placement.board import Board, Policy
 from rayfleet.planning.placement.ledger import Booking, Host, Ledger
 from rayfleet.planning.placement.policies import BestFit, Spread
 from rayfleet.planning.placement.waste import LeastWaste
-from rayfleet.planning.pricing.market import Market, Stock
+from rayfleet.planning.pricing.market import Market, Offer, Stock
 from rayfleet.planning.pricing.outlook import Outlook
 from rayfleet.protocol.catalog import NodeType
 from rayfleet.specs.settings import FleetSettings
@@ -23,17 +23,21 @@ POLICIES: dict[str, type[Policy]] = {
 
 
 @dataclass(eq=False, slots=True)
-class Hold:
-    """What is kept for a lane's one ticket, from all but higher priorities."""
+class KeptRoom:
+    """What is kept for one waiting ticket. Only a higher priority may take it.
+
+    That is room on ready nodes (`promises`), or nodes that must go so that the limits allow another type
+    (`drains`), or no more than a part of its project's quota.
+    """
 
     since: float
-    spots: list[Booking] = field(default_factory=list)  # one for each of its requests, or none
-    drains: list[Host] = field(default_factory=list)  # to be given back, so that another type can be rented
+    promises: list[Booking] = field(default_factory=list)  # one for each of its requests, or none
+    drains: list[Host] = field(default_factory=list)
     quota_mib: int = 0
-    preempting: bool = False
+    preempting: bool = False  # the actions in its way have been told to stop
     replacing: bool = False  # it has first call on the limits that its drains free
     review_at: float = 0.0
-    applied: bool = False
+    enforced: bool = False  # its promises and drains are in the ledger
 
 
 class State:
@@ -44,7 +48,7 @@ class State:
         self.ledger = Ledger(self.board.touch)
         self.outlook = Outlook(self.ledger.bookings, enabled=settings.policy == "least-waste")
         self.queue = Queue()
-        self.holds: dict[Lane, Hold] = {}
+        self.kept: dict[Lane, KeptRoom] = {}  # each of these lanes has one ticket
 
     def rank(self, lane: Lane) -> Rank:
         return rank(self.ledger, lane.first)
@@ -56,90 +60,116 @@ class State:
         return [host for host in self.ledger.hosts.values() if host.open]
 
     def under_policy(self, need: Need) -> Need:
+        """Turn a need for a slice into one for whole cards, if the policy is `whole-gpu`."""
         exclusive = self.settings.policy == "whole-gpu" and need.gpu_mib is not None
         return replace(need, exclusive=True) if exclusive else need
 
     def allowance(self, lane: Lane) -> int | None:
-        """The GPU memory that the lane's project may still be granted for it; None without a quota."""
-        if (quota := self.settings.quotas.get(lane.project)) is None:
+        """Give the GPU memory that the project's quota leaves for this lane, or None without a quota."""
+        quota = self.settings.quotas.get(lane.project)
+        if quota is None:
             return None
-        preempting = (own := self.holds.get(lane)) is not None and own.preempting
-        promised = sum(
-            hold.quota_mib
-            for other, hold in self.holds.items()
+        standing = (lane.priority, self.is_preempting(lane))
+        kept_for_others = sum(
+            kept.quota_mib
+            for other, kept in self.kept.items()
             if other.project == lane.project and other is not lane
-            if (other.priority, hold.preempting) >= (lane.priority, preempting)
+            if (other.priority, kept.preempting) >= standing
         )
-        return max(quota - self.ledger.gpu_mib[lane.project] - promised, 0)
+        return max(quota - self.ledger.gpu_mib[lane.project] - kept_for_others, 0)
 
     def least_mib(self, lane: Lane) -> int:
+        """Give the least GPU memory with which one of the lane's tickets can start."""
         return sum(self.market.least_mib(need) for need in lane.needs)
 
     def exceeds_quota(self, lane: Lane) -> bool:
-        return (allowance := self.allowance(lane)) is not None and self.least_mib(lane) > allowance
+        allowance = self.allowance(lane)
+        return allowance is not None and self.least_mib(lane) > allowance
 
     def too_dear(self, lane: Lane, type: str, actions: float) -> bool:
-        """Whether the lane does better on a new node than on one of this type with that many actions."""
-        offer, offers = self.market.offers.get(type), self.market.holding(lane.needs[0])
-        if not (self.outlook.long and offer and offer.type.price and offers):
+        """Say whether the lane does better on a new node than on one of this type with that many actions."""
+        offer = self.market.offers.get(type)
+        alternatives = self.market.offers_for(lane.needs[0])
+        if not (self.outlook.long and offer and offer.type.price and alternatives):
             return False
-        if lane.priority > 0 or len(lane.needs) > 1 or lane.first.requests[0].preemptible:
-            return False  # it is urgent, or can be moved later
-        if not self.outlook.too_dear(offer.weight, actions, offers[0].weight):
+        if not _worth_a_wait(lane) or not self.outlook.too_dear(
+            offer.weight, actions, alternatives[0].weight
+        ):
             return False
         if 0 < offer.type.min_workers >= self.ledger.types[type]:
-            return False
+            return False  # the node stays up in any case
+        obtainable = self._obtainable(lane, alternatives)
+        return any(self.outlook.too_dear(offer.weight, actions, other.weight) for other in obtainable)
+
+    def _obtainable(self, lane: Lane, offers: list[Offer]) -> list[Offer]:
+        """Keep the types of which a node is coming for the lane, or may still be claimed."""
         stock = self.stock()
         coming = set(lane.coming) - stock.short
-        usable = (one for one in offers if one.name in coming or stock.limit(one) is None)
-        return any(self.outlook.too_dear(offer.weight, actions, one.weight) for one in usable)
+        return [offer for offer in offers if offer.name in coming or stock.limit(offer) is None]
 
-    def hold(self, lane: Lane, hold: Hold) -> Lane:
-        """Returns the lane that the first ticket is in from now on."""
-        self.drop_hold(lane)
-        own = self.queue.set_apart(lane)
-        self.holds[own] = hold
-        self.apply(own)
-        return own
+    def is_preempting(self, lane: Lane) -> bool:
+        kept = self.kept.get(lane)
+        return kept is not None and kept.preempting
 
-    def apply(self, lane: Lane) -> None:
-        if (hold := self.holds.get(lane)) and not hold.applied:
-            hold.applied = True
-            for spot in hold.spots:
-                self.ledger.promise(spot)
-            for host in hold.drains:
+    def keep_room(self, lane: Lane, kept: KeptRoom) -> None:
+        """Keep room for the lane's first ticket, which moves to a lane of its own."""
+        self.stop_keeping(lane)
+        own_lane = self.queue.set_apart(lane)
+        self.kept[own_lane] = kept
+        self.enforce(own_lane)
+
+    def enforce(self, lane: Lane) -> None:
+        """Enter what is kept for the lane in the ledger, so that nothing else is placed there."""
+        kept = self.kept.get(lane)
+        if kept and not kept.enforced:
+            kept.enforced = True
+            for promise in kept.promises:
+                self.ledger.promise(promise)
+            for host in kept.drains:
                 self.ledger.set_draining(host, True)
 
     def lift(self, lane: Lane) -> None:
-        """Make what is held available, for a moment."""
-        if (hold := self.holds.get(lane)) and hold.applied:
-            hold.applied = False
-            for spot in hold.spots:
-                self.ledger.revoke(spot)
-            for host in hold.drains:
+        """Make what is kept for the lane available, until `enforce` is called again."""
+        kept = self.kept.get(lane)
+        if kept and kept.enforced:
+            kept.enforced = False
+            for promise in kept.promises:
+                self.ledger.revoke(promise)
+            for host in kept.drains:
                 self.ledger.set_draining(host, False)
 
-    def drop_hold(self, lane: Lane) -> None:
+    def stop_keeping(self, lane: Lane) -> None:
+        """Give up what is kept for the lane, so that the next round offers it to the others."""
         self.lift(lane)
-        if hold := self.holds.pop(lane, None):
-            self.ledger.open(None)
-            for host in self.held_hosts(hold):
-                self.ledger.open(host)
+        if kept := self.kept.pop(lane, None):
+            self.ledger.note_freed(None)
+            for host in self.hosts_of(kept):
+                self.ledger.note_freed(host)
 
-    def held_hosts(self, hold: Hold) -> list[Host]:
+    def hosts_of(self, kept: KeptRoom) -> list[Host]:
+        """List the nodes that have the kept room or are emptied for it, as far as they are still there."""
         hosts = self.ledger.hosts
-        spots = [hosts[spot.node] for spot in hold.spots if spot.node in hosts]
-        return spots + [host for host in hold.drains if self.ledger.has(host)]
+        promised = [hosts[promise.node] for promise in kept.promises if promise.node in hosts]
+        return promised + [host for host in kept.drains if self.ledger.has(host)]
+
+
+def _worth_a_wait(lane: Lane) -> bool:
+    """Urgent actions and groups do not wait for a cheaper node, nor do those that can be moved later."""
+    return lane.priority <= 0 and len(lane.needs) == 1 and not lane.first.requests[0].preemptible
 
 
 def capped(need: Need, mib: int | None) -> Need:
-    """The need, unable to take more than a quota leaves."""
+    """Make the need unable to take more GPU memory than a quota leaves."""
     return need if mib is None or not need.gpus else replace(need, most_mib=mib)
 
 
 def rationed(needs: Sequence[Need], least: Sequence[int], mib: int) -> tuple[Need, ...]:
-    """Needs that start together, with `mib` of a quota shared out in proportion to the least they take."""
+    """Share `mib` of a quota between needs that start together, in proportion to the least that each takes.
+
+    Only needs whose size depends on the node are capped: those for whole cards, or for all of its cards.
+    """
+    least_in_all = max(sum(least), 1)
     return tuple(
-        capped(need, mib * part // max(sum(least), 1)) if need.whole or need.gpus == ALL_CARDS else need
+        capped(need, mib * part // least_in_all) if need.whole or need.gpus == ALL_CARDS else need
         for need, part in zip(needs, least, strict=True)
     )

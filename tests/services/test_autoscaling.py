@@ -93,7 +93,7 @@ def test_an_open_stream_keeps_a_service_that_follows_rps():
 
 def test_a_size_without_history_is_held_for_a_window():
     scaling = Autoscaling()
-    held = Scale.held(4, scaling, now=1000)
+    held = Scale.assumed(4, scaling, now=1000)
     sizes = [
         decide(scaling, [Sample(now, 1000, 0)], held, ready=4, in_use=False, now=now).replicas
         for now in (1059, 1060)

@@ -21,15 +21,21 @@ Array = NDArray[Any]
 _MOST_VERDICTS = 4_000_000  # needs times nodes: about 64 MiB
 _MOST_NEEDS = 1024
 
+# The planes of Board._cards, and those of Board._nodes.
+_KIND, _FREE, _WHOLE_AT = range(3)
+_MILLI_CPUS, _MEMORY, _RENT, _STAYING, _OPEN = range(5)
+
 
 class Kind(NamedTuple):
+    """Cards of one kind are interchangeable."""
+
     model: str
     mib: int
 
 
 @dataclass(slots=True)
 class View:
-    """Some nodes, a row each; the first four have a column for each card."""
+    """The nodes that a policy is to weigh, a row each. The first four arrays have a column for each card."""
 
     kind: Array  # an index into Board.kinds; 0 where there is no usable card
     free: Array
@@ -42,24 +48,28 @@ class View:
 
 
 class Policy(Protocol):
+    """Chooses among the cards and nodes that have room, by giving each a cost."""
+
     def observe(self, need: Need) -> None:
         """Note a request, placed or not."""
 
     def prepare(self, board: "Board") -> bool:
-        """Get ready to weigh; true if earlier verdicts no longer hold."""
+        """Get ready to weigh; true if earlier verdicts are out of date."""
 
     def card_costs(self, view: View, need: Need) -> Array:
-        """Within a node, the cards that cost least are taken."""
+        """Give a cost for each card. Within a node, those that cost least are taken."""
 
     def node_costs(self, view: View, need: Need, chosen: Array) -> Array:
-        """The node that costs least is taken."""
+        """Give a cost for each node, were its `chosen` cards taken. The node that costs least wins."""
 
 
 @dataclass(slots=True)
 class _Verdicts:
-    costs: Array
+    """What the policy last said of each node for one need."""
+
+    costs: Array  # infinite where it does not fit
     chosen: Array
-    seen: int = -1
+    seen: int = -1  # the board's clock at the time
 
 
 class Board:
@@ -68,30 +78,34 @@ class Board:
         self.kinds: dict[Kind, int] = {Kind("", 0): 0}
         self._rows: dict[Host, int] = {}
         self._hosts: list[Host | None] = []
-        self._spare: list[int] = []
+        self._spare: list[int] = []  # rows without a host
         self._stale: dict[Host, None] = {}
         self._clock = 0
         self._verdicts: OrderedDict[Need, _Verdicts] = OrderedDict()
-        self._cards = np.zeros((3, 0, 1), np.int64)  # kind, free, whole_at
-        self._nodes = np.zeros((5, 0))  # milli_cpus, memory_mib, rent, staying, open
-        self._changed = np.zeros(0, np.int64)
+        self._cards = np.zeros((3, 0, 1), np.int64)  # by plane, row and card
+        self._nodes = np.zeros((5, 0))  # by plane and row
+        self._changed = np.zeros(0, np.int64)  # the clock at each row's last change
 
     def touch(self, host: Host) -> None:
+        """Note that a host is new or has changed. Its row is written when it is next needed."""
         self._stale[host] = None
 
     def remove(self, host: Host) -> None:
         self._stale.pop(host, None)
-        if (row := self._rows.pop(host, None)) is not None:
+        row = self._rows.pop(host, None)
+        if row is not None:
             self._clock += 1
-            self._hosts[row], self._changed[row] = None, self._clock
-            self._cards[:, row] = self._nodes[:, row] = 0
+            self._hosts[row] = None
+            self._changed[row] = self._clock
+            self._cards[:, row] = 0
+            self._nodes[:, row] = 0
             self._spare.append(row)
 
     def cards_by_kind(self) -> Array:
-        return np.bincount(self._cards[0].ravel(), minlength=len(self.kinds))
+        return np.bincount(self._cards[_KIND].ravel(), minlength=len(self.kinds))
 
     def pick(self, need: Need) -> tuple[Host, Grant] | None:
-        """Where the policy puts the need, if it fits anywhere."""
+        """Find where the policy puts the need, if it fits anywhere. Splitting it is the last resort."""
         self._catch_up()
         if not self._rows:
             return None
@@ -99,62 +113,85 @@ class Board:
             self._verdicts.clear()
         verdicts = self._verdicts_on(need)
         row = int(verdicts.costs.argmin())
-        if verdicts.costs[row] < np.inf and (host := self._hosts[row]):
-            cards, free = verdicts.chosen[row].nonzero()[0].tolist(), host.room.free
-            return host, tuple((at, free[at] if need.whole else need.gpu_mib or 0) for at in cards)
-        return self._pick_split(need) if need.split else None
+        host = self._hosts[row]
+        if host is None or not verdicts.costs[row] < np.inf:
+            return self._pick_split(need) if need.split else None
+        cards = verdicts.chosen[row].nonzero()[0].tolist()
+        if need.whole:
+            return host, tuple((at, host.room.free[at]) for at in cards)
+        return host, tuple((at, need.gpu_mib or 0) for at in cards)
 
     def _pick_split(self, need: Need) -> tuple[Host, Grant] | None:
-        free = np.maximum(self._cards[1], 0).sum(1)
-        rows = ((free >= (need.gpu_mib or 0)) & (self._nodes[4] > 0)).nonzero()[0]
-        hosts = [host for row in rows[free[rows].argsort(kind="stable")] if (host := self._hosts[row])]
+        """Find the node that takes the need on the fewest cards, and of those the fullest."""
+        free = np.maximum(self._cards[_FREE], 0).sum(1)
+        rows = ((free >= (need.gpu_mib or 0)) & (self._nodes[_OPEN] > 0)).nonzero()[0]
+        fullest_first = rows[free[rows].argsort(kind="stable")]
+        hosts = filter(None, (self._hosts[row] for row in fullest_first))
         fits = [(host, grant) for host in hosts if (grant := host.room.fit(need))]
         return min(fits, key=lambda fit: len(fit[1]), default=None)
 
     def _verdicts_on(self, need: Need) -> _Verdicts:
-        need = replace(need, split=False) if need.split else need
-        if (verdicts := self._verdicts.get(need)) is None:
-            shape = self._cards.shape[1:]
-            verdicts = self._verdicts[need] = _Verdicts(np.full(shape[0], np.inf), np.zeros(shape, bool))
-            if len(self._verdicts) > min(_MOST_NEEDS, _MOST_VERDICTS // shape[0] + 1):
-                self._verdicts.popitem(last=False)
-        self._verdicts.move_to_end(need)
+        """Bring the verdicts on the unsplit need up to date, by weighing the rows that have changed."""
+        verdicts = self._remembered(replace(need, split=False) if need.split else need)
         if verdicts.seen < self._clock:
             rows = (self._changed > verdicts.seen).nonzero()[0]
             verdicts.seen = self._clock
             verdicts.costs[rows] = np.inf
-            self._weigh(need, rows, verdicts)
+            self._weigh(need, self._rows_to_weigh(need, rows), verdicts)
         return verdicts
 
-    def _weigh(self, need: Need, rows: Array, verdicts: _Verdicts) -> None:
+    def _remembered(self, need: Need) -> _Verdicts:
+        verdicts = self._verdicts.get(need)
+        if verdicts is None:
+            _, rows, width = self._cards.shape
+            verdicts = _Verdicts(np.full(rows, np.inf), np.zeros((rows, width), bool))
+            self._verdicts[need] = verdicts
+            if len(self._verdicts) > min(_MOST_NEEDS, _MOST_VERDICTS // rows + 1):
+                self._verdicts.popitem(last=False)
+        self._verdicts.move_to_end(need)
+        return verdicts
+
+    def _rows_to_weigh(self, need: Need, rows: Array) -> Array:
+        """Keep the rows of open nodes that the need may use, and that have its CPUs and memory."""
         cpus, memory, _, _, is_open = self._nodes.take(rows, 1)
-        rows = rows[(is_open > 0) & (cpus >= need.milli_cpus) & (memory >= need.memory_mib)]
+        usable: Array = rows[(is_open > 0) & (cpus >= need.milli_cpus) & (memory >= need.memory_mib)]
         if need.node is not None or need.spot is not None:
-            rows = rows[[bool((host := self._hosts[row]) and host.hardware.admits(need)) for row in rows]]
+            hosts = (self._hosts[row] for row in usable)
+            usable = usable[[host is not None and host.hardware.admits(need) for host in hosts]]
+        return usable
+
+    def _weigh(self, need: Need, rows: Array, verdicts: _Verdicts) -> None:
+        """Ask the policy about those of the rows that have the cards. Mirrors `Room.fit`."""
         kind, free, whole_at = self._cards.take(rows, 1)
-        allowed = kind > 0
-        if need.models:
-            allowed &= np.array([model_matches(need.models, one.model) for one in self.kinds])[kind]
+        allowed = self._allowed_cards(need, kind)
         whole = (free >= whole_at) & (kind > 0)
         fits = allowed & (free >= (need.gpu_mib or 1))
         if need.whole:
             fits &= whole
         count = allowed.sum(1) if need.gpus == ALL_CARDS else np.full(len(rows), need.gpus)
-        keep = fits.sum(1) >= count
+        enough = fits.sum(1) >= count
         if need.gpus == ALL_CARDS or need.models:
-            keep &= allowed.any(1)
-        if not keep.any():
+            enough &= allowed.any(1)
+        if not enough.any():
             return
-        rows, fits, free, count = rows[keep], fits[keep], free[keep], count[keep]
+        rows, fits, free, count = (array[enough] for array in (rows, fits, free, count))
         take = np.where(fits, free if need.whole else need.gpu_mib or 0, 0)
-        view = View(kind[keep], free, whole[keep], take, *self._nodes[:4].take(rows, 1))
+        view = View(kind[enough], free, whole[enough], take, *self._nodes[:_OPEN].take(rows, 1))
         chosen = self._choose_cards(view, need, fits, count)
         costs = self.policy.node_costs(view, need, chosen)
         if need.most_mib is not None:
             costs[(take * chosen).sum(1) > need.most_mib] = np.inf
-        verdicts.costs[rows], verdicts.chosen[rows] = costs, chosen
+        verdicts.costs[rows] = costs
+        verdicts.chosen[rows] = chosen
+
+    def _allowed_cards(self, need: Need, kind: Array) -> Array:
+        allowed: Array = kind > 0
+        if need.models:
+            allowed &= np.array([model_matches(need.models, known.model) for known in self.kinds])[kind]
+        return allowed
 
     def _choose_cards(self, view: View, need: Need, fits: Array, count: Array) -> Array:
+        """Mark in each row the `count` cheapest of the cards that fit."""
         if need.gpus == 0:
             return np.zeros_like(fits)
         # Under a quota the smallest whole cards are the likeliest to be allowed.
@@ -170,34 +207,45 @@ class Board:
     def _catch_up(self) -> None:
         if self._stale:
             self._clock += 1
-        for host in self._stale:
-            room, hardware, width = host.room, host.hardware, len(host.room.free)
-            if (not self._spare and host not in self._rows) or width > self._cards.shape[2]:
-                self._grow(width)
-            if (row := self._rows.get(host)) is None:
-                row = self._rows[host] = self._spare.pop()
-                self._hosts[row] = host
-            kinds = [
-                self.kinds.setdefault(Kind(model, mib), len(self.kinds)) if mib else 0
-                for model, mib in zip(hardware.models, hardware.sizes, strict=True)
-            ]
-            self._cards[:, row] = 0
-            self._cards[:, row, :width] = kinds, [max(mib, 0) for mib in room.free], room.whole_at
-            rent = host.rent if host.releasable else 0.0
-            self._nodes[:, row] = (
-                max(room.milli_cpus, 0),
-                max(room.memory_mib, 0),
-                rent,
-                host.staying,
-                host.open,
-            )
-            self._changed[row] = self._clock
-        self._stale.clear()
+            for host in self._stale:
+                self._write(host, self._row_for(host))
+            self._stale.clear()
+
+    def _row_for(self, host: Host) -> int:
+        width = len(host.room.free)
+        is_new = host not in self._rows
+        if (is_new and not self._spare) or width > self._cards.shape[2]:
+            self._grow(width)
+        if is_new:
+            self._rows[host] = self._spare.pop()
+            self._hosts[self._rows[host]] = host
+        return self._rows[host]
+
+    def _write(self, host: Host, row: int) -> None:
+        room = host.room
+        kinds = [
+            self.kinds.setdefault(Kind(model, mib), len(self.kinds)) if mib else 0
+            for model, mib in zip(host.hardware.models, host.hardware.sizes, strict=True)
+        ]
+        free = [max(mib, 0) for mib in room.free]
+        self._cards[:, row] = 0
+        self._cards[:, row, : len(free)] = (kinds, free, room.whole_at)
+        rent = host.rent if host.releasable else 0.0
+        self._nodes[:, row] = (
+            max(room.milli_cpus, 0),
+            max(room.memory_mib, 0),
+            rent,
+            host.staying,
+            host.open,
+        )
+        self._changed[row] = self._clock
 
     def _grow(self, width: int) -> None:
+        """Make sure that there is a spare row, and a column for each of `width` cards."""
         rows = len(self._hosts)
         more = 0 if self._spare else max(8, rows // 4)
-        self._cards = np.pad(self._cards, ((0, 0), (0, more), (0, max(0, width - self._cards.shape[2]))))
+        wider = max(0, width - self._cards.shape[2])
+        self._cards = np.pad(self._cards, ((0, 0), (0, more), (0, wider)))
         self._nodes = np.pad(self._nodes, ((0, 0), (0, more)))
         self._changed = np.pad(self._changed, (0, more))
         self._hosts += [None] * more

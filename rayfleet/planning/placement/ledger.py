@@ -1,15 +1,19 @@
-"""Who holds what on which ready node."""
+"""Who holds what on which ready node.
+
+A `Host` is a ready node together with its bookings. A *promise* is a booking for a request that has not
+started: it keeps others out of that room, but counts against no quota and may overlap what is still running.
+"""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 
-from rayfleet.planning.model import Node, Placement, Request, Slice
+from rayfleet.planning.model import Need, Node, Placement, Request, Slice
 from rayfleet.planning.needs import milli
 from rayfleet.planning.placement.room import Grant, Hardware, Room
 
-# A desktop or a monitoring tool holds a little of many a card, which must still be had whole.
+# A desktop or a monitoring tool uses a little of many a card, which must still be had whole.
 _TOLERATED_STRANGERS = 0.1
 _LONG_RUN = 600.0  # seconds
 
@@ -34,13 +38,15 @@ class Host:
         self.bookings: dict[str, Booking] = {}
         self.promises: list[Booking] = []
         self.draining = False  # to be emptied and given back
-        self.arrived_at = self.changed_at = now
+        self.arrived_at = now
+        self.changed_at = now  # when an action last started or ended
         self.inspected = False  # it has told of its cards
         self.fault: str | None = None  # what is wrong with them
         self.rent = rent  # its price in units of the cheapest card on offer
         self.describe(node, spot)
 
     def describe(self, node: Node, spot: bool) -> None:
+        """Take the node's latest description. Its bookings stay."""
         self.node = node
         sizes = tuple(0 if card.unusable else max(card.mib, 0) for card in node.cards)
         models = tuple(card.model for card in node.cards)
@@ -57,6 +63,7 @@ class Host:
 
     @property
     def open(self) -> bool:
+        """Whether it takes new actions."""
         return self.node.closed is None and not self.draining
 
     @property
@@ -64,12 +71,23 @@ class Host:
         return not (self.node.head or self.node.pinned)
 
     @property
+    def has_leavers(self) -> bool:
+        return any(booking.leaving for booking in self.bookings.values())
+
+    @property
     def staying(self) -> float:
-        """Each action counts once, and more the longer it has run, as it is then likelier to go on."""
+        """How firmly its actions keep it in use.
+
+        Each counts once, and more the longer it has run, as it is then likelier to go on.
+        """
         ages = (max(self.changed_at - one.since, 0) for one in self.bookings.values())
         return sum(1 + math.log1p(age / _LONG_RUN) for age in ages)
 
+    def needs(self) -> list[Need]:
+        return [booking.request.need for booking in self.bookings.values()]
+
     def room_without(self, gone: Container[Booking]) -> Room:
+        """Work out what would be free without these bookings and promises."""
         room = self._unbooked.copy()
         for booking in (*self.bookings.values(), *self.promises):
             if booking not in gone:
@@ -77,15 +95,18 @@ class Host:
         return room
 
     def grant_of(self, slices: Iterable[Slice]) -> Grant:
+        """Find the slices' cards on this node, leaving out any that it no longer has."""
         return tuple((self._positions[one.uuid], one.mib) for one in slices if one.uuid in self._positions)
 
     def booking(self, request: Request, grant: Grant, now: float) -> Booking:
+        """Make a booking of these cards, for the ledger to book or promise."""
         cards = self.node.cards
         slices = tuple(Slice(cards[at].uuid, cards[at].index, mib) for at, mib in grant)
         return Booking(request, self.node.id, slices, now)
 
     def placement(self, booking: Booking) -> Placement:
-        need, sizes = booking.request.need, self.hardware.sizes
+        need = booking.request.need
+        sizes = self.hardware.sizes
         whole_mib = sum(sizes[at] for at, _ in self.grant_of(booking.slices))
         share = self.hardware.share(need, whole_mib if need.whole else booking.gpu_mib)
         whole_share = self.hardware.share(need, whole_mib)
@@ -93,39 +114,46 @@ class Host:
 
 
 class Ledger:
-    """Dictionaries stand for sets throughout, as their order is the same in every run."""
+    """All hosts and bookings, with running totals. `on_change` is told of each host that changes.
+
+    Dictionaries stand for sets throughout, as their order is the same in every run.
+    """
 
     def __init__(self, on_change: Callable[[Host], None]) -> None:
         self.hosts: dict[str, Host] = {}
         self.bookings: dict[str, Booking] = {}
-        self.types: Counter[str] = Counter()
+        self.types: Counter[str] = Counter()  # workers
         self.gpu_mib: Counter[str] = Counter()  # by project, as is the next
         self.milli_cpus: Counter[str] = Counter()
         self.preemptible: Counter[int] = Counter()  # by priority
         self.empty: dict[Host, None] = {}
         self.opened: dict[Host, None] = {}  # have gained room since the last round
-        self.freed = False  # anything has, be it only a quota
-        self.version = 0
+        self.freed = False  # anything has been freed since then, be it only a quota
+        self.version = 0  # rises with every change
         self._homeless: dict[str, dict[str, Booking]] = {}  # restored before their node has reported
         self._groups: dict[str, dict[Booking, None]] = {}
         self._on_change = on_change
 
     def add_host(self, host: Host) -> None:
         self.hosts[host.node.id] = host
-        self.types[host.node.type] += not host.node.head
+        if not host.node.head:
+            self.types[host.node.type] += 1
         host.bookings = self._homeless.pop(host.node.id, {})
         self.refresh(host)
-        self.open(host)
+        self.note_freed(host)
 
     def remove_host(self, id: str) -> list[str]:
+        """Forget a node and its bookings, whose ids are returned."""
         host = self.hosts.get(id)
         lost = list(host.bookings if host else self._homeless.get(id, ()))
         for action in lost:
             self.unbook(action)
-        self.freed = self.freed or bool(lost)
+        if lost:
+            self.freed = True
         if host:
             del self.hosts[id]
-            self.types[host.node.type] -= not host.node.head
+            if not host.node.head:
+                self.types[host.node.type] -= 1
             self.empty.pop(host, None)
             self.opened.pop(host, None)
             self.version += 1
@@ -134,7 +162,8 @@ class Ledger:
     def book(self, booking: Booking) -> None:
         self.bookings[booking.request.id] = booking
         self._count(booking, 1)
-        if (group := booking.request.group) is not None:
+        group = booking.request.group
+        if group is not None:
             self._groups.setdefault(group, {})[booking] = None
         if host := self.hosts.get(booking.node):
             host.bookings[booking.request.id] = booking
@@ -145,7 +174,8 @@ class Ledger:
     def unbook(self, id: str) -> Host | None:
         booking = self.bookings.pop(id)
         self._count(booking, -1)
-        if (group := booking.request.group) is not None:
+        group = booking.request.group
+        if group is not None:
             del self._groups[group][booking]
             if not self._groups[group]:
                 del self._groups[group]
@@ -164,7 +194,8 @@ class Ledger:
             self.refresh(host)
 
     def revoke(self, booking: Booking) -> Host | None:
-        if (host := self.hosts.get(booking.node)) and booking in host.promises:
+        host = self.hosts.get(booking.node)
+        if host and booking in host.promises:
             host.promises.remove(booking)
             self.refresh(host)
         return host
@@ -178,15 +209,24 @@ class Ledger:
         return self.hosts.get(host.node.id) is host
 
     def mates(self, booking: Booking) -> list[Booking]:
-        """The booking and the rest of its group."""
+        """List the booking and the rest of its group."""
         return [booking] if booking.request.group is None else list(self._groups[booking.request.group])
 
-    def open(self, host: Host | None) -> None:
+    def note_freed(self, host: Host | None) -> None:
+        """Have the next round try the waiting lanes on this host, or with None on their quotas alone."""
         self.freed = True
         if host and self.has(host):
             self.opened[host] = None
 
+    def take_freed(self) -> tuple[bool, dict[Host, None]]:
+        """Give `freed` and `opened` to a round of placement, and reset them."""
+        taken = (self.freed, self.opened)
+        self.freed = False
+        self.opened = {}
+        return taken
+
     def refresh(self, host: Host) -> None:
+        """Work out a host's room anew, after any change to it."""
         host.room = host.room_without(())
         if host.bookings:
             self.empty.pop(host, None)

@@ -1,4 +1,4 @@
-"""`gpu_memory: auto`, and advice for those who ask for far more than they use."""
+"""Sizes the slices of `gpu_memory: auto`, and advises those who ask for far more than they use."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ def with_margin(peak_mib: int) -> int:
 
 
 def auto_size(peaks: Sequence[int], guess: int | None, largest: int | None) -> int | None:
-    """The slice for a first attempt, or None for a whole card.
+    """Choose the slice for a first attempt, or None for a whole card.
 
     `peaks` are those of the profile's successful runs on their fullest card, oldest first.
     """
@@ -29,7 +29,7 @@ def auto_size(peaks: Sequence[int], guess: int | None, largest: int | None) -> i
 
 
 def larger_size(held: int, peak: int | None, largest: int | None) -> int | None:
-    """The slice to retry with after an overrun or running out of memory; None if none is larger."""
+    """Choose the slice to retry with after an overrun or running out of memory; None if none is larger."""
     # The peak of an attempt that was cut short is only a lower bound, hence at least double.
     size = max(2 * held, with_margin(peak or 0))
     if largest is not None:
@@ -38,7 +38,7 @@ def larger_size(held: int, peak: int | None, largest: int | None) -> int | None:
 
 
 def advice(held: int, peak: int | None) -> str | None:
-    """A sentence for an action that needed at most half of what it held on each card."""
+    """Suggest a smaller slice to an action that needed at most half of what it held on each card."""
     if not peak:
         return None
     enough = with_margin(peak)

@@ -37,6 +37,8 @@ class Stay:
 
 @dataclass(slots=True)
 class Line:
+    """One line of a bill."""
+
     name: str
     dollars: float | None = None  # of its priced hours; None if it has none
     whole_card_dollars: float | None = None
@@ -54,7 +56,7 @@ class Line:
 
 @dataclass(frozen=True, slots=True)
 class Bill:
-    """`lines` and `idle` add up to `total`."""
+    """Where the money went. `lines` and `idle` add up to `total`."""
 
     lines: list[Line]  # dearest first
     idle: Line
@@ -62,26 +64,28 @@ class Bill:
 
 
 def attempt_cost(price: float | None, share: float, seconds: float) -> float | None:
-    """The bill charges less only while the shares on a node add up to more than all of it."""
+    """Price one attempt. The bill charges less only while a node's shares add up to more than all of it."""
     return None if price is None else price * share * max(seconds, 0.0) / _HOUR
 
 
 def bill(
     rentals: Iterable[Rental], stays: Iterable[Stay], by: str = "action", since: float = float("-inf")
 ) -> Bill:
-    """`by` is action, project, type or label:KEY. Time before `since` is left out."""
+    """Split the rentals' cost `by` action, project, type or label:KEY. Time before `since` is left out."""
     if by not in ("action", "project", "type") and not (by.startswith("label:") and by != "label:"):
         raise InvalidInput(f"costs cannot be split by {by[:40]!r}; use action, project, type or label:KEY")
     on_node = defaultdict(list)
     for stay in stays:
         on_node[stay.node].append(stay)
     lines: dict[str, Line] = {}
-    idle, total = Line("idle"), Line("total")
+    idle = Line("idle")
+    total = Line("total")
     for rental in rentals:
         start = max(rental.start, since)
         if rental.end <= start:
             continue
-        used = whole = 0.0
+        used = 0.0
+        whole = 0.0
         charges, empty = _split(start, rental.end, on_node[rental.node])
         for stay, hours, whole_hours in charges:
             name = _line_name(by, stay, rental)
@@ -102,10 +106,14 @@ def _line_name(by: str, stay: Stay, rental: Rental) -> str:
 
 
 def _split(start: float, end: float, stays: Sequence[Stay]) -> tuple[list[tuple[Stay, float, float]], float]:
-    """Each stay's node-hours, as it was and with whole cards; and the hours idle with whole cards."""
-    # `clock` runs slow while the shares exceed the node, so that it is never charged more than once.
-    clock = shares = whole_shares = empty = 0.0
-    last, began, charges = start, {}, []
+    """Give each stay's node-hours, as it was and with whole cards; and the hours idle with whole cards."""
+    clock = 0.0  # runs slow while the shares exceed the node, so that it is never charged more than once
+    shares = 0.0
+    whole_shares = 0.0
+    empty = 0.0
+    last = start
+    began: dict[int, tuple[float, float]] = {}  # the clock and the time at each stay's arrival
+    charges = []
     for time, arrives, index in sorted(_moves(start, end, stays)):
         stay = stays[index]
         clock += (time - last) / max(shares, 1.0)
@@ -116,16 +124,18 @@ def _split(start: float, end: float, stays: Sequence[Stay]) -> tuple[list[tuple[
         if arrives:
             began[index] = clock, time
         else:
-            then, since = began.pop(index)
-            hours = stay.share * (clock - then) / _HOUR
-            alone = stay.whole_share == stay.share
-            charges.append((stay, hours, hours if alone else stay.whole_share * (time - since) / _HOUR))
+            clock_then, since = began.pop(index)
+            hours = stay.share * (clock - clock_then) / _HOUR
+            had_whole_cards = stay.whole_share == stay.share
+            whole_hours = hours if had_whole_cards else stay.whole_share * (time - since) / _HOUR
+            charges.append((stay, hours, whole_hours))
     return charges, (empty + end - last) / _HOUR
 
 
 def _moves(start: float, end: float, stays: Sequence[Stay]) -> Iterator[tuple[float, bool, int]]:
     for index, stay in enumerate(stays):
-        arrival, departure = max(stay.start, start), min(stay.end, end)
+        arrival = max(stay.start, start)
+        departure = min(stay.end, end)
         if arrival < departure:
             yield arrival, True, index
             yield departure, False, index

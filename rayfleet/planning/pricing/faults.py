@@ -1,4 +1,7 @@
-"""Nodes that come without all their cards. One is bad luck; more in a row point to the type's image."""
+"""Nodes that come without all their cards.
+
+One is bad luck. More in a row point to the type's image, so the type is paused, for twice as long each time.
+"""
 
 from dataclasses import dataclass
 
@@ -10,6 +13,7 @@ _LONGEST_PAUSE = 86400.0
 
 
 def fault_of(node: Node, expected_cards: int) -> str | None:
+    """Say what is wrong with a node's cards, if anything."""
     for card in node.cards:
         if card.unusable or card.mib <= 0:
             return f"card {card.index} unusable: {card.unusable or 'it reports no memory'}"
@@ -29,7 +33,9 @@ class Streak:
     repeated: bool = False
 
     def extend(self, node: Node, fault: str, now: float) -> None:
-        self.node, self.fault, self.repeated = node, fault, True
+        self.node = node
+        self.fault = fault
+        self.repeated = True
         if self.paused_until is None:  # else it was on its way already, or rented for what does work
             self.paused_until = now + self.next_pause
             self.next_pause = min(2 * self.next_pause, _LONGEST_PAUSE)

@@ -1,4 +1,7 @@
-"""What can be rented: the node types as far as they are known, and the limits on them."""
+"""What can be rented: the node types as far as they are known, and the limits on them.
+
+A type is first known by what its cloud advertises, and by measurement once one of its nodes has reported.
+"""
 
 import copy
 import math
@@ -17,14 +20,17 @@ from rayfleet.protocol.catalog import CardOffer, NodeType
 _SURE_FRACTION = 0.85
 _MOST_NEEDS_REMEMBERED = 8192
 
+# What can forbid one more node: the cloud, the max_workers of its type or of the cluster, or max_hourly_cost.
 Limit = Literal["shortage", "type", "workers", "unpriced", "dollars"]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Offer:
+    """A node type, with the hardware that its nodes are expected to have."""
+
     type: NodeType
     hardware: Hardware
-    sure: Hardware  # what it holds even if the advertisement flatters it
+    sure: Hardware  # what it has even if the advertisement flatters it
     weight: float  # the price, or a stand-in that only ranks it; never shown
 
     @property
@@ -37,13 +43,13 @@ class Stock:
     """What may still be claimed."""
 
     idle: dict[str, int]  # by type: already paid for
-    launchable: dict[str, int]
+    launchable: dict[str, int]  # by type
     workers: int
     dollars: float  # an hour; infinite without a cap
-    short: frozenset[str]
+    short: frozenset[str]  # the types that the cloud cannot launch
 
     def limit(self, offer: Offer) -> Limit | None:
-        """What forbids one more node of this type."""
+        """Say what forbids one more node of this type, if anything."""
         if self.idle.get(offer.name):
             return None
         if self.launchable[offer.name] <= 0:
@@ -54,7 +60,9 @@ class Stock:
             return "unpriced"
         if self.workers <= 0:
             return "workers"
-        return "dollars" if offer.type.price and offer.type.price > self.dollars + 1e-9 else None
+        if offer.type.price and offer.type.price > self.dollars + 1e-9:
+            return "dollars"
+        return None
 
     def take(self, offer: Offer) -> None:
         if self.idle.get(offer.name):
@@ -77,17 +85,17 @@ class Market:
         self.max_hourly_cost = max_hourly_cost
         self.capacities: dict[str, Capacity] = {}
         self.claims: dict[str, Claim] = {}
-        self.claimed: Counter[str] = Counter()
-        self.idle: dict[str, int] = {}
-        self.busy: dict[str, int] = {}
-        self.shortages: dict[str, str] = {}
+        self.claimed: Counter[str] = Counter()  # by type, as are the next four
+        self.idle: dict[str, int] = {}  # workers outside the fleet that could be claimed
+        self.busy: dict[str, int] = {}  # workers outside the fleet that could not
+        self.shortages: dict[str, str] = {}  # the cloud's reason
         self.streaks: dict[str, Streak] = {}
-        self.version = 0
+        self.version = 0  # rises with every change
         self._weights = _weights(self.catalog.values())
         self._survey()
 
     def learn(self, name: str, capacity: Capacity) -> bool:
-        """True if that was news."""
+        """Take a type's measured capacity. Returns whether that was news."""
         if self.capacities.get(name) == capacity:
             return False
         self.capacities[name] = capacity
@@ -95,17 +103,18 @@ class Market:
         return True
 
     def measure(self, node: Node, others: Iterable[Node]) -> bool:
-        """Learn from a sound node, unless a larger one of its type is up."""
-        cards, known = node.cards, self.capacities.get(node.type)
-        sizes = tuple(card.mib for card in cards)
-        if known and (learnt := (sum(known.card_mib), known.memory_mib)) >= _size(node):
-            larger = (one for one in others if one.type == node.type and _size(one) > _size(node))
-            if learnt == _size(node) or any(larger):
+        """Learn from a sound node, unless a larger one of its type is up. Returns whether that was news."""
+        if known := self.capacities.get(node.type):
+            learnt = (sum(known.card_mib), known.memory_mib)
+            larger_is_up = (other.type == node.type and _size(other) > _size(node) for other in others)
+            if learnt == _size(node) or (learnt > _size(node) and any(larger_is_up)):
                 return False
-        models = tuple(card.model for card in cards)
+        sizes = tuple(card.mib for card in node.cards)
+        models = tuple(card.model for card in node.cards)
         return self.learn(node.type, Capacity(sizes, node.memory_mib, models, node.cpus))
 
     def note_arrival(self, node: Node, fault: str | None, now: float) -> None:
+        """Begin or extend the type's streak of faulty nodes, or end it with a sound one."""
         if fault is None:
             if self.streaks.pop(node.type, None):
                 self._survey()
@@ -123,43 +132,52 @@ class Market:
 
     @property
     def sound(self) -> "Market":
-        """The offers as they would be without faults, which never make a request impossible."""
+        """The market as it would be without faults, which never make a request impossible."""
         return self._sound or self
 
     def rent(self, name: str) -> float:
+        """Give a type's price in units of the cheapest card on offer."""
         return self._weights.get(name, 0.0) / self._cheapest_card
 
     def takes_actions(self, node: Node) -> bool:
+        """Say whether a node runs actions. The head does only if it has cards, or there are no workers."""
         return not node.head or bool(node.cards) or not self.offers
 
-    def holding(self, need: Need) -> list[Offer]:
-        """The worker types that hold the need, cheapest first."""
-        if (offers := self._holding.get(need)) is None:
-            if len(self._holding) > _MOST_NEEDS_REMEMBERED:
-                self._holding.clear()
-            offers = self._holding[need] = [one for one in self.offers.values() if one.hardware.holds(need)]
+    def offers_for(self, need: Need) -> list[Offer]:
+        """List the worker types that suit the need, cheapest first."""
+        offers = self._offers_for.get(need)
+        if offers is None:
+            if len(self._offers_for) > _MOST_NEEDS_REMEMBERED:
+                self._offers_for.clear()
+            offers = [offer for offer in self.offers.values() if offer.hardware.suits(need)]
+            self._offers_for[need] = offers
         return offers
 
     def least_mib(self, need: Need, offers: Iterable[Offer] | None = None) -> int:
-        """The least GPU memory that the need can be granted on these types, or on any."""
+        """Give the least GPU memory that the need can be granted on these types, or on any."""
         floor = (need.gpu_mib or 1) * abs(need.gpus)
         if not need.gpus or (need.gpus > 0 and not need.whole):
             return floor
-        among = [*self.holding(need), *filter(None, [self.head])] if offers is None else offers
-        sizes = [total(grant) for offer in among if (grant := offer.sure.empty().fit(need))]
-        return min((floor if size >= UNMEASURED // 2 else size for size in sizes), default=floor)
+        if offers is None:
+            offers = filter(None, [*self.offers_for(need), self.head])
+        grants = filter(None, (offer.sure.empty().fit(need) for offer in offers))
+        # Nothing is known of a card that has not been measured, so it counts as the least that was asked.
+        return min((floor if size >= UNMEASURED // 2 else size for size in map(total, grants)), default=floor)
 
     def stock(self, ready: Mapping[str, int], *, outsiders: bool = True) -> Stock:
-        """What may be claimed besides the ready workers, the claims and, unless left out, idle outsiders."""
-        counts = Counter(ready) + self.claimed + Counter(self.busy) + Counter(self.idle if outsiders else {})
+        """Work out what may be claimed beside the `ready` workers, the claims and the workers outside.
+
+        Without `outsiders`, the idle ones among the last are taken to be gone.
+        """
+        taken = Counter(ready) + self.claimed + Counter(self.busy)
+        counts = taken + Counter(self.idle if outsiders else {})
         for kind in self.catalog.values():
             if not kind.head:  # Ray keeps these up, whether or not they are there yet
                 counts[kind.name] = max(counts[kind.name], kind.min_workers)
-        taken = Counter(ready) + self.claimed + Counter(self.busy)
         return self._stock(counts, dict(counts - taken))
 
     def whole_stock(self) -> Stock:
-        """What may be claimed when nothing else runs."""
+        """Work out what may be claimed when nothing else runs, and the cloud is short of nothing."""
         floor = Counter({kind.name: kind.min_workers for kind in self.catalog.values() if not kind.head})
         stock = self._stock(floor, dict(floor))
         stock.short = frozenset()
@@ -177,28 +195,30 @@ class Market:
         )
 
     def _survey(self) -> None:
-        offers = sorted((self._offer(kind) for kind in self.catalog.values()), key=lambda one: one.weight)
-        self.offers = {
-            offer.name: offer
-            for offer in offers
-            if not offer.type.head
-            and offer.type.claimable
-            and min(offer.type.max_workers, self.max_workers) > 0
-        }
+        """Make the offers anew, after anything has been learnt of a type."""
+        offers = sorted(map(self._offer, self.catalog.values()), key=lambda offer: offer.weight)
+        self.offers = {offer.name: offer for offer in offers if self._for_rent(offer.type)}  # cheapest first
         head = next((offer for offer in offers if offer.type.head), None)
-        self.head = head if head and (head.hardware.sizes or not self.offers) else None
-        per_card = [one.weight / len(one.type.cards) for one in self.offers.values() if one.type.cards]
-        self._cheapest_card = min(per_card or [one.weight for one in self.offers.values()], default=1.0)
-        self._holding: dict[Need, list[Offer]] = {}
+        self.head = head if head and (head.hardware.sizes or not self.offers) else None  # if it takes actions
+        self._cheapest_card = _cheapest_card(list(self.offers.values()))
+        self._offers_for: dict[Need, list[Offer]] = {}
         self.version += 1
         self._sound: Market | None = None
-        if doubted := {
-            name: one for name, one in self.streaks.items() if one.repeated and name in self.offers
-        }:
-            self._sound, self._holding = copy.copy(self), {}
-            self.offers = self.offers | {
-                name: _doubt(self.offers[name], one) for name, one in doubted.items()
-            }
+        self._doubt_faulty_types()
+
+    def _for_rent(self, kind: NodeType) -> bool:
+        return not kind.head and kind.claimable and min(kind.max_workers, self.max_workers) > 0
+
+    def _doubt_faulty_types(self) -> None:
+        doubted = {
+            name: _doubt(self.offers[name], streak)
+            for name, streak in self.streaks.items()
+            if streak.repeated and name in self.offers
+        }
+        if doubted:
+            self._sound = copy.copy(self)
+            self._offers_for = {}
+            self.offers = self.offers | doubted
 
     def _offer(self, kind: NodeType) -> Offer:
         def hardware(cpus: float, memory: int, sizes: Iterable[int], models: Iterable[str]) -> Hardware:
@@ -209,12 +229,18 @@ class Market:
             names = known.models or (models + [""] * len(known.card_mib))[: len(known.card_mib)]
             measured = hardware(known.cpus or kind.cpus, known.memory_mib, known.card_mib, names)
             return Offer(kind, measured, measured, self._weights[kind.name])
-        memory, sizes = kind.memory_mib or UNMEASURED, [card.memory_mib or UNMEASURED for card in kind.cards]
+        memory = kind.memory_mib or UNMEASURED
+        sizes = [card.memory_mib or UNMEASURED for card in kind.cards]
         advertised = hardware(kind.cpus, memory, sizes, models)
-        sure = hardware(
-            kind.cpus, int(memory * _SURE_FRACTION), (int(s * _SURE_FRACTION) for s in sizes), models
-        )
+        sure_sizes = [int(size * _SURE_FRACTION) for size in sizes]
+        sure = hardware(kind.cpus, int(memory * _SURE_FRACTION), sure_sizes, models)
         return Offer(kind, advertised, advertised if kind.simulated else sure, self._weights[kind.name])
+
+
+def _cheapest_card(offers: list[Offer]) -> float:
+    """Give the least weight for one card or, where no type has any, for one node."""
+    per_card = [offer.weight / len(offer.type.cards) for offer in offers if offer.type.cards]
+    return min(per_card or [offer.weight for offer in offers], default=1.0)
 
 
 def _size(node: Node) -> tuple[int, int]:
@@ -222,7 +248,10 @@ def _size(node: Node) -> tuple[int, int]:
 
 
 def _doubt(offer: Offer, streak: Streak) -> Offer:
-    """Once the pause is over the whole of it is on offer again, but is not sure, so one node is tried."""
+    """Cut an offer down to what its faulty nodes had.
+
+    Once the pause is over all of it is on offer again, but is not sure, so that one node is tried first.
+    """
     cards = streak.node.cards
     sizes = tuple(0 if card.unusable else max(card.mib, 0) for card in cards)
     seen = replace(
@@ -242,8 +271,9 @@ def _advertised_model(card: CardOffer) -> str:
 
 
 def _weights(types: Iterable[NodeType]) -> dict[str, float]:
-    """A type with no price is taken to be as dear, for its size, as the dearest that has one.
+    """Give each type the figure by which it is ranked, which is all but its price.
 
+    A type with no price is taken to be as dear, for its size, as the dearest that has one.
     At the same price several small nodes beat a large one, as they can be given back one by one.
     """
     sizes = {

@@ -28,15 +28,16 @@ _INTERVAL = 30.0
 
 class Outlook:
     def __init__(self, bookings: Mapping[str, Booking], enabled: bool) -> None:
-        self._bookings, self._enabled = bookings, enabled
-        self._ended: deque[float] = deque(maxlen=_REMEMBERED)
+        self._bookings = bookings
+        self._enabled = enabled
+        self._ended: deque[float] = deque(maxlen=_REMEMBERED)  # run times
         self._recent: deque[Booking] = deque(maxlen=_RECENT)
         self._arrivals: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_CHURN))
         self._updated_at = -float("inf")
         self._exponent = 0.0
-        self.long = False
+        self.long = False  # actions run long enough for any of this to matter
         self.forecast: list[Need] = []  # likely to come again, and to stay
-        self.faith = 0.0
+        self.faith = 0.0  # how far the forecast is trusted, from 0 to 1
 
     def note_start(self, booking: Booking) -> None:
         self._recent.append(booking)
@@ -48,20 +49,25 @@ class Outlook:
         self._arrivals[type].append(now)
 
     def linger(self, type: str, usual: float, now: float) -> float:
-        """Keeping a node of a type that is rented again and again makes up for the waits for small ones."""
+        """Say for how long an empty node is kept: for longer, if its type is rented again and again.
+
+        That makes up for the time that actions spend waiting for a node of their own size.
+        """
         arrivals = self._arrivals.get(type, ())
         if self.long and len(arrivals) == _CHURN and now - min(arrivals) <= _CHURN_SPAN:
             return _LONG_LINGER
         return usual
 
     def update(self, now: float) -> None:
+        """Every half minute, draw the conclusions anew from the run times and the ages of what runs."""
         if not self._enabled or 0 <= now - self._updated_at < _INTERVAL:
             return
         self._updated_at = now
         ages = (max(now - one.since, 0.0) for one in islice(self._bookings.values(), _REMEMBERED))
         times = np.sort(np.array([*self._ended, *ages]))
         self.long = len(times) > 0 and bool(times.mean() >= LONG)
-        self._exponent, self.forecast = 0.0, []
+        self._exponent = 0.0
+        self.forecast = []
         if self.long:
             gini = 1 + (1 - 2 * times.cumsum().sum() / times.sum()) / len(times)
             self._exponent = _UNEVENNESS * float(gini)
@@ -73,11 +79,12 @@ class Outlook:
             self.faith = _FAITH * len(self.forecast) / max(len(self._recent), 1)
 
     def stretch(self, actions: float) -> float:
-        """How long a node with this many actions stays up, in mean run times."""
+        """Estimate how long a node with this many actions stays up, in mean run times."""
         return float(actions**self._exponent) if actions else 0.0
 
     def too_dear(self, price: float, actions: float, own_price: float) -> bool:
-        """Whether one more action adds far more to a node's bill than a node of its own would cost."""
-        return (
-            self.long and price * (self.stretch(actions + 1) - self.stretch(actions)) > TOLERANCE * own_price
-        )
+        """Say whether one more action adds far more to a node's bill than a node of its own would cost."""
+        if not self.long:
+            return False
+        added = price * (self.stretch(actions + 1) - self.stretch(actions))
+        return added > TOLERANCE * own_price

@@ -1,10 +1,11 @@
-"""Renting cheaper nodes for the preemptible actions of a costly one. They move once those are ready."""
+"""Rents cheaper nodes for the preemptible actions of a costly one. They move once those are ready."""
 
 from collections import Counter
 from dataclasses import dataclass
 
 from rayfleet.planning.placement.ledger import Host
-from rayfleet.planning.placement.room import seat
+from rayfleet.planning.placement.room import Room, unseated
+from rayfleet.planning.pricing.market import Offer
 from rayfleet.planning.pricing.packing import cheapest
 from rayfleet.planning.state import State
 
@@ -16,75 +17,92 @@ _MOST_OF_PRICE = 0.8  # both are paid for during the boot, and the actions start
 
 @dataclass(slots=True)
 class _Order:
+    """The nodes, by type, that are to take the place of one host."""
+
     host: Host
     types: Counter[str]
     since: float
-    sent: bool = False
+    claimed: bool = False
 
 
 class Replacer:
-    """One node is replaced at a time. The limits must allow it and its replacements together."""
+    """Replaces one node at a time. The limits must allow it and its replacements together."""
 
     def __init__(self, state: State) -> None:
         self._state = state
         self._order: _Order | None = None
-        self._tried: dict[Host, float] = {}
+        self._tried_at: dict[Host, float] = {}
 
     def consider(self, host: Host, targets: list[Host], now: float) -> None:
-        """Order nodes for those of the host's actions that have no room on the targets."""
-        state, market = self._state, self._state.market
-        self._tried = {one: at for one, at in self._tried.items() if now - at < _RETRY_AFTER}
-        if self._order or host in self._tried:
+        """Order nodes for those of the host's actions that have no room on the targets, if that pays."""
+        self._tried_at = {other: at for other, at in self._tried_at.items() if now - at < _RETRY_AFTER}
+        if self._order or host in self._tried_at:
             return
-        if any(now - one.since < LEAST_AGE for one in host.bookings.values()):
+        if any(now - booking.since < LEAST_AGE for booking in host.bookings.values()):
             return
-        needs, rooms = [one.request.need for one in host.bookings.values()], [one.room for one in targets]
-        rest = Counter(need for need, found in zip(needs, seat(needs, rooms), strict=True) if found is None)
-        plan = cheapest(market, state.stock(), list(rest), list(rest.values()))
-        offers = [offer for offer, _ in plan.nodes]
-        if not offers or any(plan.left) or any(offer.type.price is None for offer in offers):
-            return
-        price = sum(offer.type.price or 0.0 for offer in offers)
-        if price > _MOST_OF_PRICE * (market.catalog[host.node.type].price or 0.0):
-            return
-        if all(seat(needs, rooms + [offer.sure.empty() for offer in offers])):
+        offers = self._replacements(host, [target.room for target in targets])
+        if offers and self._cheap_enough(offers, host):
             self._order = _Order(host, Counter(offer.name for offer in offers), now)
-            self._tried[host] = now
+            self._tried_at[host] = now
+
+    def _replacements(self, host: Host, rooms: list[Room]) -> list[Offer]:
+        """Find the cheapest new nodes that, with these rooms, surely take all the host's actions."""
+        needs = host.needs()
+        lacking = Counter(unseated(needs, rooms))
+        packing = cheapest(self._state.market, self._state.stock(), list(lacking), list(lacking.values()))
+        offers = [offer for offer, _ in packing.nodes]
+        if any(packing.left) or unseated(needs, rooms + [offer.sure.empty() for offer in offers]):
+            return []
+        return offers
+
+    def _cheap_enough(self, offers: list[Offer], host: Host) -> bool:
+        if any(offer.type.price is None for offer in offers):
+            return False
+        old_price = self._state.market.catalog[host.node.type].price or 0.0
+        return sum(offer.type.price or 0.0 for offer in offers) <= _MOST_OF_PRICE * old_price
 
     def amend(self, claim: list[str], withdraw: list[str], now: float) -> tuple[list[str], list[str]]:
-        """Add the order to what the queue needs, which comes first."""
-        state, order = self._state, self._order
+        """Add the order to the claims that the queue makes and withdraws. The queue comes first."""
+        order = self._order
         if order is None:
             return claim, withdraw
-        if (
-            not (state.ledger.has(order.host) and order.host.open and order.host.bookings)
-            or now - order.since > _LONGEST_WAIT
-            or order.types.keys() & state.market.shortages
-        ):
+        if self._lapsed(order, now):
             self._order = None
             return claim, withdraw
-        if not order.sent:
-            order.sent = True
-            if claim:  # together they might pass a limit
-                self._order = None
-                del self._tried[order.host]
-            return claim or list(order.types.elements()), withdraw
-        coming = order.types - Counter(host.node.type for host in self.arrived(order.host))
-        unwanted = []
-        for id in withdraw:
-            if coming[type := state.market.claims[id].type] > 0:
-                coming[type] -= 1
+        if order.claimed:
+            return claim, self._not_for(order, withdraw)
+        if claim:  # together they might pass a limit, so the order is dropped and may be made again
+            self._order = None
+            del self._tried_at[order.host]
+            return claim, withdraw
+        order.claimed = True
+        return list(order.types.elements()), withdraw
+
+    def _lapsed(self, order: _Order, now: float) -> bool:
+        host = order.host
+        if not (self._state.ledger.has(host) and host.open and host.bookings):
+            return True
+        return now - order.since > _LONGEST_WAIT or bool(order.types.keys() & self._state.market.shortages)
+
+    def _not_for(self, order: _Order, claim_ids: list[str]) -> list[str]:
+        """Leave out the claims that the order still waits for."""
+        awaited = order.types - Counter(host.node.type for host in self.arrived(order.host))
+        others = []
+        for id in claim_ids:
+            type = self._state.market.claims[id].type
+            if awaited[type] > 0:
+                awaited[type] -= 1
             else:
-                unwanted.append(id)
-        return claim, unwanted
+                others.append(id)
+        return others
 
     def arrived(self, host: Host | None = None) -> list[Host]:
-        """The empty nodes that have come for this host, or for any."""
-        if (order := self._order) is None or host not in (None, order.host):
+        """List the empty nodes that have come to replace this host, or any host."""
+        order = self._order
+        if order is None or host not in (None, order.host):
             return []
-        empty = self._state.ledger.empty
         return [
-            one
-            for one in empty
-            if one.node.type in order.types and one.arrived_at >= order.since and one.open
+            new
+            for new in self._state.ledger.empty
+            if new.node.type in order.types and new.arrived_at >= order.since and new.open
         ]

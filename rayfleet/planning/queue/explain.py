@@ -13,7 +13,7 @@ from rayfleet.planning.model import Need, WaitCode, Waiting
 from rayfleet.planning.needs import describe, describe_cards, describe_cpus
 from rayfleet.planning.placement.ledger import Host
 from rayfleet.planning.pricing.market import Limit, Offer
-from rayfleet.planning.state import Hold, State
+from rayfleet.planning.state import KeptRoom, State
 from rayfleet.specs.units import format_mib, format_seconds
 
 _MOST_HOSTS_SEARCHED = 256
@@ -51,9 +51,9 @@ def _cause(state: State, lane: Lane, ticket: Ticket, id: str, ahead: int, now: f
         return _quota(state, lane)
     if ahead < lane.covered and lane.coming:
         return _node_starting(state, lane)
-    hold = state.holds.get(lane)
-    if hold and (hold.spots or hold.drains):
-        return _reserved(hold, now)
+    kept = state.kept.get(lane)
+    if kept and (kept.promises or kept.drains):
+        return _room_being_made(kept, now)
     if _quota_goes_to_those_ahead(state, lane, ahead):
         return _quota(state, lane)
     need = next(request.need for request in ticket.requests if request.id == id)
@@ -77,7 +77,7 @@ def _quota(state: State, lane: Lane) -> _Cause:
 
 def _node_starting(state: State, lane: Lane) -> _Cause:
     clause = f"is waiting for a new node of type {' or '.join(lane.coming)} to start"
-    for offer in state.market.holding(lane.needs[0]):
+    for offer in state.market.offers_for(lane.needs[0]):
         if offer.name in state.market.shortages:
             return _Cause("node_starting", f"{clause}, as {_shortage(state, offer.name)}")
     return _Cause("node_starting", clause)
@@ -87,20 +87,20 @@ def _shortage(state: State, type: str) -> str:
     return f"type {type} cannot be launched at present ({state.market.shortages[type]})"
 
 
-def _reserved(hold: Hold, now: float) -> _Cause:
-    if hold.drains:
-        nodes = ", ".join(host.node.id for host in hold.drains)
+def _room_being_made(kept: KeptRoom, now: float) -> _Cause:
+    if kept.drains:
+        nodes = ", ".join(host.node.id for host in kept.drains)
         return _Cause(
             "replacing_node",
             f"is waiting for node {nodes} to empty and make way, within the limits, for a type that holds it",
         )
-    nodes = ", ".join(dict.fromkeys(spot.node for spot in hold.spots))
-    if hold.preempting:
+    nodes = ", ".join(dict.fromkeys(promise.node for promise in kept.promises))
+    if kept.preempting:
         return _Cause("preempting", f"is waiting for the actions preempted for it on node {nodes} to stop")
-    kept = format_seconds(max(now - hold.since, 0))
+    so_far = format_seconds(max(now - kept.since, 0))
     return _Cause(
         "room_kept_for_it",
-        f"is waiting for actions on node {nodes} to end, where room has been kept for it for {kept}",
+        f"is waiting for actions on node {nodes} to end, where room has been kept for it for {so_far}",
     )
 
 
@@ -126,7 +126,7 @@ def _lack(state: State, need: Need) -> _Cause:
         if state.market.takes_actions(host.node) and host.hardware.admits(need)
     )
     hosts = list(islice(allowed, _MOST_HOSTS_SEARCHED))
-    large_enough = [host for host in hosts if host.hardware.holds(need)]
+    large_enough = [host for host in hosts if host.hardware.suits(need)]
     if not large_enough:
         return _none_large_enough(need, hosts)
     if withheld := _room_withheld(need, large_enough):
@@ -198,7 +198,7 @@ def _lack_of_cards(need: Need, hosts: list[Host]) -> str:
 
 def _no_new_node(state: State, need: Need, now: float) -> _Cause:
     """Say why no node is on its way for the need. Of several limits, the code is the cheapest type's."""
-    offers = state.market.holding(need)
+    offers = state.market.offers_for(need)
     stock = state.stock()
     limits = [_limit(state, offer, limit) for offer in offers if (limit := stock.limit(offer))]
     clauses = list(dict.fromkeys(limit.clause for limit in limits))
@@ -216,8 +216,8 @@ def _no_new_node(state: State, need: Need, now: float) -> _Cause:
 
 def _paused_type(state: State, need: Need, now: float) -> _Cause | None:
     """Find a type that would suit the need, were it not paused for its faulty nodes."""
-    usable = {offer.name for offer in state.market.holding(need)}
-    for offer in state.market.sound.holding(need):
+    usable = {offer.name for offer in state.market.offers_for(need)}
+    for offer in state.market.sound.offers_for(need):
         streak = state.market.streaks.get(offer.name)
         if streak and streak.paused_until is not None and offer.name not in usable:
             pause = format_seconds(max(streak.paused_until - now, 0))

@@ -24,7 +24,7 @@ class Scaler:
         self._spec = spec
         self._reserved_cpus = need_of(spec, 1).milli_cpus / 1000 or 1
         self._samples: list[Sample] = []
-        self._scale = Scale.held(replicas, spec.autoscaling, now)
+        self._scale = Scale.assumed(replicas, spec.autoscaling, now)
         self._sampled_at = now
         self._waking_since = now if replicas else None
 
