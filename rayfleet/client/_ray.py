@@ -21,7 +21,7 @@ class ActorTransport:
 
     @classmethod
     def find(cls, token: str | None) -> "ActorTransport | None":
-        """None if this process belongs to a Ray cluster that is no fleet."""
+        """Find the scheduler, or give None if this process belongs to a Ray cluster that has none."""
         transport = cls(token)
         try:
             transport._scheduler()
@@ -37,16 +37,16 @@ class ActorTransport:
             cause = f"The fleet's scheduler does not answer ({type(error).__name__})."
             raise Unreachable(cause, sent=True) from None
 
-    def hold(self, lease_path: str) -> Callable[[], bool]:
+    def keep_lease(self, lease_path: str) -> Callable[[], bool]:
         if not ray.is_initialized():  # a call would connect again
             raise Unavailable("This process has left its Ray cluster.")
         # Ray fails an unresolved reference when its owner dies, which the scheduler takes for a hang-up.
         lifeline = self._call("GET", f"{lease_path}/end", {}, b"")
         # A future, since a thread that waits in ray.get can crash Ray's shutdown.
-        held = self._call("POST", f"{lease_path}/hold", {}, [lifeline]).future()
+        answer = self._call("POST", f"{lease_path}/hold", {}, [lifeline]).future()
 
         def until_broken() -> bool:
-            return held.exception() is None and bool(held.result()[0] < 500)
+            return answer.exception() is None and bool(answer.result()[0] < 500)
 
         return until_broken
 
@@ -67,6 +67,9 @@ class ActorTransport:
 
 
 def bundle_of(claim_id: str) -> Any:
-    """Made from the id, so that it needs no connection and `ray.init()` may come later."""
+    """Make the strategy that schedules Ray work into a node's claim.
+
+    It is made from the id alone, so it needs no connection and `ray.init()` may come later.
+    """
     group = PlacementGroup(ray.PlacementGroupID(bytes.fromhex(claim_id)))
     return PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=0)

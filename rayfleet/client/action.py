@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, overload
 
 from rayfleet.client.logs import lines_of, read_log
+from rayfleet.client.older_heads import complete_action
 from rayfleet.client.session import POLL, Deadline, Session
 from rayfleet.errors import WaitTimeout
-from rayfleet.protocol.views import ENDED_STATES, ActionView, SampleView, SliceView, State, Usage
+from rayfleet.protocol.views import ENDED_STATES, ActionView, ReasonCode, SampleView, SliceView, State, Usage
 from rayfleet.protocol.wire import MOST_BATCH
 from rayfleet.specs.units import format_seconds
 
@@ -26,15 +27,17 @@ _FRESH_FOR = 0.5
 
 
 class _Field(Generic[T]):
+    """An attribute that reads the key of its own name from its object's `view`."""
+
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
     @overload
-    def __get__(self, holder: None, owner: type) -> Self: ...
+    def __get__(self, instance: None, owner: type) -> Self: ...
     @overload
-    def __get__(self, holder: "_Fields", owner: type) -> T: ...
-    def __get__(self, holder: Any, owner: type) -> Any:
-        return self if holder is None else holder.view[self._name]
+    def __get__(self, instance: "_Fields", owner: type) -> T: ...
+    def __get__(self, instance: Any, owner: type) -> Any:
+        return self if instance is None else instance.view[self._name]
 
 
 class _Fields:
@@ -42,6 +45,7 @@ class _Fields:
     labels = _Field[dict[str, str]]()
     state = _Field[State]()
     reason = _Field[str | None]()
+    reason_code = _Field[ReasonCode | None]()
     attempt = _Field[int]()
     exit_code = _Field[int | None]()
     node = _Field[str | None]()
@@ -67,7 +71,7 @@ class Result(_Fields):
 
 
 class Action(_Fields):
-    """Its fields follow the cluster, at most half a second behind."""
+    """A submitted action. Its fields follow the cluster, at most half a second behind."""
 
     def __init__(self, session: Session, id: str, view: ActionView | None = None) -> None:
         self.id = id
@@ -80,12 +84,12 @@ class Action(_Fields):
         """Every field of `rayfleet show --json`."""
         view = self._view
         if view is None or not 0 <= time.time() - self._seen_at < _FRESH_FOR:
-            view = self._session.json("GET", self._path)
+            view = complete_action(self._session.json("GET", self._path))
             self._keep(view)
         return view
 
     def wait(self, timeout: "Duration | None" = None, *, until: str = "ended") -> Result:
-        """Until it has `ended`, or is `running` (or has ended). A failure is a result, not an error."""
+        """Wait until it has `ended`, or is `running` or past that. A failure is a result, not an error."""
         [view] = wait_for(self._session, [self.id], timeout, until, None)
         self._keep(view)
         return Result(view)
@@ -93,24 +97,24 @@ class Action(_Fields):
     def logs(
         self, follow: bool = False, *, attempt: int | None = None, tail: int | None = None
     ) -> Iterator[str]:
-        """Lines of stdout and stderr, without their line ends: of every attempt in turn, or of one."""
+        """Yield the lines of stdout and stderr without their ends: of every attempt in turn, or of one."""
         return lines_of(self.log_bytes(follow, attempt=attempt, tail=tail))
 
     def log_bytes(
         self, follow: bool = False, *, attempt: int | None = None, tail: int | None = None
     ) -> Iterator[bytes]:
-        """The same as it was written, without waiting for the end of a line."""
+        """Yield the log as it was written, without waiting for the end of a line."""
         return read_log(self._session, self._path, follow, attempt, tail)
 
     def download(self, folder: str | os.PathLike[str]) -> list[Path]:
-        """Fetch what it wrote to RAYFLEET_OUTPUT_DIR. Returns the files, which replace any of their names."""
+        """Fetch its outputs into the folder. Returns the files, which replace any already there."""
         from rayfleet.client.outputs import download
 
         return download(self._session, self._path, Path(folder).expanduser())
 
     def stop(self) -> None:
-        """Returns at once; `wait()` for the end. An action that has ended stays as it is."""
-        self._keep(self._session.json("POST", f"{self._path}/stop"))
+        """Ask it to stop, and return at once; `wait()` for the end. One that has ended stays as it is."""
+        self._keep(complete_action(self._session.json("POST", f"{self._path}/stop")))
 
     def restart(self, *, same_container: bool = False, **changes: Any) -> None:
         """Begin a new attempt, with these fields changed."""
@@ -118,13 +122,15 @@ class Action(_Fields):
 
         [changed] = prepare(self._session, [changes], with_ids=False)
         body = {"changes": changed, "same_container": same_container}
-        self._keep(self._session.json("POST", f"{self._path}/restart", body, repeatable=False))
+        view = self._session.json("POST", f"{self._path}/restart", body, repeatable=False)
+        self._keep(complete_action(view))
 
     def why(self) -> str:
+        """Say what it waits for, or why it ended."""
         return str(self._session.json("GET", f"{self._path}/why")["why"])
 
     def samples(self) -> list[SampleView]:
-        """Its use of CPU, memory and cards over time."""
+        """List its use of CPU, memory and cards over time."""
         return list(self._session.json("GET", f"{self._path}/samples"))
 
     def exec(
@@ -147,7 +153,8 @@ class Action(_Fields):
         return PortForward(self._session, self._path, port, local_port)
 
     def _keep(self, view: ActionView | None) -> None:
-        self._view, self._seen_at = view, time.time()
+        self._view = view
+        self._seen_at = time.time()
 
     def _as_json(self) -> str:
         return self.id
@@ -169,27 +176,42 @@ def wait_for(
     until: str,
     progress: Callable[[list[Result]], object] | None,
 ) -> list[ActionView]:
+    """Wait until all the actions have come as far as `until`, and give their views in the order asked."""
     deadline = Deadline(timeout)
     reached = (*ENDED_STATES, "running") if until == "running" else ENDED_STATES
     names = list(names)
     views: dict[str, ActionView] = {}
     waiting = list(dict.fromkeys(names))
     while waiting:
-        # Each answer has a view of every action asked about, so many are reported on less often.
-        pace = POLL if progress is None else min(POLL, 0.5 + len(waiting) / 200)
-        for start in range(0, len(waiting), MOST_BATCH):
-            batch = waiting[start : start + MOST_BATCH]
-            body = {"ids": [views[name]["id"] if name in views else name for name in batch], "until": until}
-            query = {"wait": 0 if start else deadline.left(pace)}
-            views.update(
-                zip(batch, session.poll("POST", "/v1/wait", body, deadline, query=query), strict=True)
-            )
+        pace = POLL if progress is None else _reporting_pace(len(waiting))
+        ids = [_id_of(name, views) for name in waiting]
+        views.update(zip(waiting, _poll(session, ids, until, deadline, pace), strict=True))
         waiting = [name for name in waiting if views[name]["state"] not in reached]
         if progress:
             progress([Result(view) for view in views.values()])
         if waiting and not deadline.left():
             raise WaitTimeout(_still_waiting(views[waiting[0]], len(waiting) - 1, deadline))
     return [views[name] for name in names]
+
+
+def _reporting_pace(actions: int) -> float:
+    """Give the seconds between reports. Each has a view of every action, so many are reported less often."""
+    return min(POLL, 0.5 + actions / 200)
+
+
+def _id_of(name: str, views: dict[str, ActionView]) -> str:
+    """Use an action's id as soon as it is known, since its name may come to mean a newer action."""
+    return views[name]["id"] if name in views else name
+
+
+def _poll(session: Session, ids: list[str], until: str, deadline: Deadline, pace: float) -> list[ActionView]:
+    """Fetch the actions' views in batches. Only the first batch waits, for `pace` seconds at most."""
+    views: list[ActionView] = []
+    for start in range(0, len(ids), MOST_BATCH):
+        body = {"ids": ids[start : start + MOST_BATCH], "until": until}
+        query = {"wait": 0 if start else deadline.left(pace)}
+        views += map(complete_action, session.poll("POST", "/v1/wait", body, deadline, query=query))
+    return views
 
 
 def _still_waiting(view: ActionView, others: int, deadline: Deadline) -> str:

@@ -1,4 +1,4 @@
-"""A local folder as a tar.gz that is named by its content, and so is uploaded once."""
+"""Packs a local folder as a tar.gz that is named by its content, and so is uploaded once."""
 
 import gzip
 import hashlib
@@ -38,14 +38,15 @@ class _Entry(NamedTuple):
 
 
 def send_code(session: Session | None, folder: Path) -> str:
-    """Returns the digest. Without a session, nothing is uploaded."""
+    """Upload the folder unless the head has it, and return its digest. With no session, only pack it."""
     if not os.path.isdir(folder):
         raise InvalidInput(f"code: {folder} is not a folder; give one, or the URL of an archive")
     try:
         root = folder.resolve()
         entries = _listing(root)
         key = hash(tuple(entries))
-        if (digest := _digests.get(key)) and _is_there(session, digest):
+        digest = _digests.get(key)
+        if digest and _is_there(session, digest):
             return digest
         settled = all(entry.changed_ns < time.time_ns() - _SETTLED_NS for entry in entries)
         archive = _pack(entries)
@@ -72,22 +73,23 @@ _Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
 def _listing(root: Path) -> list[_Entry]:
-    entries, size = [], 0
+    entries = []
+    size = 0
     for entry in _walk(root, root, "", _inherited_rules(root), (root,)):
         entries.append(entry)
         size += entry.size
         if size > MOST_CODE_BYTES or len(entries) > MOST_FILES:
             largest = sorted(entries, key=lambda entry: -entry.size)[:3]
+            named = ", ".join(f"{entry.name} ({entry.size // MIB} MiB)" for entry in largest)
             raise LimitExceeded(
                 f"code: {root} holds over {MOST_CODE_BYTES // MIB} MiB or {MOST_FILES} files, among them "
-                f"{', '.join(f'{entry.name} ({entry.size // MIB} MiB)' for entry in largest)}. "
-                "List what the action does not need in .gitignore or .rayfleetignore."
+                f"{named}. List what the action does not need in .gitignore or .rayfleetignore."
             )
     return entries
 
 
 def _inherited_rules(root: Path) -> _Rules:
-    """Those of the repository around the folder, unless they ignore the very folder that was asked for."""
+    """Read the ignore rules of the repository around the folder, unless they ignore the folder itself."""
     top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
     rules = _read_rules(top, (".git/info/exclude",))
     for folder in reversed([folder for folder in root.parents if folder.is_relative_to(top)]):
@@ -98,8 +100,7 @@ def _inherited_rules(root: Path) -> _Rules:
 def _read_rules(folder: Path, names: tuple[str, ...]) -> _Rules:
     rules = []
     for file in [folder / name for name in names if os.path.isfile(folder / name)]:
-        data = file.read_bytes()
-        text = decode(data)
+        text = decode(file.read_bytes())
         rules.append((folder, GitIgnoreSpec.from_lines(filter(_is_pattern, text.splitlines()))))
     return rules
 
@@ -113,22 +114,30 @@ def _is_pattern(line: str) -> bool:
 
 
 def _is_ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
+    ending = "/" if is_folder else ""
     for base, patterns in reversed(rules):
-        verdict = patterns.check_file(path.relative_to(base).as_posix() + "/" * is_folder).include
+        verdict = patterns.check_file(path.relative_to(base).as_posix() + ending).include
         if verdict is not None:
             return verdict
     return False
 
 
+def _is_left_out(path: Path, is_folder: bool, rules: _Rules) -> bool:
+    if path.name in _NEVER_SENT or _is_ignored(path, is_folder, rules) or not os.path.exists(path):
+        return True
+    return is_folder and os.path.isfile(path / "pyvenv.cfg")  # a virtual environment works only where it is
+
+
 def _walk(root: Path, folder: Path, prefix: str, rules: _Rules, above: tuple[Path, ...]) -> Iterator[_Entry]:
+    """Yield what is sent of a folder. `above` has the real paths that led here, so that no link loops."""
     rules = rules + _read_rules(folder, _IGNORE_FILES)
     for path in sorted(folder.iterdir()):
-        name, is_folder = prefix + path.name, os.path.isdir(path)
-        if path.name in _NEVER_SENT or _is_ignored(path, is_folder, rules) or not os.path.exists(path):
+        is_folder = os.path.isdir(path)
+        if _is_left_out(path, is_folder, rules):
             continue
-        if is_folder and os.path.isfile(path / "pyvenv.cfg"):  # a virtual environment works only where it is
-            continue
-        status, real = path.stat(), path.resolve() if path.is_symlink() else above[-1] / path.name
+        name = prefix + path.name
+        status = path.stat()
+        real = path.resolve() if path.is_symlink() else above[-1] / path.name
         if path.is_symlink() and real.is_relative_to(root):
             yield _Entry(name, path, stat.S_IFLNK, 0, 0, os.path.relpath(real, folder))
         elif is_folder and real not in above:  # a link that leaves the folder is sent as what it points to
@@ -139,7 +148,7 @@ def _walk(root: Path, folder: Path, prefix: str, rules: _Rules, above: tuple[Pat
 
 
 def _pack(entries: list[_Entry]) -> bytes:
-    """Times and owners are left out, so that the same content gives the same bytes."""
+    """Make the archive. Times and owners are left out, so that the same content gives the same bytes."""
     packed = io.BytesIO()
     with (
         gzip.GzipFile(fileobj=packed, mode="wb", compresslevel=3, mtime=0) as zipped,
@@ -147,12 +156,15 @@ def _pack(entries: list[_Entry]) -> bytes:
     ):
         for entry in entries:
             member = tarfile.TarInfo(entry.name)
-            member.mtime, member.size, member.linkname = _FIXED_TIME, entry.size, entry.link
+            member.mtime = _FIXED_TIME
+            member.size = entry.size
+            member.linkname = entry.link
             if stat.S_ISREG(entry.mode):
                 member.mode = 0o755 if entry.mode & stat.S_IXUSR else 0o644
                 with entry.source.open("rb") as content:
                     archive.addfile(member, content)
             else:
-                member.mode, member.type = 0o755, tarfile.SYMTYPE if entry.link else tarfile.DIRTYPE
+                member.mode = 0o755
+                member.type = tarfile.SYMTYPE if entry.link else tarfile.DIRTYPE
                 archive.addfile(member)
     return packed.getvalue()

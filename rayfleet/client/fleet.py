@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from rayfleet.client.action import Action, Result, wait_for
 from rayfleet.client.http import Endpoint, HttpTransport
-from rayfleet.client.locate import Address, Recorded, find_transport
+from rayfleet.client.locate import find_transport
+from rayfleet.client.older_heads import complete_action, complete_node
 from rayfleet.client.session import LONG_PATIENCE, PATIENCE, POLL, Deadline, Session, segment
 from rayfleet.errors import InvalidInput, NotFound, Unavailable
 from rayfleet.protocol.views import ActionView, CostView, DryRunView, EventView, NodeTypeView, NodeView, State
@@ -50,7 +51,7 @@ def connect(
 
 
 class Fleet:
-    """Made by `connect()`. Threads may share one."""
+    """A connection to one cluster, made by `connect()`. Threads may share one."""
 
     def __init__(self, session: Session, about: ClusterView) -> None:
         self.name = about["name"]
@@ -58,7 +59,7 @@ class Fleet:
         self._session = session
 
     def submit(self, command: str | Sequence[object] | None = None, **fields: Any) -> Action:
-        """The keywords are an action's fields. It is stored by the time this returns."""
+        """Queue an action, whose fields are the keywords. It is stored by the time this returns."""
         from rayfleet.client.submission import submit
 
         if isinstance(command, Mapping):
@@ -67,13 +68,13 @@ class Fleet:
         return Action(self._session, id)
 
     def submit_many(self, specs: Iterable[Mapping[str, Any]]) -> list[Action]:
-        """All are accepted, or none."""
+        """Queue several actions. All are accepted, or none."""
         from rayfleet.client.submission import submit
 
         return [Action(self._session, id) for id in submit(self._session, "/v1/actions", specs)]
 
     def dry_run(self, specs: Iterable[Mapping[str, Any]]) -> DryRunView:
-        """What submitting these would launch and cost."""
+        """Say what submitting these would launch and cost."""
         from rayfleet.client.submission import prepare
 
         body = {"actions": prepare(self._session, specs, with_ids=False, upload=False)}
@@ -90,14 +91,14 @@ class Fleet:
         return Lease(self._session, id, deadline)
 
     def action(self, id: str) -> Action:
-        """By its id, a unique start of that, or its name."""
+        """Find an action by its id, a unique start of that, or its name."""
         id = getattr(id, "id", id)  # an Action, a Result or a Lease
         if "/" in str(id):  # only a name can have one, and a path cannot carry it
             views = self._action_views(name=id)
             if len(views) != 1:
                 raise NotFound(f"{len(views) or 'No'} actions are named {id!r}; give an id.")
             return Action(self._session, views[0]["id"], views[0])
-        view = self._session.json("GET", f"/v1/actions/{segment(id)}")
+        view = complete_action(self._session.json("GET", f"/v1/actions/{segment(id)}"))
         return Action(self._session, view["id"], view)
 
     def actions(
@@ -110,7 +111,7 @@ class Fleet:
         service: str | None = None,
         limit: int | None = None,
     ) -> list[Action]:
-        """Those that match every filter given, oldest first."""
+        """List the actions that match every filter given, oldest first."""
         views = self._action_views(state, labels, limit, name=name, project=project, service=service)
         return [Action(self._session, view["id"], view) for view in views]
 
@@ -122,19 +123,21 @@ class Fleet:
         until: str = "ended",
         progress: Callable[[list[Result]], object] | None = None,
     ) -> list[Result]:
-        """As `Action.wait`, for all of them. `progress` is shown every one of them about once a second."""
+        """Wait for several actions, as `Action.wait` does. `progress` gets them all about once a second."""
         each = [actions] if isinstance(actions, str | Action) else actions
         names = [item if isinstance(item, str) else item.id for item in each]
         return [Result(view) for view in wait_for(self._session, names, timeout, until, progress)]
 
     def counts(self) -> dict[State, int]:
-        """The number of actions in each state."""
+        """Count the actions in each state."""
         return dict(self._session.json("GET", "/v1/counts"))
 
     def nodes(self) -> list[NodeView]:
-        return list(self._session.json("GET", "/v1/nodes"))
+        """List the nodes, with their cards and slices."""
+        return [complete_node(view) for view in self._session.json("GET", "/v1/nodes")]
 
     def node_types(self) -> list[NodeTypeView]:
+        """List the node types, with their prices and availability."""
         return list(self._session.json("GET", "/v1/node-types"))
 
     def add_node(
@@ -154,7 +157,7 @@ class Fleet:
         self._session.json("POST", f"/v1/nodes/{segment(node)}/{segment(operation)}", repeatable=False)
 
     def cost(self, by: str = "action", *, since: "datetime | float | None" = None) -> CostView:
-        """By `action`, `project`, `type` or `label:KEY`; `since` is a datetime or Unix seconds."""
+        """Split the bill by `action`, `project`, `type` or `label:KEY`, from a datetime or Unix seconds."""
         if not (since is None or isinstance(since, int | float) or hasattr(since, "timestamp")):
             raise InvalidInput(f"since is a datetime or Unix seconds, not {since!r:.40}.")
         moment = since if since is None or isinstance(since, int | float) else since.timestamp()
@@ -162,7 +165,7 @@ class Fleet:
         return view
 
     def events(self, after: int = 0, *, follow: bool = False) -> Iterator[EventView]:
-        """In order, from the one that follows number `after`."""
+        """Yield the events in order, from the one that follows number `after`."""
         while True:
             query = {"after": after, "wait": POLL if follow else 0}
             patience = LONG_PATIENCE if follow else PATIENCE
@@ -174,10 +177,11 @@ class Fleet:
                 return
 
     def set_secret(self, name: str, value: str) -> None:
+        """Store a secret on the head, for actions to use by name."""
         self._session.json("PUT", f"/v1/secrets/{segment(name)}", {"value": value})
 
     def secrets(self) -> list[SecretView]:
-        """Their names; a value is never read back."""
+        """List the secrets' names. A value is never read back."""
         return list(self._session.json("GET", "/v1/secrets"))
 
     def delete_secret(self, name: str) -> None:
@@ -186,6 +190,7 @@ class Fleet:
     def create_token(
         self, user: str, role: Role = "submit", *, expires_in: "Duration | None" = None
     ) -> NewTokenView:
+        """Make a token for a user. Its text is in this answer only."""
         body = {"user": user, "role": role, "expires_in": expires_in}
         view: NewTokenView = self._session.json("POST", "/v1/tokens", body, repeatable=False)
         return view
@@ -194,14 +199,14 @@ class Fleet:
         return list(self._session.json("GET", "/v1/tokens"))
 
     def revoke_token(self, id_or_user: str) -> list[TokenView]:
-        """One token, or all of a user's. Returns those revoked."""
+        """Revoke one token, or all of a user's. Returns those revoked."""
         return list(self._session.json("DELETE", f"/v1/tokens/{segment(id_or_user)}", repeatable=False))
 
     @cached_property
     def services(self) -> "Services":
         from rayfleet.client.services import Services
 
-        return Services(self)
+        return Services(self._session)
 
     def close(self) -> None:
         """Close the idle connections. Actions go on."""
@@ -223,19 +228,15 @@ class Fleet:
         limit: int | None = None,
         **filters: str | None,
     ) -> list[ActionView]:
-        if not isinstance(labels, Mapping | None):
-            raise InvalidInput(f'labels is a dict such as {{"sweep": "lr"}}, not {labels!r:.40}.')
+        """Fetch the views of the actions that match, page by page."""
+        pairs = _label_pairs(labels)
         states = [state] if isinstance(state, str) else list(state or ())
-        pairs = [
-            f"{key}={str(value).lower() if isinstance(value, bool) else value}"
-            for key, value in (labels or {}).items()
-        ]
         query: dict[str, object] = {"state": [word.lower() for word in states], "label": pairs, **filters}
         views: list[ActionView] = []
         while limit is None or len(views) < limit:
             wanted = MOST_PAGE if limit is None else min(MOST_PAGE, limit - len(views))
             page = self._session.json("GET", "/v1/actions", query=query | {"limit": wanted})
-            views += page
+            views += map(complete_action, page)
             if len(page) < wanted:
                 break
             query["after"] = page[-1]["id"]
@@ -245,15 +246,19 @@ class Fleet:
         return self._session.json("GET", "/v1/node-checks")
 
     def _endpoint(self) -> Endpoint:
-        """Where a browser on this machine reaches the API, and with which token."""
+        """Say where a browser on this machine reaches the API, and with which token."""
         transport = self._session.transport
         if not isinstance(transport, HttpTransport):
             raise InvalidInput("The API has no address on this node; run this on the head or your machine.")
         return transport.locator.locate()
 
-    def _local_port(self, head_port: int) -> int | None:
-        """Where this machine's loopback leads to that port of the head's, if it does."""
-        locator = getattr(self._session.transport, "locator", None)
-        if isinstance(locator, Recorded):
-            return locator.local_port(head_port)
-        return head_port if isinstance(locator, Address) and not locator.locate().tls else None
+
+def _label_pairs(labels: Mapping[str, object] | None) -> list[str]:
+    """Spell labels as KEY=VALUE, with true and false as the scheduler stores them."""
+    if not isinstance(labels, Mapping | None):
+        raise InvalidInput(f'labels is a dict such as {{"sweep": "lr"}}, not {labels!r:.40}.')
+    pairs = []
+    for key, value in (labels or {}).items():
+        text = str(value).lower() if isinstance(value, bool) else value
+        pairs.append(f"{key}={text}")
+    return pairs

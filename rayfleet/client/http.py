@@ -41,11 +41,11 @@ class Locator(Protocol):
     advice: str  # for when nothing answers
 
     def locate(self) -> Endpoint:
-        """Asked before each new connection: a head that was replaced is somewhere else."""
+        """Say where the head is. Asked before each new connection, as a replaced head is elsewhere."""
 
 
 class HttpTransport:
-    """Safe to share between threads, to fork and to pickle."""
+    """Sends requests over HTTP. It is safe to share between threads, to fork and to pickle."""
 
     def __init__(self, locator: Locator) -> None:
         self.locator = locator
@@ -77,7 +77,7 @@ class HttpTransport:
             connection.close()
         return reply
 
-    def hold(self, lease_path: str) -> Callable[[], bool]:
+    def keep_lease(self, lease_path: str) -> Callable[[], bool]:
         connection, endpoint = self._connect()
 
         def until_broken() -> bool:
@@ -133,11 +133,17 @@ def _credentials(endpoint: Endpoint) -> dict[str, str]:
 
 
 def _connect_tls(endpoint: Endpoint) -> HTTPSConnection:
-    """A token of a head that signs its own certificate ends in that certificate's fingerprint."""
+    """Connect, and check the head's certificate.
+
+    Where a head signs its own certificate, its tokens end in that certificate's fingerprint.
+    """
     pinned = (endpoint.token or "").partition(".sha256-")[2]
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if pinned else ssl.create_default_context()
     if pinned:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
+    else:
+        context = ssl.create_default_context()
     connection = HTTPSConnection(endpoint.host, endpoint.port, timeout=_CONNECT_TIME, context=context)
     try:
         connection.connect()
@@ -161,7 +167,7 @@ def _close_all(idle: list[tuple[HTTPConnection, Endpoint]]) -> None:
 
 
 def _disown_connections() -> None:
-    """A forked child must neither talk over its parent's connections nor keep its leases alive."""
+    """Drop the connections in a forked child, which must not use them or keep its parent's leases alive."""
     for connection in list(_connections):
         if connection.sock is not None and connection.sock.fileno() >= 0:
             os.close(connection.sock.detach())  # close() would wait for a reader that is not in the child

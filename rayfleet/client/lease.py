@@ -1,17 +1,20 @@
 """A slice for the user's own Ray actor or task."""
 
 import threading
-import time
 from contextlib import suppress
 from typing import Any, Self
+
+import tenacity
 
 from rayfleet.client.session import POLL, Deadline, Session, Unreachable
 from rayfleet.errors import Conflict, FleetError, WaitTimeout
 from rayfleet.protocol.views import ENDED_STATES, LeaseView
 
+_RECONNECT_SECONDS = 0.25
+
 
 class Lease:
-    """Held until `release()`, the end of its `with` block, or the death of this process."""
+    """A slice that is held until `release()`, the end of its `with` block, or the death of this process."""
 
     def __init__(self, session: Session, id: str, deadline: Deadline) -> None:
         self.id = id
@@ -30,7 +33,7 @@ class Lease:
 
     @property
     def options(self) -> dict[str, Any]:
-        """For `.options(**lease.options)` of a Ray actor or task."""
+        """The options that put a Ray actor or task on the slice: `.options(**lease.options)`."""
         from rayfleet.client._ray import bundle_of
 
         if self._released:
@@ -44,15 +47,16 @@ class Lease:
         }
         return {
             "scheduling_strategy": bundle_of(self._claim_id),
-            "num_cpus": 0,  # the fleet has reserved them, and the head's claim holds none
+            "num_cpus": 0,  # the fleet has reserved them, and the head's claim has none
             "num_gpus": 0,
             "runtime_env": {"env_vars": variables},
         }
 
     def release(self) -> None:
+        """Give the slice back. A second call does nothing."""
         if not self._released:
             self._released = True
-            with suppress(FleetError):  # a lease that is no longer held ends by itself
+            with suppress(FleetError):  # a lease that is no longer kept ends by itself
                 self._session.json("DELETE", self._path, patience=5)
 
     def __enter__(self) -> Self:
@@ -76,12 +80,16 @@ class Lease:
                 raise WaitTimeout(f"No slice came free in time: {view['action']['reason']}")
 
     def _keep(self) -> None:
-        while not self._released:
-            try:
-                if self._session.transport.hold(self._path)():
-                    break
-            except Unreachable:
-                pass
-            except FleetError:
-                break
-            time.sleep(0.25)
+        """Stay linked to the scheduler until the lease ends, and link again whenever the link breaks."""
+        unreachable = tenacity.retry_if_exception_type(Unreachable)
+        broken = tenacity.retry_if_result(lambda ended: not ended)
+        retrying = tenacity.Retrying(retry=unreachable | broken, wait=tenacity.wait_fixed(_RECONNECT_SECONDS))
+        with suppress(FleetError):  # the cluster is down, or this process has left it
+            retrying(self._stay_linked)
+
+    def _stay_linked(self) -> bool:
+        """Block until the link breaks, and say whether the lease has ended."""
+        if self._released:
+            return True
+        until_broken = self._session.transport.keep_lease(self._path)
+        return until_broken()

@@ -1,4 +1,4 @@
-"""Which cluster is meant, and the way to it."""
+"""Finds which cluster is meant, and the way to it."""
 
 import os
 import sys
@@ -12,6 +12,7 @@ from rayfleet.client.http import Endpoint, HttpTransport
 from rayfleet.client.session import Transport, Unreachable
 from rayfleet.errors import FleetError, InvalidInput, NotFound
 from rayfleet.formats import connection
+from rayfleet.formats.text import decode
 from rayfleet.specs.spelling import CLUSTER_NAME
 
 _LOOPBACK = "127.0.0.1"
@@ -19,6 +20,8 @@ _ASK_CLOUD_EVERY = 30.0
 
 
 class Address:
+    """A cluster at a fixed address."""
+
     advice = "Check the URL, and that the cluster is up."
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -42,7 +45,7 @@ class Recorded:
         return Endpoint(_LOOPBACK, self.local_port(record.api_port), self._token or record.token)
 
     def local_port(self, head_port: int) -> int:
-        """Where a port of the head's loopback is reached on this machine's."""
+        """Give the port of this machine's loopback that leads to that port of the head's."""
         access = connection.by_name(self.name).ssh
         if access is None:
             return head_port
@@ -62,18 +65,22 @@ class Recorded:
 
 
 class _HeadTransport(HttpTransport):
+    """The way to the API from a process on the head itself."""
+
     def __init__(self, port: int, token: str | None) -> None:
         super().__init__(Address(Endpoint(_LOOPBACK, port, token or _ray_token())))
         self._token = token
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A job may hand its Fleet to a task, on a node whose loopback is another."""
+        """Find the way anew when unpickled: a job may hand its Fleet to a task on another node."""
         return find_transport, (None, self._token)
 
 
 def find_transport(cluster: str | os.PathLike[str] | None, token: str | None) -> Transport:
+    """Choose the way to the cluster, in the order that `connect` describes."""
     token = _checked(token or os.environ.get("RAYFLEET_TOKEN"))
-    if not cluster and (own := _own_cluster(token)):
+    own = None if cluster else _own_cluster(token)
+    if own:
         return own
     given = os.fspath(cluster or os.environ.get("RAYFLEET_CLUSTER", "")).strip()
     if "://" in given:
@@ -81,8 +88,20 @@ def find_transport(cluster: str | os.PathLike[str] | None, token: str | None) ->
     return HttpTransport(Recorded(_name(given) if given else connection.last().name, token))
 
 
+def local_port(transport: Transport, head_port: int) -> int | None:
+    """Give the port of this machine's loopback that leads to that port of the head's, if any does."""
+    locator = transport.locator if isinstance(transport, HttpTransport) else None
+    if isinstance(locator, Recorded):
+        return locator.local_port(head_port)
+    if isinstance(locator, Address) and not locator.locate().tls:
+        return head_port
+    return None
+
+
 def _own_cluster(token: str | None) -> Transport | None:
-    if (port := os.environ.get("RAYFLEET_API_PORT", "")).isdecimal():
+    """Find the way to the cluster that this process runs in, if there is one."""
+    port = os.environ.get("RAYFLEET_API_PORT", "")
+    if port.isdecimal():
         return _HeadTransport(int(port), token)
     on_a_node = "RAYFLEET_STATE_DIR" in os.environ and "RAY_ADDRESS" in os.environ
     if on_a_node or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
@@ -93,7 +112,7 @@ def _own_cluster(token: str | None) -> Transport | None:
 
 
 def _name(given: str) -> str:
-    """Of a cluster file's cluster. The name of a cluster that is up serves too."""
+    """Give the name of a cluster that is up, from its cluster file or from that name itself."""
     file = Path(given).expanduser()
     is_name = CLUSTER_NAME.fullmatch(given) and connection.cluster_folder(given).is_dir()
     if is_name and not os.path.isfile(file):
@@ -107,7 +126,10 @@ def _name(given: str) -> str:
 
 
 def _ask_cloud(file: Path) -> None:
-    """Rewrite the record. That takes the provider, which the client may not import."""
+    """Ask the cloud where the head is, and rewrite the cluster's record.
+
+    That takes the provider, which the client may not import, and so a process of its own.
+    """
     import subprocess
 
     command = [sys.executable, "-m", "rayfleet_provider.locate", os.fspath(file.absolute())]
@@ -121,20 +143,27 @@ def _ask_cloud(file: Path) -> None:
 
 def _endpoint(url: str, token: str | None) -> Endpoint:
     try:
-        parts = urlsplit(url)
-        host, tls = (parts.hostname or "").encode("idna").decode(), parts.scheme == "https"
-        port = parts.port or (443 if tls else 80)
-        if parts.scheme not in ("http", "https") or not host or " " in url or not parts.path.isascii():
-            raise ValueError
+        endpoint = _parse_url(url)
     except ValueError:
         raise InvalidInput(f"{url[:100]!r} is not a cluster's URL; write it like https://host:8443") from None
-    if not tls:
-        if not _is_loopback(host):
+    if not endpoint.tls:
+        if not _is_loopback(endpoint.host):
             raise InvalidInput(
                 f"{url} would send the token unencrypted; use https://, as fleet.listen serves"
             )
-        token = token or _recorded_token(port) or _ray_token()
-    return Endpoint(host, port, token, tls, parts.path.rstrip("/"))
+        token = token or _recorded_token(endpoint.port) or _ray_token()
+    return endpoint._replace(token=token)
+
+
+def _parse_url(url: str) -> Endpoint:
+    """Make an endpoint without a token, or raise ValueError."""
+    parts = urlsplit(url)
+    host = (parts.hostname or "").encode("idna").decode()
+    if parts.scheme not in ("http", "https") or not host or " " in url or not parts.path.isascii():
+        raise ValueError(url)
+    tls = parts.scheme == "https"
+    port = parts.port or (443 if tls else 80)
+    return Endpoint(host, port, None, tls, parts.path.rstrip("/"))
 
 
 def _is_loopback(host: str) -> bool:
@@ -156,12 +185,12 @@ def _recorded_token(port: int) -> str | None:
 
 
 def _ray_token() -> str | None:
-    """From where Ray looks for it, in Ray's order."""
+    """Read Ray's own token from where Ray looks for it, in Ray's order."""
     if token := os.environ.get("RAY_AUTH_TOKEN"):
         return _checked(token)
     try:
         file = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
-        return _checked(file.read_text())
+        return _checked(decode(file.read_bytes()))
     except OSError:
         return None
 

@@ -1,4 +1,4 @@
-"""Reading a log from a position, so that a broken connection loses and repeats nothing."""
+"""Reads a log from a position, so that a broken connection loses and repeats nothing."""
 
 from collections.abc import Iterable, Iterator
 
@@ -17,11 +17,12 @@ def read_log(
             query={**position, "wait": POLL if follow else 0},
             patience=LONG_PATIENCE if follow else PATIENCE,
         )
-        number, skipped, offset = (
-            int(reply.headers[f"rayfleet-{name}"]) for name in ("attempt", "skipped", "next-offset")
-        )
+        number = int(reply.headers["rayfleet-attempt"])
+        skipped = int(reply.headers["rayfleet-skipped"])
+        offset = int(reply.headers["rayfleet-next-offset"])
         if skipped:
-            yield b"\n" * unfinished_line + f"[rayfleet: {skipped} bytes of this log were dropped]\n".encode()
+            line_break = "\n" if unfinished_line else ""
+            yield f"{line_break}[rayfleet: {skipped} bytes of this log were dropped]\n".encode()
             unfinished_line = False
         if reply.body:
             yield reply.body
@@ -36,6 +37,7 @@ def read_log(
 
 
 def lines_of(chunks: Iterable[bytes]) -> Iterator[str]:
+    """Cut a log into lines, wherever its chunks end."""
     begun: list[bytes] = []
     for chunk in chunks:
         *ended, rest = chunk.split(b"\n")

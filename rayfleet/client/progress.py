@@ -21,7 +21,8 @@ def report(
     Returns whether the node took it. Outside an action, or while the node's agent restarts, that is False;
     nothing is raised, as a report is never worth a run. A metric that is not finite is left out.
     """
-    path, token = os.environ.get("RAYFLEET_PROGRESS_SOCKET"), os.environ.get("RAYFLEET_PROGRESS_TOKEN")
+    path = os.environ.get("RAYFLEET_PROGRESS_SOCKET")
+    token = os.environ.get("RAYFLEET_PROGRESS_TOKEN")
     if not (path and token):
         return False
     numbers = {str(name): float(value) for name, value in ((metrics or {}) | more_metrics).items()}

@@ -1,4 +1,4 @@
-"""`requirements` that name a file on this machine, as the lines of that file."""
+"""Replaces `requirements` that name a file on this machine by the lines of that file."""
 
 import os
 import re
@@ -15,11 +15,11 @@ _COMMENT = re.compile(r"(^|\s)#.*")
 
 
 def inline_requirements(given: object, code: Path | None) -> object:
-    """A file is looked for here, and then in the `code` folder."""
+    """Put each file's lines in its place. A file is looked for here, and then in the `code` folder."""
     entries = [given] if isinstance(given, str | os.PathLike) else given
     if not isinstance(entries, list | tuple):
         return given
-    folders = [Path(), *([code] if code else [])]
+    folders = [Path(), code] if code else [Path()]
     return [line for entry in entries for line in _lines(entry, folders, 0)]
 
 
@@ -32,9 +32,18 @@ def _lines(entry: object, folders: list[Path], depth: int) -> Iterator[object]:
     file = next((place for place in places if os.path.isfile(place)), places[0])
     if depth > _MOST_DEPTH:
         raise InvalidInput(f"requirements: {file} includes itself, or is over {_MOST_DEPTH} files deep")
-    for line in re.sub(r"\\\n", " ", "\n".join(_read(file).splitlines())).splitlines():
-        if line := _COMMENT.sub("", line).strip():
-            yield from _lines(line, [file.parent], depth + 1) if _INCLUDE.fullmatch(line) else [line]
+    for line in _logical_lines(_read(file)):
+        if _INCLUDE.fullmatch(line):
+            yield from _lines(line, [file.parent], depth + 1)
+        else:
+            yield line
+
+
+def _logical_lines(text: str) -> list[str]:
+    """Join continued lines, and drop comments and empty lines, as pip does."""
+    joined = "\n".join(text.splitlines()).replace("\\\n", " ")
+    lines = (_COMMENT.sub("", line).strip() for line in joined.splitlines())
+    return [line for line in lines if line]
 
 
 def _file_name(entry: object) -> str | None:

@@ -6,13 +6,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
-from rayfleet.client.session import LONG_PATIENCE, PATIENCE, Deadline, segment
+from rayfleet.client.locate import local_port
+from rayfleet.client.session import LONG_PATIENCE, PATIENCE, Deadline, Session, segment
 from rayfleet.errors import Conflict, FleetError, InvalidInput, NotFound, WaitTimeout
 from rayfleet.protocol.service_views import ServicePlanView, ServiceView
 
 if TYPE_CHECKING:
     from rayfleet.client.action import Duration
-    from rayfleet.client.fleet import Fleet
 
 _PATH = "/v1/services"
 
@@ -23,9 +23,10 @@ class LogLine(NamedTuple):
 
 
 class Services:
-    def __init__(self, fleet: "Fleet") -> None:
-        self._fleet = fleet
-        self._session = fleet._session
+    """Deploys and finds the services of one cluster."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
 
     def deploy(
         self,
@@ -41,21 +42,21 @@ class Services:
         """
         body = self._request(spec, fields, upload=True) | {"force": force, "new_token": new_token}
         view = self._session.json("POST", _PATH, body, repeatable=not force)
-        return Service(self._fleet, view, deployed=True)
+        return Service(self._session, view, deployed=True)
 
     def dry_run(
         self, spec: Mapping[str, Any] | None = None, *, force: bool = False, **fields: Any
     ) -> ServicePlanView:
-        """What deploying would change and launch; on Kubernetes, its manifests."""
+        """Say what deploying would change and launch; on Kubernetes, give its manifests."""
         body = self._request(spec, fields, upload=False) | {"force": force}
         plan: ServicePlanView = self._session.json("POST", "/v1/dry-run/service", body)
         return plan
 
     def get(self, name: str) -> "Service":
-        return Service(self._fleet, self._session.json("GET", f"{_PATH}/{segment(name)}"))
+        return Service(self._session, self._session.json("GET", f"{_PATH}/{segment(name)}"))
 
     def list(self) -> "list[Service]":
-        return [Service(self._fleet, view) for view in self._session.json("GET", _PATH)]
+        return [Service(self._session, view) for view in self._session.json("GET", _PATH)]
 
     def _request(self, spec: object, fields: dict[str, Any], upload: bool) -> dict[str, Any]:
         from rayfleet.client.submission import prepare, submitter
@@ -67,11 +68,11 @@ class Services:
 
 
 class Service:
-    """`info` is the service as last seen; `refresh`, `wait` and `scale` look again."""
+    """A deployed service. `info` is how it was last seen; `refresh`, `wait` and `scale` look again."""
 
-    def __init__(self, fleet: "Fleet", view: ServiceView, deployed: bool = False) -> None:
+    def __init__(self, session: Session, view: ServiceView, deployed: bool = False) -> None:
         self.name = view["name"]
-        self._fleet, self._session = fleet, fleet._session
+        self._session = session
         self._path = f"{_PATH}/{segment(self.name)}"
         self._view = view
         self._awaited = view["latest_version"] if deployed else None
@@ -82,21 +83,22 @@ class Service:
 
     @property
     def url(self) -> str | None:
-        """As this machine reaches it: through an SSH tunnel, where the API needs one."""
+        """Its address as this machine reaches it: through an SSH tunnel, where the API needs one."""
         url = self._view["url"]
         parts = urlsplit(url or "")
         if self._view["pool"] is None and parts.scheme == "http" and parts.port:
-            return f"http://127.0.0.1:{self._fleet._local_port(parts.port) or parts.port}{parts.path}"
+            port = local_port(self._session.transport, parts.port) or parts.port
+            return f"http://127.0.0.1:{port}{parts.path}"
         return url
 
     @cached_property
     def token(self) -> str:
-        """Opens this service and nothing else."""
+        """The token that opens this service and nothing else."""
         return str(self._session.json("GET", f"{self._path}/token")["token"])
 
     @property
     def headers(self) -> dict[str, str]:
-        """What a request to `url` needs."""
+        """The headers that a request to `url` needs."""
         guarded = self._view["auth"] == "token" and self._view["pool"] is None
         return {"Authorization": f"Bearer {self.token}"} if guarded else {}
 
@@ -107,19 +109,16 @@ class Service:
     def wait(
         self, timeout: "Duration | None" = None, *, progress: Callable[[ServiceView], object] | None = None
     ) -> ServiceView:
-        """Until the version that was deployed, or else the latest, is the only one serving.
+        """Wait until the version that was deployed, or else the latest, is the only one serving.
 
         Raises a FleetError with the cause if that version is given up or replaced.
         """
-        deadline, pause = Deadline(timeout), 0.02
+        deadline = Deadline(timeout)
+        pause = 0.02
         while True:
-            view = self._view = self._session.poll("GET", self._path, None, deadline)
-            if self._awaited not in (None, view["latest_version"]):
-                raise Conflict(f"Version {self._awaited} of {self.name} was replaced by another deployment.")
-            if view["failure"] or view["state"] == "failed":
-                kept = f" Version {view['version']} goes on serving." if view["version"] else ""
-                cause = (view["failure"] or view["reason"] or "it has failed").rstrip(".")
-                raise FleetError(f"{self.name}: {cause}.{kept} See: rayfleet service logs {self.name}")
+            view: ServiceView = self._session.poll("GET", self._path, None, deadline)
+            self._view = view
+            self._raise_if_given_up(view)
             if view["state"] in ("ready", "idle"):
                 return self.info
             if not deadline.left():
@@ -130,6 +129,14 @@ class Service:
             time.sleep(deadline.left(pause))
             pause = min(1.3 * pause, 1)
 
+    def _raise_if_given_up(self, view: ServiceView) -> None:
+        if self._awaited not in (None, view["latest_version"]):
+            raise Conflict(f"Version {self._awaited} of {self.name} was replaced by another deployment.")
+        if view["failure"] or view["state"] == "failed":
+            kept = f" Version {view['version']} goes on serving." if view["version"] else ""
+            cause = (view["failure"] or view["reason"] or "it has failed").rstrip(".")
+            raise FleetError(f"{self.name}: {cause}.{kept} See: rayfleet service logs {self.name}")
+
     def scale(
         self, replicas: int | None = None, *, min_scale: int | None = None, max_scale: int | None = None
     ) -> ServiceView:
@@ -139,17 +146,20 @@ class Service:
         return self.info
 
     def logs(self, follow: bool = False, *, tail: int | None = None) -> Iterator[LogLine]:
-        """Of its replicas and the latest that ended. With `follow`, new ones too, until it is deleted."""
+        """Yield the log lines of its replicas, and of the latest that ended.
+
+        With `follow` it goes on, with new replicas too, until the service is deleted.
+        """
         cursors: dict[str, str] = {}
-        path, patience = f"{self._path}/logs", LONG_PATIENCE if follow else PATIENCE
+        path = f"{self._path}/logs"
+        patience = LONG_PATIENCE if follow else PATIENCE
         page = self._session.json("GET", path, query={"tail": tail})
         while page or follow:
             for part in page:
                 cursors[part["replica"]] = part["cursor"]
                 if not part["cursor"]:
                     del cursors[part["replica"]]
-                for line in part["text"].removesuffix("\n").split("\n") if part["text"] else ():
-                    yield LogLine(part["replica"], line.removesuffix("\r"))
+                yield from _log_lines(part["replica"], part["text"])
             if not page:
                 time.sleep(0.5)
             query = {"cursor": [f"{replica}={cursor}" for replica, cursor in cursors.items()]}
@@ -159,8 +169,14 @@ class Service:
                 return
 
     def delete(self) -> None:
-        """Its address closes at once. Requests under way finish before its replicas stop."""
+        """Delete it. Its address closes at once, and requests under way finish before its replicas stop."""
         self._session.json("DELETE", self._path, repeatable=False)
 
     def __repr__(self) -> str:
         return f"Service({self.name!r})"
+
+
+def _log_lines(replica: str, text: str) -> Iterator[LogLine]:
+    if text:
+        for line in text.removesuffix("\n").split("\n"):
+            yield LogLine(replica, line.removesuffix("\r"))

@@ -1,4 +1,4 @@
-"""Requests to one cluster: JSON in and out, its errors raised here, and outages ridden out."""
+"""Sends requests to one cluster, raises its errors here, and rides out its outages."""
 
 import json
 import time
@@ -17,6 +17,7 @@ POLL = 25.0  # under the idle limit of common proxies
 _ANSWER_TIME = 120.0  # beyond a poll's own wait
 _LEAST_ANSWER_TIME = 20.0  # even past the caller's deadline: the scheduler may be busy
 _SLOWEST_BYTES_A_SECOND = 50_000
+_OUTAGE_STATUSES = (502, 503, 504)
 
 
 class Reply(NamedTuple):
@@ -35,9 +36,9 @@ class Unreachable(Exception):
 
 class Transport(Protocol):
     def send(self, method: str, target: str, headers: dict[str, str], body: bytes, timeout: float) -> Reply:
-        """One try. Raises Unreachable if another could help, and a FleetError if none could."""
+        """Send once. Raises Unreachable if another try could help, and a FleetError if none could."""
 
-    def hold(self, lease_path: str) -> Callable[[], bool]:
+    def keep_lease(self, lease_path: str) -> Callable[[], bool]:
         """Keep a lease for as long as this process lives, with no help from its interpreter.
 
         The result blocks until that link breaks, and says whether the lease has ended.
@@ -54,11 +55,14 @@ class Deadline:
             timeout = timeout.total_seconds()
         if timeout is None:
             self.seconds = float("inf")
+        elif isinstance(timeout, int | float):
+            self.seconds = max(0.0, timeout)
         else:
-            self.seconds = max(0.0, timeout) if isinstance(timeout, int | float) else parse_seconds(timeout)
+            self.seconds = parse_seconds(timeout)
         self._end = time.monotonic() + self.seconds
 
     def left(self, most: float = float("inf")) -> float:
+        """Give the seconds that remain, but no more than `most`."""
         return max(0.0, min(most, self._end - time.monotonic()))
 
 
@@ -66,11 +70,45 @@ _NEVER = Deadline(None)
 
 
 def segment(name: object) -> str:
-    """A user's name for something, as one part of a path."""
+    """Quote a user's name for something, so that it is one part of a path."""
     text = str(name).strip()
     if not text or "/" in text:
         raise InvalidInput(f"{text[:80]!r} is not an id or a name")
     return quote(text, safe="", errors="replace")
+
+
+class _Request(NamedTuple):
+    method: str
+    path: str
+    query: dict[str, object]
+    headers: dict[str, str]
+    data: bytes
+    repeatable: bool
+    deadline: Deadline
+
+    def target(self) -> str:
+        if not self.query:
+            return self.path
+        return f"{self.path}?{urlencode(self.query, doseq=True, errors='replace')}"
+
+    def timeout(self) -> float:
+        """Give the seconds after which one try counts as unanswered."""
+        polling = float(str(self.query.get("wait", 0)))
+        uploading = len(self.data) / _SLOWEST_BYTES_A_SECOND
+        answering = max(self.deadline.left(_ANSWER_TIME), _LEAST_ANSWER_TIME)
+        return polling + uploading + answering
+
+    def again(self) -> "_Request":
+        """Make the request to repeat. A poll then only looks, as its caller's time has run on meanwhile."""
+        return self._replace(query={name: value for name, value in self.query.items() if name != "wait"})
+
+
+class _Outage(Exception):
+    """A try failed, and another may help. The caller gets `error` once patience has run out."""
+
+    def __init__(self, error: FleetError) -> None:
+        super().__init__(error)
+        self.error = error
 
 
 class Session:
@@ -78,7 +116,7 @@ class Session:
         self.transport = transport
 
     def json(self, method: str, path: str, body: object = None, **options: Any) -> Any:
-        """`body` is sent as JSON; the options are those of `send`."""
+        """Send `body` as JSON, and parse the answer. The options are those of `send`."""
         data = b"" if body is None else to_json(body)
         if len(data) > MOST_BODY_BYTES:
             raise LimitExceeded(f"The request is over {MOST_BODY_BYTES // MIB} MiB; send it in parts.")
@@ -89,7 +127,7 @@ class Session:
             raise _stranger(reply) from None
 
     def poll(self, method: str, path: str, body: object, deadline: Deadline, **options: Any) -> Any:
-        """A long poll, which rides out an outage until the caller's deadline."""
+        """Send a long poll, which rides out an outage until the caller's deadline."""
         try:
             return self.json(method, path, body, patience=LONG_PATIENCE, deadline=deadline, **options)
         except Unavailable as error:
@@ -109,32 +147,51 @@ class Session:
         patience: float = PATIENCE,
         deadline: Deadline = _NEVER,
     ) -> Reply:
-        """A request that is not `repeatable` is sent again only if it surely never arrived."""
+        """Send a request, and go on trying for `patience` seconds from the start of an outage.
+
+        A request that is not `repeatable` is sent again only if it surely never arrived.
+        """
         given = {name: value for name, value in (query or {}).items() if value is not None}
         headers = {"content-type": content_type} if data else {}
-        outage: Deadline | None = None
-        pause = 0.02
-        while True:
-            target = f"{path}?{urlencode(given, doseq=True, errors='replace')}" if given else path
-            # A poll that is repeated only looks, as its caller's time has run on meanwhile.
-            expected = float(str(given.pop("wait", 0))) + len(data) / _SLOWEST_BYTES_A_SECOND
-            timeout = expected + max(deadline.left(_ANSWER_TIME), _LEAST_ANSWER_TIME)
-            try:
-                reply = self.transport.send(method, target, headers, data, timeout)
-                if reply.status < 300:
-                    return reply
-                error = _error(reply)
-                if reply.status not in (502, 503, 504) or not repeatable:
-                    raise error
-            except Unreachable as failure:
-                if failure.sent and not repeatable:
-                    raise Unavailable(f"{failure} The request may have taken effect; check first.") from None
-                error = Unavailable(str(failure))
-            outage = outage or Deadline(deadline.left(patience))
-            if not outage.left():
-                raise error
-            time.sleep(outage.left(pause))
-            pause = min(2 * pause, 1.0)
+        request = _Request(method, path, given, headers, data, repeatable, deadline)
+        try:
+            return self._send_once(request)
+        except _Outage as outage:
+            error = outage.error
+        give_up = Deadline(deadline.left(patience))
+        if not give_up.left():
+            raise error
+        return self._ride_out(request.again(), give_up)
+
+    def _send_once(self, request: _Request) -> Reply:
+        try:
+            reply = self.transport.send(
+                request.method, request.target(), request.headers, request.data, request.timeout()
+            )
+        except Unreachable as failure:
+            if failure.sent and not request.repeatable:
+                raise Unavailable(f"{failure} The request may have taken effect; check first.") from None
+            raise _Outage(Unavailable(str(failure))) from None
+        if reply.status < 300:
+            return reply
+        if reply.status in _OUTAGE_STATUSES and request.repeatable:
+            raise _Outage(_error(reply))
+        raise _error(reply)
+
+    def _ride_out(self, request: _Request, give_up: Deadline) -> Reply:
+        import tenacity  # only in an outage, so that no ordinary command waits for it to load
+
+        back_off = tenacity.wait_exponential(multiplier=0.02, max=1.0)
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(_Outage),
+            wait=lambda tries: give_up.left(back_off(tries)),
+            stop=lambda _: not give_up.left(),
+            reraise=True,
+        )
+        try:
+            return retrying(self._send_once, request)
+        except _Outage as outage:
+            raise outage.error from None
 
 
 def _error(reply: Reply) -> FleetError:

@@ -1,4 +1,4 @@
-"""A command beside a running action, and its ports on this machine."""
+"""Runs a command beside a running action, and forwards its ports to this machine."""
 
 import codecs
 import io
@@ -18,7 +18,10 @@ _PART_BYTES = 2**18
 
 
 class _Stream:
-    """No request is repeated, as that could lose or double bytes: a broken stream is an error."""
+    """Bytes to and from a command or a port of an action.
+
+    No request is repeated, as that could lose or double bytes: a broken stream is an error.
+    """
 
     def __init__(self, session: Session, action_path: str, target: dict[str, object]) -> None:
         self._session = session
@@ -26,7 +29,7 @@ class _Stream:
         self._path = f"/v1/streams/{opened['stream']}"
 
     def feed(self, read: Callable[[int], bytes]) -> None:
-        """In the background, until the input ends."""
+        """Send what `read` gives, in the background, until the input ends."""
 
         def copy() -> None:
             with suppress(FleetError):  # the reading side reports it
@@ -41,7 +44,8 @@ class _Stream:
 
         threading.Thread(target=copy, daemon=True).start()
 
-    def drain(self, out: Callable[[bytes], object], err: Callable[[bytes], object]) -> int | None:
+    def receive(self, out: Callable[[bytes], object], err: Callable[[bytes], object]) -> int | None:
+        """Pass on both outputs until the stream closes. Returns the exit code, if there is one."""
         try:
             while True:
                 reply = self._session.send(
@@ -68,7 +72,7 @@ def run_beside(
 ) -> int:
     stream = _Stream(session, action_path, {"command": command})
     stream.feed(_reader(stdin or io.BytesIO()))
-    code = stream.drain(_writer(stdout or sys.stdout), _writer(stderr or sys.stderr))
+    code = stream.receive(_writer(stdout or sys.stdout), _writer(stderr or sys.stderr))
     if code is None:
         raise Unavailable("The command was cut off before it ended; see whether its action still runs.")
     return code
@@ -103,7 +107,9 @@ class PortForward:
         view = session.json("GET", action_path)
         if view["state"] != "running":
             raise Conflict(f"Action {view['id']} is {view['state']}; only a running one has ports.")
-        self._session, self._action_path, self._target = session, action_path, port
+        self._session = session
+        self._action_path = action_path
+        self._target = port
         self._connections: set[socket.socket] = set()
         try:
             self._listener = socket.create_server(("127.0.0.1", local_port))
@@ -116,7 +122,7 @@ class PortForward:
         self._thread.start()
 
     def wait(self) -> None:
-        """Until it is closed, or Ctrl-C."""
+        """Block until it is closed, or until Ctrl-C."""
         self._thread.join()
 
     def close(self) -> None:
@@ -144,7 +150,7 @@ class PortForward:
             try:
                 stream = _Stream(self._session, self._action_path, {"port": self._target})
                 stream.feed(connection.recv)
-                stream.drain(connection.sendall, connection.sendall)
+                stream.receive(connection.sendall, connection.sendall)
             except FleetError as error:
                 _log.warning("A connection to port %s failed. %s", self._target, error)
             finally:

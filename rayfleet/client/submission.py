@@ -1,4 +1,4 @@
-"""Turning what a user wrote into what the scheduler takes: only this machine can read its files."""
+"""Turns what a user wrote into what the scheduler takes, as only this machine can read its files."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -23,6 +23,7 @@ def submit(session: Session, path: str, specs: Iterable[Mapping[str, Any]]) -> l
 
 
 def submitter() -> dict[str, str]:
+    """Give the folder and the PATH from which the user submits."""
     folder = None
     with suppress(OSError):  # it may have been deleted
         folder = os.getcwd()
@@ -44,26 +45,36 @@ def prepare(
         raise LimitExceeded(f"A batch holds at most {MOST_BATCH} actions, not {len(actions)}; split it.")
     digests: dict[str, str] = {}
     for fields in actions:
-        code = _local(fields.get("code"))
-        if fields.get("requirements"):
-            from rayfleet.client.requirements import inline_requirements
-
-            fields["requirements"] = inline_requirements(fields["requirements"], code)
-        if code is not None:
-            from rayfleet.client.code import send_code
-
-            if str(code) not in digests:
-                digests[str(code)] = send_code(session if upload else None, code)
-            fields["code"] = digests[str(code)]
-        if isinstance(fields.get("env"), str):
-            fields["env"] = [fields["env"]]
-        if isinstance(fields.get("env"), list | tuple):
-            fields["env"] = [_variable(entry) for entry in fields["env"]]
+        _resolve_files(fields, session if upload else None, digests)
+        _resolve_env(fields)
         if hasattr(fields.get("after"), "id"):
             fields["after"] = [fields["after"]]
         if with_ids and fields.get("id") is None:
             fields["id"] = _new_id()
     return actions
+
+
+def _resolve_files(fields: dict[str, Any], session: Session | None, digests: dict[str, str]) -> None:
+    """Replace local `requirements` and `code`. `digests` has the folders that this batch has sent."""
+    code = _local(fields.get("code"))
+    if fields.get("requirements"):
+        from rayfleet.client.requirements import inline_requirements
+
+        fields["requirements"] = inline_requirements(fields["requirements"], code)
+    if code is not None:
+        from rayfleet.client.code import send_code
+
+        if str(code) not in digests:
+            digests[str(code)] = send_code(session, code)
+        fields["code"] = digests[str(code)]
+
+
+def _resolve_env(fields: dict[str, Any]) -> None:
+    """Give each variable that is only named the value that it has here."""
+    if isinstance(fields.get("env"), str):
+        fields["env"] = [fields["env"]]
+    if isinstance(fields.get("env"), list | tuple):
+        fields["env"] = [_variable(entry) for entry in fields["env"]]
 
 
 def _fields(spec: Any) -> dict[str, Any]:
@@ -74,7 +85,8 @@ def _fields(spec: Any) -> dict[str, Any]:
     fields = {}
     for key, value in spec.items():
         tidy = field_name(key)
-        fields[tidy if tidy in ("code", "requirements", "env", "id") and tidy not in spec else key] = value
+        respelt = tidy in ("code", "requirements", "env", "id") and tidy not in spec
+        fields[tidy if respelt else key] = value
     return fields
 
 
@@ -89,6 +101,6 @@ def _variable(entry: object) -> object:
 
 
 def _new_id() -> str:
-    """A letter comes first, so that YAML never reads it as a number."""
+    """Make a random id. A letter comes first, so that YAML never reads it as a number."""
     first, *rest = os.urandom(12)
     return _ID_LETTERS[first % len(_ID_LETTERS)] + "".join(_ID_SIGNS[byte % len(_ID_SIGNS)] for byte in rest)

@@ -18,7 +18,7 @@ _IDLE_TIME = "30m"  # ssh ends by itself once nothing has been connected through
 
 
 def open_tunnel(access: SshAccess, head_port: int) -> int:
-    """The local port that leads to this port of the head's loopback."""
+    """Open or reuse a tunnel to this port of the head's loopback, and return its local port."""
     control = _control_socket(access, head_port)
     with control.with_suffix(".port").open("a+") as record:
         fcntl.flock(record, fcntl.LOCK_EX)
@@ -82,7 +82,7 @@ def _is_live(control: Path) -> bool:
 
 
 def _free_port(preferred: int) -> int:
-    """The same port as last time if possible, so that an open dashboard keeps working."""
+    """Find a free port: the same as last time if possible, so that an open dashboard keeps working."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         with suppress(OSError):

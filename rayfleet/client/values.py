@@ -1,4 +1,4 @@
-"""Python's own values, such as paths and timedeltas, as the JSON that the API takes."""
+"""Turns Python's own values, such as paths and timedeltas, into the JSON that the API takes."""
 
 import enum
 import json
