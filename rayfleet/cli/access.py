@@ -8,7 +8,7 @@ from rayfleet.cli.options import DURATION, cluster_option, connect, json_option
 from rayfleet.cli.output import counted, moment, print_json, print_table, say
 from rayfleet.errors import InvalidInput
 from rayfleet.formats.text import decode_secret
-from rayfleet.protocol.wire import MOST_SECRET_BYTES, Role
+from rayfleet.protocol.wire import MOST_SECRET_BYTES, Role, TokenView
 
 
 @click.group()
@@ -110,10 +110,11 @@ def list_tokens(cluster: str | None, as_json: bool) -> None:
     if as_json:
         print_json(views)
     else:
-        rows = (
-            (v["id"], v["user"], v["role"], moment(v["created_at"]), moment(v["expires_at"])) for v in views
-        )
-        print_table(("ID", "USER", "ROLE", "CREATED", "EXPIRES"), rows)
+        print_table(("ID", "USER", "ROLE", "CREATED", "EXPIRES"), map(_token_row, views))
+
+
+def _token_row(view: TokenView) -> tuple[object, ...]:
+    return view["id"], view["user"], view["role"], moment(view["created_at"]), moment(view["expires_at"])
 
 
 @token.command()

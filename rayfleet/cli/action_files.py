@@ -1,4 +1,4 @@
-"""The actions that a command line names: files and flags, and where in them a mistake stands."""
+"""Reads the actions that a command line names, in files and flags, and says where a mistake stands."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,7 +24,7 @@ class Batch:
         self.specs = [entry.fields for entry in self._entries] if files else [self._flags]
 
     def check(self) -> None:
-        """What can be judged without the cluster."""
+        """Raise the mistakes that can be found without the cluster."""
         from rayfleet.specs.action import ActionSpec
 
         with self.located():
@@ -33,7 +33,7 @@ class Batch:
 
     @contextmanager
     def located(self) -> Iterator[None]:
-        """Names the flag, or the file and line, of each problem that is raised inside."""
+        """Name the flag, or the file and line, of each problem that is raised inside."""
         try:
             yield
         except InvalidInput as error:
@@ -44,7 +44,11 @@ class Batch:
     def _describe(self, path: "FieldPath", message: str) -> str:
         from rayfleet.specs.fields import describe_problem
 
-        index, inner = (path[0], path[1:]) if path and isinstance(path[0], int) else (0, path)
+        index = 0
+        inner = path
+        if path and isinstance(path[0], int):
+            index = path[0]
+            inner = path[1:]
         inner = tuple(part for part in inner if part != "[key]")
         if inner and inner[0] in self._flags and inner[0] != "command":
             keys = (part for part in inner[1:] if isinstance(part, str))
@@ -66,7 +70,7 @@ class Entry(NamedTuple):
 def read_entries(
     file: str, fields_of: Callable[[object], dict[str, Any]], flags: Mapping[str, Any]
 ) -> Iterator[Entry]:
-    """`fields_of` refuses what is of another kind."""
+    """Yield the file's entries, with the flags laid over each. `fields_of` refuses those of another kind."""
     from rayfleet.formats.documents import read_documents
 
     for document in read_documents(file):
@@ -91,7 +95,7 @@ def _fields_of(data: object) -> dict[str, Any]:
 
 
 def _anchored(data: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """An action's fields, with the paths on this machine made absolute from `folder`."""
+    """Copy an action's fields, with the paths on this machine made absolute from `folder`."""
     fields: dict[str, Any] = {}
     for key, value in data.items():
         name = field_name(key)

@@ -60,24 +60,37 @@ class FieldsCommand(click.Command):
     """Reads `--spot false` as a file would. Otherwise that asks for spot, and runs `false`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        options = {name: p for p in self.params if isinstance(p, click.Option) for name in p.opts}
-        own, rest = list[str](), list(args)
+        options = {
+            name: param for param in self.params if isinstance(param, click.Option) for name in param.opts
+        }
+        own: list[str] = []
+        rest = list(args)
         while rest and rest[0] != "--" and (ctx.allow_interspersed_args or rest[0].startswith("-")):
-            own.append(rest.pop(0))
-            name, equals, attached = own[-1].partition("=")
-            if (option := options.get(name)) is None:
-                continue
-            value = (attached if equals else "".join(rest[:1])).lower()
-            if option.secondary_opts and value in ("true", "false"):
-                own[-1] = name if value == "true" else option.secondary_opts[0]
-                del rest[: 0 if equals else 1]
-            elif rest and not (option.is_flag or equals):
-                own.append(rest.pop(0))
+            own += _take_flag(rest, options)
         return super().parse_args(ctx, own + rest)
 
 
+def _take_flag(rest: list[str], options: Mapping[str, click.Option]) -> list[str]:
+    """Remove the first word from `rest`, with its value if it has one, and spell them as click reads them."""
+    word = rest.pop(0)
+    name, equals, value = word.partition("=")
+    option = options.get(name)
+    if option is None:
+        return [word]
+    value_follows = bool(rest) and not equals
+    if value_follows:
+        value = rest[0]
+    if option.secondary_opts and value.lower() in ("true", "false"):
+        if value_follows:
+            del rest[0]
+        return [name if value.lower() == "true" else option.secondary_opts[0]]
+    if value_follows and not option.is_flag:
+        return [word, rest.pop(0)]
+    return [word]
+
+
 def action_flags(*, without: Sequence[str] = ()) -> Callable[[_Command], _Command]:
-    """Gives the command a keyword argument for each field."""
+    """Give the command a keyword argument for each field."""
 
     def decorate(command: _Command) -> _Command:
         for field, (usage, text) in reversed(FLAGS.items()):
@@ -96,35 +109,41 @@ def action_flags(*, without: Sequence[str] = ()) -> Callable[[_Command], _Comman
 
 
 def given_fields(flags: Mapping[str, Any], words: Sequence[str]) -> dict[str, Any]:
-    """The fields that were typed, as a file would have them."""
+    """Collect the fields that were typed, as a file would have them."""
     fields = {name: value for name, value in flags.items() if value is not None and value != ()}
     if words and "command" in fields:
         raise InvalidInput("The command is given twice; use either --command or the words after --.")
     if words:
         fields["command"] = typed_command(words)
-    for name, value in fields.items():
-        if name in _MAPPINGS:
-            fields[name] = dict(_pair(name, item) for item in value)
-        elif name in ("gpu_model", "after"):
-            # `--after "$(rayfleet submit -f steps.yaml)"` gives an id a line.
-            parts = (part for item in value for part in item.translate(_TO_COMMA).split(","))
-            fields[name] = [part.strip() for part in parts if part.strip()]
-            if not fields[name]:
-                raise InvalidInput(f"{flag_of(name)} is empty; give it a value or leave it out.")
-        elif isinstance(value, tuple):
-            fields[name] = list(value)
-    return fields
+    return {name: _as_in_a_file(name, value) for name, value in fields.items()}
+
+
+def _as_in_a_file(field: str, value: Any) -> Any:
+    if field in _MAPPINGS:
+        return dict(_pair(field, item) for item in value)
+    if field in ("gpu_model", "after"):
+        return _listed(field, value)
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _listed(field: str, items: Sequence[str]) -> list[str]:
+    """Split at commas, bars and line ends: `--after "$(rayfleet submit -f steps.yaml)"` has an id a line."""
+    parts = ",".join(items).translate(_TO_COMMA).split(",")
+    names = [part.strip() for part in parts if part.strip()]
+    if not names:
+        raise InvalidInput(f"{flag_of(field)} is empty; give it a value or leave it out.")
+    return names
 
 
 def typed_command(words: Sequence[str]) -> str | list[str]:
-    """One quoted word, such as 'make && ./run', is meant for a shell, unless it names a file."""
+    """Make a command. One quoted word, such as 'make && ./run', is for a shell unless it names a file."""
     if len(words) == 1 and len(words[0].split()) > 1 and not os.path.exists(words[0]):
         return words[0]
     return list(words)
 
 
 def overlaid(spec: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Flags replace a file's fields, but add to its variables, secrets and labels."""
+    """Lay flags over a file's fields. They replace those, but add to its variables, secrets and labels."""
     merged = {**spec, **fields}
     for name in _MAPPINGS:
         own = spec.get(name)
@@ -138,7 +157,8 @@ def overlaid(spec: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, An
 
 
 def flag_of(field: str) -> str:
-    return next(word for word in FLAGS[field][0].replace("/", " ").split() if word.startswith("--"))
+    usage, _ = FLAGS[field]
+    return next(word for word in usage.replace("/", " ").split() if word.startswith("--"))
 
 
 def _pair(field: str, item: str) -> tuple[str, str]:

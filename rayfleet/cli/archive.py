@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def cluster_named(given: str | None) -> str | None:
-    """The name behind --cluster or RAYFLEET_CLUSTER, which is a file or the name itself."""
+    """Give the name behind --cluster or RAYFLEET_CLUSTER, which is a file or the name itself."""
     given = given or os.environ.get("RAYFLEET_CLUSTER")
     if not given:
         return None
@@ -24,7 +24,7 @@ def cluster_named(given: str | None) -> str | None:
 
 
 def saved_history(cluster: str | None, down: NotFound) -> "SavedHistory":
-    """Of that cluster, else of the one last taken down. Raises `down` if there is none."""
+    """Open that cluster's history, else that of the one last taken down. Raises `down` if there is none."""
     name = cluster_named(cluster)
     archives = list(connection.clusters_folder().glob(f"{name or '*'}/{connection.HISTORY_FILE}"))
     if not archives:

@@ -39,20 +39,26 @@ def port_forward(id: str, ports: str, cluster: str | None) -> None:
 
     Prints the local address. Without LOCAL it has the same port if that is free.
     """
-    match = re.fullmatch(r"(?:([0-9]{1,5}):)?([0-9]{1,5})", ports)
-    if not match or not 0 < int(match[2]) < 2**16 or int(match[1] or 0) >= 2**16:
-        raise InvalidInput(
-            f"{ports[:40]!r} is not a port; write it like 8888, or 9000:8888 for local port 9000."
-        )
-    port = int(match[2])
+    local_port, port = _parse_ports(ports)
     action = connect(cluster).action(id)
     try:
-        forward = action.port_forward(port, int(match[1] or port))
+        forward = action.port_forward(port, port if local_port is None else local_port)
     except InvalidInput:  # the local port is taken
-        if match[1]:
+        if local_port is not None:
             raise
         forward = action.port_forward(port)
     with forward:
         click.echo(f"127.0.0.1:{forward.port}")
         say(f"Forwarding to port {port} of {action.id}. Ctrl-C ends.")
         forward.wait()
+
+
+def _parse_ports(text: str) -> tuple[int | None, int]:
+    """Give the local port, if one is named, and the action's."""
+    match = re.fullmatch(r"(?:([0-9]{1,5}):)?([0-9]{1,5})", text)
+    if not match or not 0 < int(match[2]) < 2**16 or int(match[1] or 0) >= 2**16:
+        raise InvalidInput(
+            f"{text[:40]!r} is not a port; write it like 8888, or 9000:8888 for local port 9000."
+        )
+    local_port = int(match[1]) if match[1] else None
+    return local_port, int(match[2])

@@ -1,4 +1,4 @@
-"""A card as a bar of its slices."""
+"""Draws a card as a bar of its slices."""
 
 import sys
 from itertools import cycle, groupby
@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from rayfleet.protocol.views import CardView
 
 _WIDTH = 32
-_BLOCKS, _ASCII = "█▒▓·", "#=x."
+_BLOCKS = "█▒▓·"  # used, reserved, foreign, free
+_ASCII = "#=x."
 _COLORS = ("cyan", "magenta", "green", "yellow", "blue")
 
 
@@ -23,10 +24,10 @@ def bar(card: "CardView") -> Styled:
     used, reserved, foreign, free = _glyphs()
     parts: list[tuple[int, str, str | None]] = []
     for holder, color in zip(card["slices"], cycle(_COLORS)):
-        held = holder["used_mib"] or 0
-        over = held > holder["reserved_mib"]
-        parts.append((min(held, holder["reserved_mib"]), used, "red" if over else color))
-        parts.append((max(holder["reserved_mib"] - held, 0), reserved, color))
+        used_mib = holder["used_mib"] or 0
+        held_mib = holder["reserved_mib"]
+        parts.append((min(used_mib, held_mib), used, "red" if used_mib > held_mib else color))
+        parts.append((max(held_mib - used_mib, 0), reserved, color))
     parts.append((card["foreign_mib"] or 0, foreign, "bright_black"))
 
     # Rounding the running total keeps many small slices from adding up to too much.

@@ -37,13 +37,16 @@ def init(file: str | None, source: BinaryIO | None, force: bool) -> None:
         from rayfleet_provider.setup.convert import convert
 
         conversion = convert(source.read(MOST_BYTES + 1), getattr(source, "name", "standard input"))
-        text, file = conversion.text, file or "-"
+        text = conversion.text
+        file = file or "-"
         report = [f"Changed {change}" for change in conversion.changes] or ["Nothing needed a change."]
         report += [f"Note: {note}" for note in conversion.notes]
     else:
         from rayfleet_provider.setup.lifecycle import example
 
-        text, file, report = example(), file or _USUAL_FILE, []
+        text = example()
+        file = file or _USUAL_FILE
+        report = []
     if file == "-":
         click.echo(text.encode(), nl=False)
     else:
@@ -80,7 +83,8 @@ def up(file: str | None, no_restart: bool, yes: bool, verbose: bool, cluster: st
 
     path = _file_named(file or cluster) or _this_machine()
     config = lifecycle.check(path)
-    name, cloud = config["cluster_name"], config["provider"]["cloud"]
+    name = config["cluster_name"]
+    cloud = config["provider"]["cloud"]
     if cloud != "local":
         workers = counted(config["max_workers"], "worker")
         confirm(f"Start cluster {name!r} on {cloud}, with a head and up to {workers}?", yes=yes)
@@ -95,14 +99,17 @@ def up(file: str | None, no_restart: bool, yes: bool, verbose: bool, cluster: st
 
 
 def _this_machine() -> Path:
+    """Write the file of a cluster that is made of this machine, and say which cards it has."""
     from rayfleet.protocol.catalog import CardOffer
     from rayfleet_actors.agent.tracker import local_cards
     from rayfleet_provider.setup.lifecycle import this_machine
 
     cards, problem = local_cards()
-    for fault in (problem, *(card.problem and f"card {card.index}: {card.problem}" for card in cards)):
-        if fault:
-            say(f"Warning: {fault}")
+    if problem:
+        say(f"Warning: {problem}")
+    for card in cards:
+        if card.problem:
+            say(f"Warning: card {card.index}: {card.problem}")
     usable = [CardOffer(card.model, card.capacity_mib) for card in cards if not card.problem]
     if usable:
         say(f"This machine has {counted(len(usable), 'card')}: {', '.join(card.model for card in usable)}.")
@@ -139,6 +146,7 @@ def down(file: str | None, yes: bool, verbose: bool, cluster: str | None) -> Non
 
 
 def _at_stake(name: str) -> str:
+    """Word the live actions that ending the cluster would stop, if it answers at once."""
     with suppress(FleetError), rayfleet.connect(name, timeout=0) as fleet:
         counts = fleet.counts()
         if live := sum(counts.get(state, 0) for state in LIVE_STATES):
@@ -147,7 +155,7 @@ def _at_stake(name: str) -> str:
 
 
 def _file_named(given: str | None) -> str | Path | None:
-    """A cluster that was brought up from here may be given by its name."""
+    """Find the cluster file. A cluster that was brought up from here may be given by its name."""
     given = given or os.environ.get("RAYFLEET_CLUSTER")
     if not given:
         return None
@@ -160,7 +168,7 @@ def _file_named(given: str | None) -> str | Path | None:
 
 @contextmanager
 def _relaying(doing: str, verbose: bool) -> Iterator[Callable[[str], None]]:
-    """A callback for Ray's lines. Only its numbered steps are progress; a failure quotes the last lines."""
+    """Give a callback for Ray's output, which shows all of it if `verbose`, and else its numbered steps."""
     if verbose:
         yield say
         return

@@ -111,13 +111,14 @@ def restart(
         with changes.located():
             action.restart(same_container=same_container, **{name: merged[name] for name in changes.specs[0]})
 
-    _report(*_apply(fleet, select(fleet, ids, labels, states), begin_again), as_json)
+    views, refused = _apply(fleet, select(fleet, ids, labels, states), begin_again)
+    _report(views, refused, as_json)
 
 
 def _apply(
     fleet: Fleet, chosen: Sequence[ActionView], operation: Callable[[Action], None]
 ) -> tuple[list[ActionView], dict[str, Exception]]:
-    """One refusal does not keep the operation from the others."""
+    """Operate on each action, whatever the others refuse. Returns the new views, and the refusals by id."""
     views: list[ActionView] = []
     refused: dict[str, Exception] = {}
     for view in chosen:

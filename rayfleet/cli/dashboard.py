@@ -29,13 +29,14 @@ def dashboard(no_open: bool, cluster: str | None, as_json: bool) -> None:
         click.echo(link)
     if endpoint.token:
         say("The link holds your token. For a colleague, make one: rayfleet token create NAME")
-    has_screen = sys.platform == "darwin" or any(
-        map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"))
-    )
-    if has_screen and not no_open:
+    if _has_screen() and not no_open:
         import webbrowser
 
         # By way of a private file, since any user of this machine can read a browser's arguments.
         page = cluster_folder(fleet.name) / "dashboard.html"
         replace_file(page, f'<meta http-equiv="refresh" content="0; url={html.escape(link)}">'.encode())
         webbrowser.open(page.absolute().as_uri())
+
+
+def _has_screen() -> bool:
+    return sys.platform == "darwin" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))

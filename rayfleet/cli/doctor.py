@@ -1,6 +1,7 @@
 """`rayfleet doctor`: what stands in the way of a working fleet, and how to mend it."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -41,16 +42,20 @@ def doctor(
     """
     if file and cluster:
         raise InvalidInput("Give FILE or --cluster, not both.")
+    target = file or cluster or os.environ.get("RAYFLEET_CLUSTER", "").strip()
     checks: list[_Check] = []
-    for where, check in _examine(file or cluster or os.environ.get("RAYFLEET_CLUSTER", "").strip(), timeout):
+    last_place = None
+    for where, check in _examine(target, timeout):
         if not as_json:
-            _show(check, None if checks and checks[-1]["where"] == where else where)
+            _show(check, None if where == last_place else where)
+        last_place = where
         checks.append({"where": where, **check})
-    failures, warnings = (sum(check["status"] == status for check in checks) for status in ("fail", "warn"))
+    statuses = Counter(check["status"] for check in checks)
+    failures = statuses["fail"]
     if as_json:
         print_json({"ok": not failures, "checks": checks})
     else:
-        say(f"\n{counted(failures, 'failure')}, {counted(warnings, 'warning')}.")
+        say(f"\n{counted(failures, 'failure')}, {counted(statuses['warn'], 'warning')}.")
     context.exit(1 if failures else 0)
 
 
@@ -64,6 +69,7 @@ def _show(check: _Check, heading: str | None) -> None:
 
 
 def _examine(target: str, timeout: float) -> Iterator[tuple[str, _Check]]:
+    """Run every check, and yield each finding with the place that it is about."""
     from rayfleet.formats import connection
     from rayfleet_actors.agent.checks import finding
 
@@ -102,13 +108,7 @@ def _cluster_file(file: str) -> tuple[_Config | None, list[_Check]]:
     try:
         config = lifecycle.check(file)
     except FleetError as error:
-        problems = (line.rpartition("; ") for line in str(error).splitlines())
-        return None, [
-            finding(
-                "cluster file", "fail", cause or rest, rest if cause else "mend this, and run doctor again"
-            )
-            for cause, _, rest in problems
-        ]
+        return None, [_mistake(line) for line in str(error).splitlines()]
     missing = [
         finding(
             "cluster file", "fail", f"file_mounts: {source} does not exist", "create it, or remove it there"
@@ -122,12 +122,23 @@ def _cluster_file(file: str) -> tuple[_Config | None, list[_Check]]:
     return config, missing or [finding("cluster file", "ok", f"{file}: {summary}")]
 
 
+def _mistake(line: str) -> _Check:
+    """Make a finding of one line of an error, whose fix follows its last semicolon."""
+    from rayfleet_actors.agent.checks import finding
+
+    cause, _, rest = line.rpartition("; ")
+    if cause:
+        return finding("cluster file", "fail", cause, rest)
+    return finding("cluster file", "fail", rest, "mend this, and run doctor again")
+
+
 def _access(config: _Config) -> Iterator[_Check]:
     from shutil import which
 
     from rayfleet_actors.agent.checks import finding
 
-    if (cloud := config["provider"]["cloud"]) == "local":
+    cloud = config["provider"]["cloud"]
+    if cloud == "local":
         yield finding("credentials", "skip", "the local cloud needs none")
         return
     problems = [

@@ -1,4 +1,4 @@
-"""Waiting for actions and passing their logs on, with word of what holds them up."""
+"""Waits for actions and passes their logs on, and says what delays them."""
 
 import re
 import sys
@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from rayfleet import Action, Fleet, FleetError
+from rayfleet import Action, Fleet, FleetError, Result
 from rayfleet.cli.output import say
 from rayfleet.cli.progress import Progress
 from rayfleet.cli.wording import standing
@@ -19,31 +19,35 @@ _TERMINAL_COMMAND = re.compile(rb"\x1b(?=[\]PX^_]|\x1b|[\x00-\x1f\x7f])")
 def await_actions(
     fleet: Fleet, ids: Sequence[str], timeout: float | None = None, until: str = "ended"
 ) -> list[ActionView]:
+    """Wait for the actions, and show how the wait is going."""
     with Progress() as progress:
-        results = fleet.wait(
-            ids, timeout, until=until, progress=lambda seen: progress.update(standing([r.view for r in seen]))
-        )
+
+        def show(seen: list[Result]) -> None:
+            progress.update(standing([result.view for result in seen]))
+
+        results = fleet.wait(ids, timeout, until=until, progress=show)
     return [result.view for result in results]
 
 
 def print_log(chunks: Iterable[bytes]) -> None:
-    """A pipe gets every byte as it was written."""
+    """Write a log to stdout. A pipe gets every byte as it was written."""
     for chunk in _for_a_terminal(chunks) if sys.stdout.isatty() else chunks:
         sys.stdout.buffer.write(chunk)
         sys.stdout.buffer.flush()
 
 
 def _for_a_terminal(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    held = b""
+    """Disarm the escapes that command a terminal, even one that is split between two chunks."""
+    begun = b""
     for chunk in chunks:
-        safe = _TERMINAL_COMMAND.sub(b"^[", held + chunk)
-        held = b"\x1b" if safe.endswith(b"\x1b") else b""
-        yield safe.removesuffix(held)
+        safe = _TERMINAL_COMMAND.sub(b"^[", begun + chunk)
+        begun = b"\x1b" if safe.endswith(b"\x1b") else b""
+        yield safe.removesuffix(begun)
 
 
 @contextmanager
 def noting_requeues(action: Action) -> Iterator[None]:
-    """A log falls silent while its action waits for another attempt; this says why."""
+    """Say why the action waits for another attempt, during which its log is silent."""
     done = threading.Event()
 
     def note() -> None:

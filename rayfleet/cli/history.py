@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Iterator
 from datetime import datetime
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
@@ -55,6 +56,7 @@ def cost(by: str, since: float | None, cluster: str | None, as_json: bool) -> No
 
 
 def _costliest(source: "Fleet | SavedHistory", view: CostView) -> list[ActionView]:
+    """Fetch the actions of the bill's first lines, for their names."""
     if not isinstance(source, Fleet):
         return source.actions(limit=_MOST_NAMED)
     ids = [line["key"] for line in view["lines"][:-1]][:_MOST_NAMED]
@@ -62,7 +64,8 @@ def _costliest(source: "Fleet | SavedHistory", view: CostView) -> list[ActionVie
 
 
 def _print_cost(view: CostView, names: dict[str, str | None]) -> None:
-    total, whole = view["total"], view["whole_card_total"]
+    total = view["total"]
+    whole = view["whole_card_total"]
     rows: list[tuple[object, ...]] = []
     for line in view["lines"]:
         share = f"{line['dollars'] / total:.0%}" if total and line["dollars"] is not None else None
@@ -70,14 +73,19 @@ def _print_cost(view: CostView, names: dict[str, str | None]) -> None:
         rows.append((key, dollars(line["dollars"]), share, dollars(line["whole_card_dollars"])))
     rows.append(tuple(styled(cell, bold=True) for cell in ("total", dollars(total), "", dollars(whole))))
     print_table((view["by"].upper(), "COST", "SHARE", "WITH WHOLE CARDS"), rows)
-    notes = [
-        whole > total * 1.005 and f"Sharing cards saved {dollars(whole - total)} ({1 - total / whole:.0%}).",
-        view["hourly_now"] and f"The nodes that are up cost {dollars(view['hourly_now'])} an hour.",
-        view["unpriced_types"]
-        and f"Left out for want of provider.fleet.prices: {', '.join(view['unpriced_types'])}.",
-    ]
-    if any(notes):
-        click.echo("\n" + "\n".join(clean(note) for note in notes if note))
+    if notes := list(_cost_notes(view)):
+        click.echo("\n" + "\n".join(map(clean, notes)))
+
+
+def _cost_notes(view: CostView) -> Iterator[str]:
+    total = view["total"]
+    whole = view["whole_card_total"]
+    if whole > total * 1.005:
+        yield f"Sharing cards saved {dollars(whole - total)} ({1 - total / whole:.0%})."
+    if view["hourly_now"]:
+        yield f"The nodes that are up cost {dollars(view['hourly_now'])} an hour."
+    if view["unpriced_types"]:
+        yield f"Left out for want of provider.fleet.prices: {', '.join(view['unpriced_types'])}."
 
 
 @click.command()
@@ -92,12 +100,7 @@ def events(
 ) -> None:
     """Print what happened, in order."""
     fleet = connect(cluster)
-    subjects = {subject}
-    if subject:
-        try:
-            subjects.add(fleet.action(subject).id)
-        except NotFound:
-            subjects.update(node["id"] for node in fleet.nodes() if node["name"] == subject)
+    subjects = _ids_meant(fleet, subject) if subject else set()
     chosen = (
         event
         for event in fleet.events(after, follow=follow)
@@ -114,17 +117,25 @@ def events(
         say("No event matches. `rayfleet events` prints them all.")
 
 
+def _ids_meant(fleet: Fleet, subject: str) -> set[str]:
+    """Find the ids that a user's word may stand for: itself, and an action's or else nodes'."""
+    try:
+        return {subject, fleet.action(subject).id}
+    except NotFound:
+        return {subject, *(node["id"] for node in fleet.nodes() if node["name"] == subject)}
+
+
 def _line(event: EventView) -> str:
-    data = {
-        key: round(value, 3) if isinstance(value, float) else value
-        for key, value in event["data"].items()
-        if value not in (None, event["subject"])
-    }
-    lead = [str(data.pop("state"))] if "state" in data else []
-    facts = (
-        f"{key}={json.dumps(value, ensure_ascii=False) if ' ' in str(value) else value}"
-        for key, value in data.items()
-        if not isinstance(value, dict | list)
-    )
+    data = {key: value for key, value in event["data"].items() if value not in (None, event["subject"])}
+    words = [str(data.pop("state"))] if "state" in data else []
+    words += [_fact(key, value) for key, value in data.items() if not isinstance(value, dict | list)]
     stamp = styled(f"{event['number']:>5}  {moment(event['at'])}", dim=True)
-    return f"{stamp}  " + clean(f"{event['type']:13} {event['subject']}  {' '.join([*lead, *facts])}")
+    return f"{stamp}  " + clean(f"{event['type']:13} {event['subject']}  {' '.join(words)}")
+
+
+def _fact(key: str, value: object) -> str:
+    if isinstance(value, float):
+        value = round(value, 3)
+    if " " in str(value):
+        value = json.dumps(value, ensure_ascii=False)
+    return f"{key}={value}"

@@ -103,7 +103,8 @@ def run(words: Sequence[str], files: Sequence[str], cluster: str | None, **flags
         say(f"{action.id} was not stopped. Follow it with: rayfleet logs -f {action.id}")
         raise
     _summarize(ended)
-    click.get_current_context().exit(0 if ended["state"] == "succeeded" else ended["exit_code"] or 1)
+    if ended["state"] != "succeeded":
+        click.get_current_context().exit(ended["exit_code"] or 1)
 
 
 def _batch(files: Sequence[str], flags: dict[str, Any], words: Sequence[str]) -> Batch:
@@ -122,8 +123,12 @@ def _batch(files: Sequence[str], flags: dict[str, Any], words: Sequence[str]) ->
 
 
 def _note_late_flag(words: Sequence[str], batch: Batch) -> None:
-    """It may well be the command's own, so it is not refused; but the action would silently get no card."""
-    late = [flag for word in words if (flag := word.partition("=")[0]) in ("--gpu-memory", "--gpus")]
+    """Point out a GPU flag that follows the command, as the action would silently get no card.
+
+    It may well be the command's own, so it is not refused.
+    """
+    flags = (word.partition("=")[0] for word in words)
+    late = [flag for flag in flags if flag in ("--gpu-memory", "--gpus")]
     if late and not any(spec.keys() & {"gpu_memory", "gpus", "kind"} for spec in batch.specs):
         say(f"Note: {late[0]} follows the command, and so is its own. To ask for a GPU, put it first.")
 
@@ -155,7 +160,8 @@ def _follow(fleet: Fleet, action: Action) -> ActionView:
 
 
 def _summarize(view: ActionView) -> None:
-    took, peak = seconds_of(view), view["peak"].get("gpu_memory_mib")
+    took = seconds_of(view)
+    peak = view["peak"].get("gpu_memory_mib")
     facts = [
         f"{view['id']} {view['state']}" + ("" if took is None else f" after {duration(took)}"),
         view["reason"] if view["state"] != "succeeded" else None,
@@ -171,15 +177,13 @@ def _summarize(view: ActionView) -> None:
 
 def _print_plan(plan: DryRunView, count: int) -> None:
     waiting = [f"{counted(n, 'action')}: {reason}" for reason, n in Counter(plan["waiting"]).most_common()]
+    unit = "" if plan["hourly_cost"] is None else " an hour"
     print_fields(
         [
             ("actions", count),
             ("start now", plan["start_now"]),
             ("would launch", [f"{n} x {type}" for type, n in plan["launches"].items()] or "nothing"),
-            (
-                "added cost",
-                dollars(plan["hourly_cost"]) + ("" if plan["hourly_cost"] is None else " an hour"),
-            ),
+            ("added cost", dollars(plan["hourly_cost"]) + unit),
             ("would wait", waiting),
         ]
     )
@@ -188,7 +192,7 @@ def _print_plan(plan: DryRunView, count: int) -> None:
 
 @contextmanager
 def _terminated_as_interrupted() -> Iterator[None]:
-    """A cancelled CI job sends TERM, and should not leave its action spending money."""
+    """Treat TERM as Ctrl-C, so that a cancelled CI job does not leave its action spending money."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -14,17 +14,14 @@ if TYPE_CHECKING:
 
 
 def duration(value: object) -> float:
-    """As an option's type; click shows the function's name, and the message of its error."""
+    """Parse a duration, as an option's type. Click shows this function's name, and its error's message."""
     return parse_seconds(value)
 
 
 def _inherited(context: click.Context, _: click.Parameter, cluster: str | None) -> str | None:
-    """`rayfleet -c X nodes add` and `rayfleet nodes add -c X` are the same."""
-    return (
-        cluster
-        or (context.parent.params.get("cluster") if context.parent else None)
-        or (context.find_root().params.get("cluster"))
-    )
+    """Take --cluster from before the command too: `rayfleet -c X nodes add` is `rayfleet nodes add -c X`."""
+    of_group = context.parent.params.get("cluster") if context.parent else None
+    return cluster or of_group or context.find_root().params.get("cluster")
 
 
 DURATION = duration
@@ -52,7 +49,7 @@ def confirm(question: str, *, yes: bool) -> None:
 
 
 def connect(cluster: str | None) -> "Fleet":
-    """The connection is closed when the command ends."""
+    """Connect to the cluster until the command ends."""
     with Progress("Connecting to the cluster"):
         fleet = rayfleet.connect(cluster)
     return click.get_current_context().with_resource(fleet)

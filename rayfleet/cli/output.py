@@ -13,15 +13,17 @@ from rayfleet.specs.units import format_seconds
 
 UNKNOWN = "-"
 _COLORS = {
-    state: color
-    for color, states in (
-        ("yellow", "pending draining releasing"),
-        ("cyan", "starting updating"),
-        ("green", "running ready"),
-        ("blue", "succeeded idle"),
-        ("red", "failed unreachable"),
-    )
-    for state in states.split()
+    "pending": "yellow",
+    "draining": "yellow",
+    "releasing": "yellow",
+    "starting": "cyan",
+    "updating": "cyan",
+    "running": "green",
+    "ready": "green",
+    "succeeded": "blue",
+    "idle": "blue",
+    "failed": "red",
+    "unreachable": "red",
 }
 
 
@@ -30,11 +32,13 @@ class Styled(str):
 
 
 def clean(value: object) -> str:
-    """One printable line."""
+    """Make one printable line of a value, with control characters as escapes."""
     if isinstance(value, Styled):
         return value
     text = UNKNOWN if value is None else str(value)
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    if text.isprintable():
+        return text
+    return "".join(sign if sign.isprintable() else ascii(sign)[1:-1] for sign in text)
 
 
 def clean_lines(text: str) -> str:
@@ -78,7 +82,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def say(message: str) -> None:
-    """A note for the person, never for a pipe."""
+    """Print a note on stderr, where a person sees it and a pipe does not."""
     click.echo(clean_lines(message), err=True)
 
 
@@ -95,19 +99,21 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 
 def print_fields(fields: Iterable[tuple[str, object]]) -> None:
-    """A name and a value a line, leaving out the empty ones. A list takes a line an item."""
+    """Print a name and a value a line, leaving out the empty ones. A list takes a line an item."""
     shown = [(name, value) for name, value in fields if value not in (None, "", [])]
     width = max((len(name) for name, _ in shown), default=0)
     for name, value in shown:
-        for index, item in enumerate(value if isinstance(value, list) else [value]):
-            click.echo(f"{styled(('' if index else name).ljust(width), dim=True)}  {clean(item)}")
+        label = name
+        for item in value if isinstance(value, list) else [value]:
+            click.echo(f"{styled(label.ljust(width), dim=True)}  {clean(item)}")
+            label = ""
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Aligned columns. On a terminal the last one is cut to fit; a pipe gets all of it."""
+    """Align rows in columns. On a terminal the last one is cut to fit; a pipe gets all of it."""
     cells: list[Sequence[str]] = [
         [styled(header, bold=True) for header in headers],
-        *([clean(c) for c in row] for row in rows),
+        *([clean(cell) for cell in row] for row in rows),
     ]
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)][:-1]
     room = max(shutil.get_terminal_size().columns - sum(widths) - 2 * len(widths), 24)

@@ -1,4 +1,4 @@
-"""What a long wait is waiting for, on stderr."""
+"""Shows on stderr what a long wait is waiting for."""
 
 import sys
 import threading
@@ -40,11 +40,13 @@ class Progress:
         if sys.stderr.isatty():
             self._spin()
             return
-        shown, remind_at = "", 0.0
+        shown = ""
+        remind_at = 0.0
         while not self._done.is_set():
             waited = time.monotonic() - self._began
             if self._message and (self._message != shown or waited > remind_at):
-                shown, remind_at = self._message, waited + max(_REMINDER_SECONDS, waited / 4)
+                shown = self._message
+                remind_at = waited + max(_REMINDER_SECONDS, waited / 4)
                 say(self._line())
             self._done.wait(min(max(1, waited / 20), 60))  # or a week's steps would each get a line
 

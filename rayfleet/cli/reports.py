@@ -101,7 +101,10 @@ def why(id: str, cluster: str | None, as_json: bool) -> None:
     action = connect(cluster).action(id)
     sentence = action.why()
     if as_json:
-        print_json({"id": action.id, "state": action.state, "why": sentence})
+        view = action.view
+        print_json(
+            {"id": action.id, "state": view["state"], "why": sentence, "reason_code": view["reason_code"]}
+        )
     else:
         click.echo(clean_lines(sentence))
 
@@ -111,13 +114,18 @@ _Fields = Iterator[tuple[str, object]]
 
 def _standing(view: ActionView) -> _Fields:
     simulated = ", simulated" if view["simulated"] else ""
-    cards = [f"{size(s['memory_mib'])} of card {s['index']} ({s['uuid']}{simulated})" for s in view["gpus"]]
+    cards = [
+        f"{size(piece['memory_mib'])} of card {piece['index']} ({piece['uuid']}{simulated})"
+        for piece in view["gpus"]
+    ]
     yield "id", view["id"]
     yield "name", view["name"]
     yield "state", state(view["state"])
     yield "reason", view["reason"]
+    yield "reason code", view["reason_code"]
     yield "exit code", view["exit_code"]
-    yield "health", None if view["healthy"] is None else "passing" if view["healthy"] else "failing"
+    if view["healthy"] is not None:
+        yield "health", "passing" if view["healthy"] else "failing"
     yield "progress", progress_of(view)
     yield "command", (command_of(view) or "").splitlines()
     yield "node", view["node"]
@@ -157,6 +165,8 @@ def _history(view: ActionView) -> _Fields:
 
 def _attempt(attempt: AttemptView) -> str:
     ending = attempt["reason"] or f"exit code {attempt['exit_code']}"
+    if attempt["reason_code"]:
+        ending += f" ({attempt['reason_code']})"
     return f"{attempt['attempt']} on {attempt['node']}, until {moment(attempt['ended_at'])}: {ending}"
 
 

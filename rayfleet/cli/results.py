@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from rayfleet import InvalidInput, NotFound
+from rayfleet import Fleet, InvalidInput, NotFound
 from rayfleet.cli.following import await_actions, noting_requeues, print_log
 from rayfleet.cli.options import cluster_option, connect, json_option
 from rayfleet.cli.output import clean, counted, print_json, say
@@ -67,12 +67,7 @@ def get(
     if not views:
         raise NotFound(NONE_MATCH)
     alone = len(ids) == 1 and len(views) == 1
-    files: dict[str, list[Path]] = {view["id"]: [] for view in views}
-    with Progress() as progress:
-        for number, view in enumerate(views, 1):
-            progress.update(f"Fetching the outputs of {view['id']} ({number} of {len(views)})")
-            if view["has_outputs"]:
-                files[view["id"]] = handle(fleet, view).download(folder if alone else folder / view["id"])
+    files = _download(fleet, views, folder, alone)
     if as_json:
         print_json({id: list(map(str, paths)) for id, paths in files.items()})
     for view in views:
@@ -82,6 +77,17 @@ def get(
             click.echo("\n".join(map(clean, files[view["id"]])))
     if count := sum(map(len, files.values())):
         say(f"Fetched {counted(count, 'file')} into {folder}.")
+
+
+def _download(fleet: Fleet, views: Sequence[ActionView], folder: Path, alone: bool) -> dict[str, list[Path]]:
+    """Fetch each action's outputs, into a folder of its own unless it is `alone`. Returns the files by id."""
+    files: dict[str, list[Path]] = {view["id"]: [] for view in views}
+    with Progress() as progress:
+        for number, view in enumerate(views, 1):
+            progress.update(f"Fetching the outputs of {view['id']} ({number} of {len(views)})")
+            if view["has_outputs"]:
+                files[view["id"]] = handle(fleet, view).download(folder if alone else folder / view["id"])
+    return files
 
 
 def _why_nothing(view: ActionView) -> str:

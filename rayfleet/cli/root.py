@@ -48,6 +48,7 @@ _SECTIONS = {
     "Set-up": {"completion": "tooling", "schema": "tooling"},
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
+# The words of other tools, and the commands that are suggested for them.
 _ELSEWHERE = {"ls": "ps", "list": "ps", "status": "ps", "kill": "stop", "cancel": "stop", "start": "up"}
 
 
@@ -73,9 +74,10 @@ class _Commands(click.Group):
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, names in _SECTIONS.items():
-            commands = [(name, self.get_command(ctx, name)) for name in names]
+            commands = filter(None, (self.get_command(ctx, name) for name in names))
+            rows = [(f"{command.name:12}", command.get_short_help_str(90)) for command in commands]
             with formatter.section(title):
-                formatter.write_dl([(f"{n:12}", c.get_short_help_str(90)) for n, c in commands if c])
+                formatter.write_dl(rows)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

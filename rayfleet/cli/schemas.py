@@ -21,7 +21,7 @@ _IN_A_FILE = {
     "gpus": "Whole cards, or `all`; with gpu_memory, that much on each.",
     "health_check": "A command, or a port with an optional HTTP path.",
 }
-_HOLDS: dict[str, Schema] = {
+_KINDS: dict[str, Schema] = {
     cluster._TEXT: {"type": "string"},
     cluster._COUNT: {"type": "integer", "minimum": 0},
     cluster._NUMBER: {"type": "number", "minimum": 0},
@@ -35,7 +35,8 @@ class _AsTyped(GenerateJsonSchema):
     """Admits the shorthands that the models do, so that an editor marks no working file."""
 
     def function_before_schema(self, schema: core_schema.BeforeValidatorFunctionSchema) -> Schema:
-        inner, validator = super().function_before_schema(schema), schema["function"]["function"]
+        inner = super().function_before_schema(schema)
+        validator = schema["function"]["function"]
         if validator is fields.one_or_many:
             return {"anyOf": [inner, inner.get("items", {})]}
         if validator is fields._text:
@@ -49,7 +50,7 @@ class _AsTyped(GenerateJsonSchema):
 
 
 def _of(model: type[BaseModel]) -> tuple[Schema, Schema]:
-    """The model's schema, and the definitions that it refers to."""
+    """Give the model's schema, and the definitions that it refers to."""
     schema = model.model_json_schema(schema_generator=_AsTyped)
     if issubclass(model, ActionSpec):
         for name, (_, text) in FLAGS.items():
@@ -76,7 +77,7 @@ def _service() -> Schema:
 
 
 def _section(known: Mapping[str, str], **own: Schema) -> Schema:
-    properties = {name: _HOLDS.get(kind, {}) for name, kind in known.items()} | own
+    properties = {name: _KINDS.get(kind, {}) for name, kind in known.items()} | own
     return {"type": "object", "properties": properties, "additionalProperties": False}
 
 

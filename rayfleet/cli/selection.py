@@ -1,4 +1,4 @@
-"""Choosing actions by ids, --label and --state."""
+"""Chooses actions by ids, --label and --state."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -22,7 +22,9 @@ def complete_action(context: click.Context, _: click.Parameter, begun: str) -> l
     cluster = context.params.get("cluster") or context.find_root().params.get("cluster")
     with suppress(FleetError), rayfleet.connect(cluster, timeout=0) as fleet:
         views = fleet._action_views(LIVE_STATES, limit=1000) + fleet._action_views(ENDED_STATES, limit=1000)
-        return [CompletionItem(v["id"], help=v["name"]) for v in views if v["id"].startswith(begun)]
+        return [
+            CompletionItem(view["id"], help=view["name"]) for view in views if view["id"].startswith(begun)
+        ]
     return []
 
 
@@ -48,7 +50,7 @@ one_action = click.argument("id", shell_complete=complete_action)
 
 
 def filters(command: _Command) -> _Command:
-    """Gives the command `labels` and `states`."""
+    """Give the command `labels` and `states`."""
     by_label = click.option(
         "-l",
         "--label",
@@ -71,7 +73,7 @@ def filters(command: _Command) -> _Command:
 
 
 def several_actions(command: _Command) -> _Command:
-    """Gives the command `ids`, `labels` and `states`."""
+    """Give the command `ids`, `labels` and `states`."""
     return click.argument("ids", nargs=-1, shell_complete=complete_action)(filters(command))
 
 
@@ -82,14 +84,18 @@ def select(
     states: Sequence[str],
     usual: Sequence[str] = (),
 ) -> list[ActionView]:
-    """The named actions that pass the filters; with none named, all that do (by default, `usual` ones)."""
+    """List the named actions that pass the filters.
+
+    With none named it is all that pass, and `usual` gives the states unless the user has.
+    """
     if not ids:
         return fleet._action_views(states or usual, labels)
     # `rayfleet wait "$(rayfleet submit -f sweep.yaml)"` gives an id a line.
     named = (fleet.action(line).view for id in ids for line in id.strip().split("\n"))
+    by_id = {view["id"]: view for view in named}
     return [
         view
-        for view in {view["id"]: view for view in named}.values()
+        for view in by_id.values()
         if labels.items() <= view["labels"].items() and (not states or view["state"] in states)
     ]
 
@@ -100,4 +106,5 @@ def require_choice(*choices: object) -> None:
 
 
 def handle(fleet: "Fleet", view: ActionView) -> "Action":
+    """Make an Action of a view that was already fetched, with no request."""
     return rayfleet.Action(fleet._session, view["id"], view)

@@ -1,5 +1,6 @@
 """`rayfleet service`."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -10,22 +11,16 @@ from rayfleet.cli.action_files import Entry, read_entries
 from rayfleet.cli.options import DURATION, cluster_option, connect, json_option
 from rayfleet.cli.output import (
     clean,
-    counted,
-    dollars,
-    print_fields,
     print_json,
-    print_table,
     say,
-    size,
-    state,
     styled,
 )
 from rayfleet.cli.progress import Progress
-from rayfleet.cli.wording import field_lines
+from rayfleet.cli.service_reports import print_plans, print_service, print_services, summary
 from rayfleet.errors import InvalidInput
 
 if TYPE_CHECKING:
-    from rayfleet.client.services import Service
+    from rayfleet.client.services import Service, Services
     from rayfleet.formats.documents import Document
     from rayfleet.protocol.service_views import ServicePlanView, ServiceView
     from rayfleet.specs.fields import FieldPath
@@ -67,32 +62,21 @@ def deploy(
     cluster: str | None,
 ) -> None:
     """Create a service or roll out a new version, and print its address."""
-    from rayfleet.client.session import Deadline
-
     entries = [entry for file in files for entry in _read(file)]
     _check(entries)
-    services, plans, deployed = connect(cluster).services, [], []
-    if dry_run or len(entries) > 1:  # so that a mistake in the last leaves the first as it was
-        for document, place, spec in entries:
-            with _located(document, place):
-                plans.append(services.dry_run(spec, force=force))
+    services = connect(cluster).services
     if dry_run:
-        _print_plans(plans, as_json)
+        print_plans(_plans(services, entries, force), as_json)
         return
+    if len(entries) > 1:
+        _plans(services, entries, force)  # so that a mistake in the last leaves the first as it was
+    deployed = []
     for document, place, spec in entries:
         with _located(document, place), Progress(f"Deploying {document.source}"):
             deployed.append(services.deploy(spec, force=force, new_token=new_token))
     if wait or timeout is not None:
-        deadline = Deadline(timeout)
-        for each in deployed:
-            _wait(each, None if timeout is None else deadline.left())
-    views = [each.info for each in deployed]
-    if as_json:
-        print_json(views[0] if len(views) == 1 else views)
-        return
-    for view in views:
-        say(_summary(view))
-        click.echo(clean(view["url"]))
+        _wait_for_all(deployed, timeout)
+    _print_addresses([each.info for each in deployed], as_json)
 
 
 @service.command("ls")
@@ -106,21 +90,7 @@ def list_services(as_json: bool, cluster: str | None) -> None:
     elif not views:
         say("There are no services. Make one with: rayfleet service deploy -f FILE")
     else:
-        print_table(
-            ("NAME", "STATE", "READY", "VERSION", "USER", "URL", "REASON"),
-            (
-                (
-                    v["name"],
-                    state(v["state"]),
-                    _ready(v),
-                    v["version"],
-                    v["user"],
-                    v["url"],
-                    v["reason"] or "",
-                )
-                for v in views
-            ),
-        )
+        print_services(views)
 
 
 @service.command()
@@ -136,7 +106,7 @@ def show(name: str, token: bool, as_json: bool, cluster: str | None) -> None:
     elif token:
         click.echo(found.token)
     else:
-        _print_service(found.info)
+        print_service(found.info)
 
 
 @service.command()
@@ -147,8 +117,6 @@ def show(name: str, token: bool, as_json: bool, cluster: str | None) -> None:
 @cluster_option
 def logs(name: str, follow: bool, tail: int | None, as_json: bool, cluster: str | None) -> None:
     """Print the logs of a service's replicas, each line after its replica's id."""
-    import json
-
     for line in connect(cluster).services.get(name).logs(follow, tail=tail):
         text = clean(click.unstyle(line.text).expandtabs())
         click.echo(json.dumps(line._asdict()) if as_json else f"{styled(line.replica, dim=True)} {text}")
@@ -176,7 +144,7 @@ def scale(
     if as_json:
         print_json(view)
     else:
-        say(_summary(view))
+        say(summary(view))
 
 
 @service.command()
@@ -226,78 +194,31 @@ def _located(document: "Document", place: "FieldPath") -> Iterator[None]:
             raise InvalidFields([((*place, *path), text) for path, text in error.problems]) from None
 
 
+def _plans(services: "Services", entries: list[Entry], force: bool) -> "list[ServicePlanView]":
+    plans = []
+    for document, place, spec in entries:
+        with _located(document, place):
+            plans.append(services.dry_run(spec, force=force))
+    return plans
+
+
+def _wait_for_all(deployed: "list[Service]", timeout: float | None) -> None:
+    from rayfleet.client.session import Deadline
+
+    deadline = Deadline(timeout)
+    for each in deployed:
+        _wait(each, None if timeout is None else deadline.left())
+
+
 def _wait(deployed: "Service", timeout: float | None) -> None:
     with Progress() as progress:
-        deployed.wait(timeout, progress=lambda view: progress.update(_summary(view)))
+        deployed.wait(timeout, progress=lambda view: progress.update(summary(view)))
 
 
-def _ready(view: "ServiceView") -> str:
-    return f"{view['replicas']}/{clean(view['desired'])}"
-
-
-def _summary(view: "ServiceView") -> str:
-    version = f" version {view['latest_version']}," if view["latest_version"] else ""
-    reason = f": {view['reason'].rstrip('.')}" if view["reason"] else ""
-    return f"{view['name']}:{version} {view['state']}, {_ready(view)} replicas ready{reason}."
-
-
-def _print_service(view: "ServiceView") -> None:
-    newer = view["latest_version"] if view["latest_version"] != view["version"] else None
-    guarded = view["auth"] == "token" and view["pool"] is None
-    load = None if view["in_flight"] is None else f"{view['in_flight']} in flight, {view['queued']} queued"
-    print_fields(
-        [
-            ("name", view["name"]),
-            ("state", state(view["state"])),
-            ("reason", view["reason"]),
-            ("url", view["url"]),
-            ("auth", f"token (rayfleet service show {view['name']} --token)" if guarded else view["auth"]),
-            ("version", view["version"]),
-            ("newer version" if view["version"] else "first version", newer),
-            ("given up", view["failure"] if view["failure"] != view["reason"] else None),
-            ("replicas", f"{_ready(view)} ready"),
-            ("requests", load),
-            ("autoscaling", field_lines(view["spec"].get("autoscaling", {}), ": ")),
-            ("pool", view["pool"]),
-            ("user", view["user"]),
-        ]
-    )
-    if view["instances"]:
-        click.echo()
-        print_table(
-            ("REPLICA", "STATE", "NODE", "GPU MEMORY", "REQUESTS", "REASON"),
-            (
-                (
-                    *(replica["id"], state(replica["state"]), replica["node"]),
-                    size(sum(card["memory_mib"] for card in replica["gpus"]) or None),
-                    *(replica["in_flight"], replica["reason"] or ""),
-                )
-                for replica in view["instances"]
-            ),
-        )
-
-
-def _print_plans(plans: "list[ServicePlanView]", as_json: bool) -> None:
-    import yaml
-
+def _print_addresses(views: "list[ServiceView]", as_json: bool) -> None:
     if as_json:
-        print_json(plans[0] if len(plans) == 1 else plans)
+        print_json(views[0] if len(views) == 1 else views)
         return
-    changes = {
-        "create": "would be created",
-        "new version": "would get a new version",
-        "settings": "would change its settings and keep its replicas",
-        "none": "would not change",
-    }
-    for plan in plans:
-        if (placement := plan["placement"]) is None:
-            click.echo(yaml.safe_dump_all(plan["manifests"], explicit_start=True, sort_keys=False), nl=False)
-            continue
-        click.echo(f"{plan['name']} {changes[plan['change']]}.")
-        if placement["start_now"]:
-            click.echo(f"  {counted(placement['start_now'], 'replica')} would start on nodes that are up.")
-        if placement["launches"]:
-            nodes = ", ".join(f"{count} {clean(type)}" for type, count in placement["launches"].items())
-            click.echo(f"  It would launch {nodes}; cost an hour: {dollars(placement['hourly_cost'])}.")
-        for reason in dict.fromkeys(placement["waiting"]):
-            click.echo(f"  {clean(reason)}")
+    for view in views:
+        say(summary(view))
+        click.echo(clean(view["url"]))

@@ -1,4 +1,4 @@
-"""An action in a few words."""
+"""Puts an action into a few words."""
 
 import shlex
 import time
@@ -11,24 +11,37 @@ from rayfleet.specs.units import format_seconds, parse_seconds
 
 NONE_MATCH = "No action matches. `rayfleet ps -a` lists them."
 _DURATIONS = {
-    *("timeout", "stop_grace", "interval", "start_period", "window", "scale_down_delay"),
-    *("scale_to_zero_pod_retention_period", "progress_deadline", "inactivity_ttl"),
+    "timeout",
+    "stop_grace",
+    "interval",
+    "start_period",
+    "window",
+    "scale_down_delay",
+    "scale_to_zero_pod_retention_period",
+    "progress_deadline",
+    "inactivity_ttl",
 }
 
 
 def action_table(views: Sequence[ActionView]) -> str:
-    rows = [
-        (
-            *(view["id"], shortened(view["name"], 32), state(view["state"]), gpu_of(view), _used(view)),
-            *(view["node"], duration(seconds_of(view)), _detail(view)),
-        )
-        for view in views
-    ]
-    return table(("ID", "NAME", "STATE", "GPU", "USED", "NODE", "TIME", "DETAIL"), rows)
+    return table(("ID", "NAME", "STATE", "GPU", "USED", "NODE", "TIME", "DETAIL"), map(_row, views))
+
+
+def _row(view: ActionView) -> tuple[object, ...]:
+    return (
+        view["id"],
+        shortened(view["name"], 32),
+        state(view["state"]),
+        gpu_of(view),
+        _used(view),
+        view["node"],
+        duration(seconds_of(view)),
+        _detail(view),
+    )
 
 
 def field_value(name: str, value: object) -> object:
-    """A spec's value as a user would write it: durations are stored as bare seconds."""
+    """Spell a spec's value as a user would write it. Durations are stored as bare seconds."""
     if isinstance(value, bool):
         return str(value).lower()
     if not isinstance(value, float):
@@ -53,26 +66,31 @@ def command_of(view: ActionView) -> str | None:
 
 
 def gpu_of(view: ActionView) -> str:
-    """What it holds, else what it asked for."""
+    """Say what GPU memory the action holds, or else what it asked for."""
     if view["gpus"]:
         sizes = Counter(size(share["memory_mib"]) for share in view["gpus"])
         return " + ".join(each if count == 1 else f"{count} x {each}" for each, count in sizes.items())
-    each, cards = view["spec"].get("gpu_memory"), view["spec"].get("gpus")
+    each = view["spec"].get("gpu_memory")
+    cards = view["spec"].get("gpus")
     if each:
         return str(each) if cards in (None, 1) else f"{cards} x {each}"
-    return "all cards" if cards == "all" else counted(cards, "card") if cards else UNKNOWN
+    if cards == "all":
+        return "all cards"
+    return counted(cards, "card") if cards else UNKNOWN
 
 
 def place_of(view: ActionView) -> str:
     if not view["gpus"]:
         return str(view["node"])
     cards = ", ".join(str(share["index"]) for share in view["gpus"])
-    noun = ("simulated " if view["simulated"] else "") + ("cards" if len(view["gpus"]) > 1 else "card")
+    noun = "cards" if len(view["gpus"]) > 1 else "card"
+    if view["simulated"]:
+        noun = f"simulated {noun}"
     return f"{view['node']} with {gpu_of(view)} of {noun} {cards}"
 
 
 def seconds_of(view: ActionView) -> float | None:
-    """How long it ran; until then, how long it has waited."""
+    """Give how long the action has run or, until it starts, how long it has waited."""
     if view["state"] == "running" or view["state"] in ENDED_STATES:
         began = view["started_at"]
         return None if began is None else (view["ended_at"] or time.time()) - began
@@ -88,13 +106,12 @@ def progress_of(view: ActionView) -> str:
 
 
 def standing(views: Sequence[ActionView]) -> str:
-    """How a wait for these is going."""
+    """Say how a wait for these actions is going."""
     if len(views) == 1:
         detail = views[0]["reason"] or progress_of(views[0])
         return f"{views[0]['id']} is {views[0]['state']}." + (f" {detail}" if detail else "")
-    counts = ", ".join(
-        f"{count} {name}" for name, count in sorted(Counter(v["state"] for v in views).items())
-    )
+    states = Counter(view["state"] for view in views)
+    counts = ", ".join(f"{count} {name}" for name, count in sorted(states.items()))
     reasons = (view["reason"] for view in views if view["state"] == "pending" and view["reason"])
     return ". ".join(filter(None, (counts, next(reasons, None))))
 
