@@ -14,7 +14,7 @@ from rigs.fleet import free_port
 from rigs.images import image
 from rigs.waiting import until
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("rig")]
+pytestmark = pytest.mark.usefixtures("rig")
 
 
 def running(cli, *flags, command=("sleep", "600")):
@@ -131,6 +131,21 @@ def test_wait_tells_a_timeout_from_a_failure_and_from_a_misspelt_label(cli):
     assert {view["state"] for view in cli.json("wait", first, second, code=1)} == {"stopped"}
 
 
+def test_every_report_gives_the_reason_code_beside_the_sentence(cli):
+    first = running(cli)
+    second = cli.out("submit", "--after", first, "true")
+
+    assert [view["reason_code"] for view in cli.json("ps")] == [None, "dependency"]
+    assert cli.json("why", second)["reason_code"] == "dependency"
+    assert ["reason", "code", "dependency"] in [line.split() for line in cli.out("show", second).split("\n")]
+
+    cli("stop", first)
+    assert cli.json("show", first)["reason_code"] == "stop_requested"
+    assert "reason_code=stop_requested" in cli.out("events", first)
+    cli("restart", first)
+    assert "(stop_requested)" in cli.out("show", first)
+
+
 def test_a_wrong_id_among_several_stops_none(cli):
     id = running(cli)
 
@@ -153,6 +168,7 @@ def test_restart_changes_the_fields_given_and_keeps_the_others(cli):
     assert "with an image" in cli.error("restart", id, "--same-container")
 
 
+@pytest.mark.slow
 def test_restart_in_the_same_container_finds_its_files_again(cli):
     with image() as name:
         cli("run", "--id", "counter", "--image", name, "echo x >> /count; wc -l < /count")

@@ -8,10 +8,9 @@ import pytest
 from rayfleet.formats import connection
 from rayfleet.storage.files import private_folder
 from rayfleet_actors.head.store import backup
+from rayfleet_actors.protocol.versions import PROTOCOL
 from rigs.fleet import InProcessFleet
 from rigs.waiting import until
-
-pytestmark = pytest.mark.slow
 
 
 def test_nodes_draws_each_card_with_its_slices(cli, rig):
@@ -24,6 +23,7 @@ def test_nodes_draws_each_card_with_its_slices(cli, rig):
     assert "▒" * 8 + "·" * 24 + "  4/16GiB" in line
     assert "simulated" in line
     assert (head["head"], small["gpus"][0]["reserved_mib"]) == (True, 4096)
+    assert head["protocol"] == small["protocol"] == PROTOCOL
     assert "add -y" in cli.error("nodes", "delete", small["id"], input="")
 
 

@@ -12,7 +12,6 @@ import yaml
 from rayfleet.cli.root import root
 from rayfleet.cli.schemas import SCHEMAS
 
-pytestmark = pytest.mark.slow
 PROJECT = Path(__file__).parents[2]
 
 

@@ -8,7 +8,6 @@ from rayfleet.formats import connection
 from rayfleet_provider.setup import lifecycle
 from rigs.nvml import FakeCard, FakeNvml
 
-pytestmark = pytest.mark.slow
 RAYS_OWN = """\
 cluster_name: team  # ours
 max_workers: 1

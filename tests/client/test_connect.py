@@ -15,8 +15,6 @@ from rigs.fleet import free_port
 from rigs.needs import need
 from rigs.waiting import until
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
@@ -36,6 +34,14 @@ def test_a_cluster_is_found_by_its_file_its_name_its_url_or_as_the_last_one_up(r
     (file := tmp_path / "cluster.yaml").write_text("cluster_name: rig")
     for given in (file, str(file), "~/cluster.yaml", "rig", rig.url, f"{rig.url}/", None):
         assert rayfleet.connect(given).name == "rig"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_rays_token_is_read_whatever_editor_saved_it(rig, tmp_path, monkeypatch, encoding):
+    (tmp_path / "token").write_text(f"{rig.token}\r\n", encoding=encoding)
+    monkeypatch.setenv("RAY_AUTH_TOKEN_PATH", str(tmp_path / "token"))
+
+    assert rayfleet.connect(rig.url).name == "rig"
 
 
 def test_on_a_head_its_own_cluster_comes_before_the_variable(rig, tmp_path, monkeypatch):
@@ -101,6 +107,7 @@ def test_reading_and_submitting_load_no_heavy_library(rig):
     assert subprocess.check_output([sys.executable, "-c", script], env=os.environ | rig.environment) == b"\n"
 
 
+@pytest.mark.slow
 def test_a_remote_head_is_reached_through_one_tunnel_which_is_reopened_when_it_breaks(record, tmp_path):
     sshd = shutil.which("sshd", path="/usr/sbin:/usr/bin")
     need(sshd and shutil.which("ssh"), "apt-get install openssh-server openssh-client")

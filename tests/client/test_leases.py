@@ -6,10 +6,9 @@ import sys
 import pytest
 
 import rayfleet
+from rayfleet_actors.head.api import leases
 from rayfleet_actors.head.scheduler import core
 from rigs.waiting import until
-
-pytestmark = pytest.mark.slow
 
 OWNER = """
 import os, sys, rayfleet
@@ -41,6 +40,7 @@ def test_a_lease_that_is_not_granted_in_time_leaves_the_queue(fleet):
 
 
 def test_a_lease_outlasts_a_frozen_owner_but_not_a_dead_one_whose_child_lives(rig, fleet, monkeypatch):
+    monkeypatch.setattr(leases, "_RENEW_EVERY", 0.1)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", OWNER], env=os.environ | rig.environment, **pipes) as owner:
         try:
@@ -55,7 +55,8 @@ def test_a_lease_outlasts_a_frozen_owner_but_not_a_dead_one_whose_child_lives(ri
             until(lambda: len(renewals) > seen + 1, "renewals while the owner cannot run")
             assert lease.state == "running"
             monkeypatch.setattr(core, "LEASE_SECONDS", 2)
-            until(lambda: len(renewals) > seen + 2)
+            seen = len(renewals)
+            until(lambda: len(renewals) > seen + 1, "a renewal for the shorter time")
         finally:
             owner.kill()
 

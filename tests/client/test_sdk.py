@@ -17,8 +17,6 @@ from rigs.fleet import free_port
 from rigs.sdk import once_there, one_node_fleet
 from rigs.waiting import until
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture
 def requests(monkeypatch):
@@ -58,6 +56,12 @@ def test_an_action_runs_its_code_on_a_slice_and_its_outputs_come_back(fleet, tmp
     assert [card["memory_mib"] for card in result.gpus] == [6144]
     assert action.download(tmp_path / "results") == [tmp_path / "results/score"]
     assert (tmp_path / "results/score").read_text() == "0.9\n"
+
+
+def test_an_action_and_its_result_say_by_a_code_why_it_ended(fleet):
+    action = fleet.submit("exit 3")
+
+    assert action.wait(60).reason_code == action.reason_code == "command_failed"
 
 
 def test_pythons_own_values_serve_as_keywords(fleet, tmp_path, monkeypatch):

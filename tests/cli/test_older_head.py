@@ -1,0 +1,69 @@
+"""This CLI and SDK, against the real scheduler, API and agents of the first release."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import rayfleet
+from rigs import first_release
+
+pytestmark = pytest.mark.slow
+
+OLDER_FLEET = """
+import json, pathlib, sys
+from rigs.fleet import InProcessFleet
+with InProcessFleet(pathlib.Path.cwd(), fleet={"memory_threshold": 1, "disk_threshold": 1}) as rig:
+    print(json.dumps(rig.environment), flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.fixture(scope="module")
+def older_fleet(tmp_path_factory):
+    path = os.pathsep.join([first_release.python_path(), str(first_release.sources() / "tests")])
+    with subprocess.Popen(
+        [sys.executable, "-c", OLDER_FLEET],
+        cwd=tmp_path_factory.mktemp("fleet"),
+        env=os.environ | {"PYTHONPATH": path},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+    ) as process:
+        yield json.loads(process.stdout.readline())
+
+
+@pytest.fixture(autouse=True)
+def connected(older_fleet, cli, monkeypatch):
+    for name, value in older_fleet.items():
+        monkeypatch.setenv(name, value)
+
+
+def test_the_commands_show_as_unknown_what_the_head_does_not_send(cli):
+    cli("run", "--id", "old", "--gpu-memory", "4GiB", "exit 3", code=3)
+    assert cli.json("restart", "old")[0]["reason_code"] is None
+
+    [ended] = cli.json("wait", "old", code=1)
+
+    assert [view["reason_code"] for view in (ended, *ended["attempts"])] == [None, None, None]
+    assert cli.json("ps", "-a")[0]["reason_code"] is None
+    assert cli.json("why", "old")["reason_code"] is None
+    assert "earlier" in cli.out("show", "old")
+    assert "reason code" not in cli.out("show", "old")
+    assert "failed" in cli.out("events", "old")
+    assert "old" in cli.out("cost")
+    assert {node["protocol"] for node in cli.json("nodes")} == {None}
+    assert "protocol" not in cli.out("nodes")
+
+
+def test_the_sdk_gives_none_for_a_reason_code_that_the_head_does_not_send():
+    with rayfleet.connect() as fleet:
+        action = fleet.submit("sleep 600", gpu_memory="4GiB")
+        assert action.reason_code is None
+        action.stop()
+        assert action.reason_code is None
+
+        result = action.wait(60)
+
+    assert (result.state, result.reason_code) == ("stopped", None)
