@@ -12,6 +12,7 @@ import click
 from rayfleet.cli.options import DURATION, cluster_option, json_option
 from rayfleet.cli.output import clean, counted, print_json, say, styled
 from rayfleet.errors import FleetError, InvalidInput, NotFound
+from rayfleet_actors.protocol.checks import finding
 
 _Check = dict[str, Any]
 _Config = dict[str, Any]
@@ -71,7 +72,6 @@ def _show(check: _Check, heading: str | None) -> None:
 def _examine(target: str, timeout: float) -> Iterator[tuple[str, _Check]]:
     """Run every check, and yield each finding with the place that it is about."""
     from rayfleet.formats import connection
-    from rayfleet_actors.agent.checks import finding
 
     if not target:
         with suppress(NotFound):
@@ -102,7 +102,6 @@ def _file_of(target: str) -> str | None:
 
 
 def _cluster_file(file: str) -> tuple[_Config | None, list[_Check]]:
-    from rayfleet_actors.agent.checks import finding
     from rayfleet_provider.setup import lifecycle
 
     try:
@@ -124,7 +123,6 @@ def _cluster_file(file: str) -> tuple[_Config | None, list[_Check]]:
 
 def _mistake(line: str) -> _Check:
     """Make a finding of one line of an error, whose fix follows its last semicolon."""
-    from rayfleet_actors.agent.checks import finding
 
     cause, _, rest = line.rpartition("; ")
     if cause:
@@ -134,8 +132,6 @@ def _mistake(line: str) -> _Check:
 
 def _access(config: _Config) -> Iterator[_Check]:
     from shutil import which
-
-    from rayfleet_actors.agent.checks import finding
 
     cloud = config["provider"]["cloud"]
     if cloud == "local":
@@ -160,7 +156,6 @@ def _access(config: _Config) -> Iterator[_Check]:
 
 
 def _cloud(config: _Config) -> Iterator[_Check]:
-    from rayfleet_actors.agent.checks import finding
     from rayfleet_provider.setup.prepare import cloud_of, outline
 
     name = config["provider"]["cloud"]
@@ -190,7 +185,6 @@ def _hosts(config: _Config) -> Iterator[_Check]:
     from concurrent.futures import ThreadPoolExecutor
 
     from rayfleet.specs.fields import one_or_many
-    from rayfleet_actors.agent.checks import finding
     from rayfleet_provider.node.shell import ACCESS, execute, ssh_access
     from rayfleet_provider.setup.prepare import outline
 
@@ -240,7 +234,6 @@ def _this_machine(config: _Config | None, *, runs_actions: bool) -> Iterator[_Ch
 def _nodes(target: str, timeout: float) -> Iterator[tuple[str, _Check]]:
     import rayfleet
     from rayfleet.formats import connection
-    from rayfleet_actors.agent.checks import finding
 
     try:
         if "://" not in target:
