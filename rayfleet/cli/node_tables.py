@@ -14,9 +14,8 @@ _TYPE_HEADERS = ("TYPE", "CARDS", "CPUS", "MEMORY", "$/HOUR", "NODES", "AVAILABL
 _MOST_HOLDERS = 4
 
 
-def node_table(views: Sequence[NodeView]) -> str:
+def node_table(views: Sequence[NodeView], head_protocol: int | None) -> str:
     """Give a row for each node with a line for each of its cards, and then the totals."""
-    head_protocol = next((view["protocol"] for view in views if view["head"]), None)
     header, *rows = table(_NODE_HEADERS, (_row(view, head_protocol) for view in views)).split("\n")
     cards = [card for view in views for card in view["gpus"]]
     width = max((len(_card_name(card)) for card in cards), default=0)

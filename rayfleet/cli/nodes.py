@@ -23,8 +23,12 @@ def nodes(context: click.Context, watch: bool, cluster: str | None, as_json: boo
     """List the nodes, with each card as a bar of its slices."""
     if context.invoked_subcommand is None:
         fleet = connect(cluster)
-        report = json_text if as_json else node_table
-        watching.show(lambda: report(fleet.nodes()), watch=watch)
+
+        def report() -> str:
+            views = fleet.nodes()
+            return json_text(views) if as_json else node_table(views, fleet._about["protocol"])
+
+        watching.show(report, watch=watch)
     elif watch or as_json:
         context.fail(
             f"--watch and --json are not for `nodes` here; put flags after {context.invoked_subcommand}."

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 from rayfleet.client.action import Action, Result, wait_for
 from rayfleet.client.http import Endpoint, HttpTransport
 from rayfleet.client.locate import find_transport
-from rayfleet.client.older_heads import complete_action, complete_node
+from rayfleet.client.older_heads import complete_action, complete_cluster, complete_node
 from rayfleet.client.session import LONG_PATIENCE, PATIENCE, POLL, Deadline, Session, segment
 from rayfleet.errors import InvalidInput, NotFound, Unavailable
 from rayfleet.protocol.views import ActionView, CostView, DryRunView, EventView, NodeTypeView, NodeView, State
@@ -55,7 +55,7 @@ class Fleet:
 
     def __init__(self, session: Session, about: ClusterView) -> None:
         self.name = about["name"]
-        self._about = about
+        self._about = complete_cluster(about)
         self._session = session
 
     def submit(self, command: str | Sequence[object] | None = None, **fields: Any) -> Action:

@@ -4,6 +4,12 @@ A field that the head does not know is null, as any unknown value is, so nothing
 """
 
 from rayfleet.protocol.views import ActionView, NodeView
+from rayfleet.protocol.wire import ClusterView
+
+
+def complete_cluster(view: ClusterView) -> ClusterView:
+    view.setdefault("protocol", None)
+    return view
 
 
 def complete_action(view: ActionView) -> ActionView:

@@ -53,6 +53,7 @@ class ClusterView(TypedDict):
     name: str
     cloud: str
     version: str
+    protocol: int | None  # the one that its scheduler speaks; a head of the first release does not say
     user: str | None  # the caller
     role: Role
 

@@ -23,8 +23,18 @@ def test_nodes_draws_each_card_with_its_slices(cli, rig):
     assert "▒" * 8 + "·" * 24 + "  4/16GiB" in line
     assert "simulated" in line
     assert (head["head"], small["gpus"][0]["reserved_mib"]) == (True, 4096)
-    assert head["protocol"] == small["protocol"] == PROTOCOL
     assert "add -y" in cli.error("nodes", "delete", small["id"], input="")
+
+
+def test_nodes_gives_a_nodes_protocol_only_where_it_differs_from_the_heads(cli, rig, monkeypatch):
+    cli("run", "--gpu-memory", "4GiB", "true")
+    assert "protocol" not in cli.out("nodes")
+
+    monkeypatch.setattr("rayfleet_actors.head.api.cluster.PROTOCOL", PROTOCOL + 1)
+
+    [marked] = [line for line in cli.out("nodes").split("\n") if "protocol" in line]
+    assert marked.startswith("small")
+    assert marked.endswith(f"protocol {PROTOCOL} (the head has {PROTOCOL + 1})")
 
 
 def test_a_named_node_is_added_used_and_deleted(cli, rig):

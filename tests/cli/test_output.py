@@ -5,9 +5,8 @@ from hypothesis import strategies as st
 from rayfleet.cli import progress
 from rayfleet.cli.bars import bar
 from rayfleet.cli.following import _for_a_terminal
-from rayfleet.cli.node_tables import node_table
 from rayfleet.cli.output import dollars, size, table
-from rigs.views import card, node
+from rigs.views import card
 from rigs.waiting import until
 
 
@@ -21,16 +20,6 @@ def test_a_bar_shows_use_within_each_slice_then_strangers_then_room(capsys):
 @given(st.lists(st.tuples(st.just("a"), st.integers(1, 9), st.none() | st.floats(0, 20)), max_size=40))
 def test_a_bar_has_one_width_whatever_the_card_holds(slices):
     assert len(click.unstyle(bar(card(0, 80, *slices)))) == 32
-
-
-def test_a_nodes_protocol_is_shown_only_where_it_differs_from_the_heads():
-    head = node("head", "small", head=True, protocol=2)
-    workers = [node(f"speaks-{protocol}", "small", protocol=protocol) for protocol in (1, 2, None)]
-
-    [marked] = [line for line in node_table([head, *workers]).split("\n") if "protocol" in line]
-
-    assert marked.startswith("speaks-1")
-    assert marked.endswith("protocol 1 (the head has 2)")
 
 
 def test_a_table_aligns_wide_letters_and_shows_control_characters_as_text():

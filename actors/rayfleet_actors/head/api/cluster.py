@@ -22,6 +22,7 @@ from rayfleet_actors.head.api.context import (
     scheduler_of,
 )
 from rayfleet_actors.head.api.guard import guarded_router, needs
+from rayfleet_actors.protocol.versions import PROTOCOL
 
 router = guarded_router(tags=["cluster"])
 
@@ -61,7 +62,14 @@ async def about(request: Request) -> Response:
     config = runtime_of(request).config
     user, role = caller_of(request)
     return reply(
-        ClusterView(name=config.cluster, cloud=config.cloud, version=own_version(), user=user, role=role)
+        ClusterView(
+            name=config.cluster,
+            cloud=config.cloud,
+            version=own_version(),
+            protocol=PROTOCOL,
+            user=user,
+            role=role,
+        )
     )
 
 
