@@ -134,7 +134,7 @@ def test_bad_actions_leave_the_head_serving(rig, db, like, table, column):
     assert_the_rest_is_served_and_saved(rig, db)
 
 
-@pytest.mark.parametrize("shelf", ["nodes", "secrets", "tokens"])
+@pytest.mark.parametrize("shelf", ["nodes", "services", "secrets", "tokens"])
 def test_bad_entries_of_a_shelf_leave_the_head_serving(rig, db, shelf):
     add_bad_entries(db, shelf)
 
