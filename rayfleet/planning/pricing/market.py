@@ -271,7 +271,7 @@ def _advertised_model(card: CardOffer) -> str:
 
 
 def _weights(types: Iterable[NodeType]) -> dict[str, float]:
-    """Give each type the figure by which it is ranked, which is all but its price.
+    """Give each type the figure by which it is ranked: its price, or very nearly.
 
     A type with no price is taken to be as dear, for its size, as the dearest that has one.
     At the same price several small nodes beat a large one, as they can be given back one by one.
