@@ -7,6 +7,7 @@ runs the checkout while the worker really has the first release; a full `up` the
 import json
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import httpx
 import pytest
@@ -108,6 +109,7 @@ def test_a_fleet_of_the_first_release_is_upgraded_under_a_live_action(upgrade):
     check_what_ended_meanwhile(upgrade)
     check_the_copy_of_the_old_store(upgrade)
     check_the_old_command_line(upgrade)
+    check_the_old_sdk_on_the_worker(upgrade)
 
     upgrade.new("up", "--yes")
     assert not upgrade.worker_has_first_release()
@@ -235,6 +237,12 @@ def check_the_old_command_line(upgrade):
     """A teammate who has not upgraded yet goes on working."""
     assert upgrade.old("run", *FEW_CPUS, "--gpu-memory", "1GiB", "--", "echo", "still works") == "still works"
     assert "long" in upgrade.old("ps") and "gpu" in upgrade.old("nodes")
+
+
+def check_the_old_sdk_on_the_worker(upgrade):
+    """It reaches the scheduler through Ray, which loads the new actor's class there."""
+    job = Path(__file__).with_name("job_on_a_worker.py")
+    assert "the worker sees it running" in upgrade.cluster.exec(f"python {job} {upgrade.worker.address}")
 
 
 def finish_the_live_action(upgrade):

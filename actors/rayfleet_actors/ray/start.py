@@ -13,10 +13,9 @@ from rayfleet.errors import FleetError
 from rayfleet.protocol.catalog import NAMESPACE, SCHEDULER_ACTOR
 from rayfleet.storage.files import state_folder
 from rayfleet_actors.head.store import backup
-from rayfleet_actors.ray import _ray
+from rayfleet_actors.ray import _ray, scheduler_actor
 from rayfleet_actors.ray.cluster import AGENT_PREFIX
 from rayfleet_actors.ray.line import end_named_actor, find_named_actor, is_of_first_release
-from rayfleet_actors.ray.scheduler import SchedulerActor
 
 _START_SECONDS = 300
 
@@ -50,7 +49,9 @@ def start() -> str | None:
         ),
     }
     port = int(os.environ["RAYFLEET_API_PORT"])
-    actor = ray.remote(SchedulerActor).options(**options).remote(config, port, _ray.auth_token())
+    ray.cloudpickle.register_pickle_by_value(scheduler_actor)
+    actor_class = ray.remote(scheduler_actor.SchedulerActor)
+    actor = actor_class.options(**options).remote(config, port, _ray.auth_token())
     problem: str | None = ray.get(actor.problem.remote(), timeout=_START_SECONDS)
     return problem
 
