@@ -166,7 +166,7 @@ class Attempt:
         add_to_record(self.folder, ended=vars(self.status))
 
     async def _salvage(self, job: Job, end: Exit) -> None:
-        """Nothing is added to the record, which a newer rayfleet may yet read."""
+        """End the attempt and save its outputs. Its record is left alone, as its format is not known."""
         await self._node.end_unrecorded(job)
         await self._node.end_children(job.known_as)
         if await self._save_outputs():

@@ -26,13 +26,13 @@ _ROOM_FOR_AN_IMAGE_MIB = 10 * 1024
 
 
 def _failure(check: str, problem: str, prefix: str = "") -> Check:
-    """From one of the tracker's messages, which are written as `cause; fix`."""
+    """Make a finding of one of the tracker's messages, which are written as `cause; fix`."""
     cause, _, fix = problem.partition("; ")
     return finding(check, "fail", prefix + cause, fix)
 
 
 def check_node(config: AgentConfig, state: Path) -> list[Check]:
-    """Blocks, for as long as Docker takes to answer."""
+    """Check the cards, Docker, the disks and the ports. Blocks for as long as Docker takes to answer."""
     with closing(Cards(config)) as cards:
         found = list(_cards(cards, expected=bool(config.node_type.cards)))
         has_driver = cards.driver_version is not None
@@ -44,8 +44,10 @@ def check_node(config: AgentConfig, state: Path) -> list[Check]:
 
 
 def _cards(cards: Cards, *, expected: bool) -> Iterator[Check]:
-    offered, problem = cards.read(), cards.problem
-    if problem and (expected or not (isinstance(problem, DriverProblem) and problem.absent)):
+    offered = cards.read()
+    problem = cards.problem
+    has_no_driver = isinstance(problem, DriverProblem) and problem.absent
+    if problem and (expected or not has_no_driver):
         yield _failure("cards", str(problem))
         return
     if not offered:
@@ -60,15 +62,17 @@ def _cards(cards: Cards, *, expected: bool) -> Iterator[Check]:
 
 
 def _docker(has_driver: bool) -> tuple[list[Check], list[Path]]:
-    """The checks, and the folder of its images where that can be seen."""
+    """Check Docker. Returns the findings, and the folder of its images where that can be seen."""
     try:
         with closing(docker.from_env(timeout=_DOCKER_TIMEOUT)) as client:
             info = client.info()
     except (docker.errors.DockerException, requests.RequestException) as error:
         if "Permission denied" in str(error):
-            cause, fix = "this user may not use Docker", "run `sudo usermod -aG docker $USER`; log in again"
+            cause = "this user may not use Docker"
+            fix = "run `sudo usermod -aG docker $USER`; log in again"
         else:
-            cause, fix = "Docker does not answer", "install and start Docker Engine, or correct DOCKER_HOST"
+            cause = "Docker does not answer"
+            fix = "install and start Docker Engine, or correct DOCKER_HOST"
         return [finding("docker", "warn", f"{cause}, so actions with an image cannot run", fix)], []
     found = [
         finding("docker", "ok", f"version {info['ServerVersion']}, cgroup v{info.get('CgroupVersion', 1)}")

@@ -11,10 +11,11 @@ _REWRITE_AFTER = 1000
 
 
 class Forgotten:
-    """Each is remembered for a while only, as an id may be used again once the head has dropped it."""
+    """A set of names on disk. Each expires, as an id may be used again once the head has dropped it."""
 
     def __init__(self, path: str, seconds: float) -> None:
-        self._path, self._seconds = path, seconds
+        self._path = path
+        self._seconds = seconds
         self._times: dict[str, float] = {}
         with suppress(FileNotFoundError):
             for line in Path(path).read_text(errors="replace").splitlines():

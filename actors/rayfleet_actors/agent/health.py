@@ -15,9 +15,15 @@ _SHORTEST_PATIENCE = 5.0
 
 
 async def _problem(check: HealthCheck, running: Running) -> str | None:
-    if check.command is not None:
-        code, output = await run_to_end(await running.exec(words(check.command)))
-        return None if code == 0 else f"exit code {code}" + (f": {output.splitlines()[-1]}" if output else "")
+    if check.command is None:
+        return await _problem_of_port(check, running)
+    code, output = await run_to_end(await running.exec(words(check.command)))
+    if code == 0:
+        return None
+    return f"exit code {code}: {output.splitlines()[-1]}" if output else f"exit code {code}"
+
+
+async def _problem_of_port(check: HealthCheck, running: Running) -> str | None:
     assert check.port
     reader, writer = await asyncio.open_connection(*await running.address(check.port))
     try:
@@ -25,29 +31,40 @@ async def _problem(check: HealthCheck, running: Running) -> str | None:
             return None
         path = quote(check.path.removeprefix("/"), safe="/?&=%:+,@")
         writer.write(f"GET /{path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n".encode())
-        status = (await reader.readline()).decode(errors="replace").partition(" ")[2].strip()
+        first_line = await reader.readline()
+        status = first_line.decode(errors="replace").partition(" ")[2].strip()
         return None if status.startswith(("2", "3")) else f"GET /{path} gave {status[:80] or 'no answer'}"
     finally:
         writer.close()
 
 
+async def _check_once(check: HealthCheck, running: Running) -> str | None:
+    patience = max(check.interval, _SHORTEST_PATIENCE)
+    try:
+        async with asyncio.timeout(patience):
+            return await _problem(check, running)
+    except TimeoutError:
+        return f"no answer in {patience:g} s"
+    except (OSError, ValueError, FleetError) as error:
+        return f"nothing listens on port {check.port}" if check.port else str(error)
+
+
 async def until_unhealthy(check: HealthCheck, running: Running, tell: Callable[[bool], None]) -> str:
-    """Returns the reason. Until the first success, failures within the start period do not count."""
+    """Check an attempt until it has failed too often, and return the reason.
+
+    Until the first success, failures within the start period do not count.
+    """
     lenient_until = (running.started_at or 0) + check.start_period
-    failures, pause, patience = 0, 0.1, max(check.interval, _SHORTEST_PATIENCE)
+    failures = 0
+    pause = 0.1
     while True:
         await asyncio.sleep(pause)
-        try:
-            async with asyncio.timeout(patience):
-                problem = await _problem(check, running)
-        except TimeoutError:
-            problem = f"no answer in {patience:g} s"
-        except (OSError, ValueError, FleetError) as error:
-            problem = f"nothing listens on port {check.port}" if check.port else str(error)
+        problem = await _check_once(check, running)
         if problem and time.time() < lenient_until:
             pause = min(pause * 1.5, check.interval)  # sooner than the interval, to see it come up
             continue
-        lenient_until, pause = 0, check.interval
+        lenient_until = 0
+        pause = check.interval
         failures = failures + 1 if problem else 0
         tell(not problem)
         if failures >= check.failures:

@@ -32,7 +32,8 @@ class Reports:
             raise StaleSession("The agent has restarted or has a newer session; attach again.")
 
     def begin(self, session: str | None, log_offsets: dict[AttemptKey, int]) -> None:
-        self._session, self._offsets = session, dict(log_offsets)
+        self._session = session
+        self._offsets = dict(log_offsets)
         self._news.set()  # a poll of the older session must leave
         self._news = asyncio.Event()
 
@@ -59,7 +60,9 @@ class Reports:
         return self.take()
 
     def take(self) -> Report:
-        chunks, statuses = self._take_logs(), []
+        """Return the news, and forget it. An attempt's end waits until all of its log has been taken."""
+        chunks = self._take_logs()
+        statuses = []
         for key, attempt in list(self._statuses.items()):
             status = attempt.status
             if status.phase == "ended" and key in self._logs:
@@ -67,13 +70,15 @@ class Reports:
             else:
                 del self._statuses[key]
             statuses.append(status)
-        node, self._node = self._node, None
+        node = self._node
+        self._node = None
         if not self._logs:
             self._news.clear()
         return Report(statuses, chunks, node)
 
     def _take_logs(self) -> list[LogChunk]:
-        chunks, room = [], CHUNK_BYTES
+        chunks = []
+        room = CHUNK_BYTES
         share = max(_SMALLEST_SHARE, CHUNK_BYTES // max(1, len(self._logs)))
         for key, attempt in list(self._logs.items()):
             if room <= 0:

@@ -17,7 +17,7 @@ _PATIENCE = 20
 
 
 def supervisor_pid(folder: NodeFolder) -> int | None:
-    """The number in the file is believed only while the file is locked."""
+    """Return the supervisor's pid if it lives, which it does for as long as its file is locked."""
     with suppress(FileNotFoundError, ValueError), open(folder.supervisor_lock) as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -26,22 +26,29 @@ def supervisor_pid(folder: NodeFolder) -> int | None:
     return None
 
 
+def _kill_all(folder: NodeFolder, families: Families) -> list[int]:
+    """Kill processes until none is left, and return those that do not end."""
+    deadline = time.monotonic() + _PATIENCE
+    while True:
+        # The supervisor goes first, so that a later agent finds the attempts lost, and not failed.
+        supervisor = supervisor_pid(folder)
+        pids = [supervisor] if supervisor else []
+        for family in families.scan().values():
+            pids += family
+        refused = signal_all(pids, signal.SIGKILL)
+        if refused == pids or time.monotonic() > deadline:
+            return pids
+        time.sleep(0.01)
+
+
 def teardown(state: Path) -> list[str]:
-    """Returns what could not be ended."""
-    folder, problems = NodeFolder(state), []
+    """End all that runs for the node with this state folder. Returns what could not be ended."""
+    folder = NodeFolder(state)
     try:
         families = Families(folder.mark, supervisor_pid(folder))
     except FileNotFoundError:
         return []  # no agent has run here
-    deadline = time.monotonic() + _PATIENCE
-    # The supervisor goes first, so that a later agent finds the attempts lost, and not failed.
-    while True:
-        pids = [*filter(None, [supervisor_pid(folder)])]
-        pids += [pid for family in families.scan().values() for pid in family]
-        if signal_all(pids, signal.SIGKILL) == pids or time.monotonic() > deadline:
-            problems += [f"process {pid} does not end" for pid in pids]
-            break
-        time.sleep(0.01)
+    problems = [f"process {pid} does not end" for pid in _kill_all(folder, families)]
     if os.path.exists(folder.used_docker):
         from rayfleet_actors.agent.launchers.containers.leftovers import remove_everything  # slow to import
 

@@ -17,7 +17,7 @@ _FOR_PIP = {"PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_TRUSTED_HOST", "PIP_CER
 
 
 def inherited(node: Mapping[str, str]) -> dict[str, str]:
-    """What a process gets of the agent's own environment."""
+    """Select what a process gets of the agent's own environment."""
     env = {name: node[name] for name in _INHERITED if name in node}
     # So that `python` is found on a node whose only one is the fleet's own.
     env["PATH"] = os.pathsep.join([env.get("PATH") or os.defpath, os.path.dirname(sys.executable)])
@@ -31,7 +31,7 @@ def for_pip(node: Mapping[str, str]) -> dict[str, str]:
 
 
 def of_attempt(job: Job, config: AgentConfig, outputs: str) -> dict[str, str]:
-    """`outputs` is the folder as the attempt sees it."""
+    """Return an attempt's own variables. `outputs` is that folder as the attempt sees it."""
     launch = job.launch
     env = {"PYTHONUNBUFFERED": "1", **launch.env, **launch.spec.env, **launch.secrets, **job.env}
     if launch.replica:

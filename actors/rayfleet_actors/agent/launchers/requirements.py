@@ -45,29 +45,45 @@ class Requirements(NamedTuple):
 
 
 async def resolve(job: Job, base: str, folder: str) -> Requirements:
-    """`base` names what they are installed into, and `folder` is where pip will see the code."""
-    spec, lines = job.launch.spec, []
-    for entry in (line.strip() for text in spec.requirements for line in text.splitlines()):
-        if url := _LISTS_URL.fullmatch(entry):
-            await download(url[1] or url[2], content := io.BytesIO(), MIB)
-            lines += decode(content.getvalue()).splitlines()
-        elif "://" not in entry and (file := _OTHER_FILE.fullmatch(entry)):
-            lines.append(
-                f"{file[1] or '-r '}{json.dumps(posixpath.join(folder, file[2]), ensure_ascii=False)}"
-            )
-        else:
-            lines.append(entry)
+    """Turn the action's requirements into one file for pip, and a digest of what that would install.
+
+    `base` names what they are installed into, and `folder` is where pip will see the code.
+    """
+    spec = job.launch.spec
+    lines = []
+    for given in spec.requirements:
+        for entry in given.splitlines():
+            lines += await _lines_for(entry.strip(), folder)
     text = "\n".join(lines) + "\n"
-    identity: list[object] = [
-        base,
-        text.replace(folder, "."),
-        {k: v for k, v in spec.env.items() if k.startswith("PIP_")},
-    ]
-    if any(line.startswith(("-e", "--editable")) for line in lines):
-        identity.append(job.workspace.path)  # it will point into this very workspace
-    elif any(_OF_THE_CODE.match(line) and not _INDEX_OPTION.match(line) for line in lines):
-        identity.append(spec.code if UPLOADED_CODE.fullmatch(spec.code or "") else job.workspace.path)
+    pip_variables = {name: value for name, value in spec.env.items() if name.startswith("PIP_")}
+    identity: list[object] = [base, text.replace(folder, "."), pip_variables]
+    if code := _code_used(job, lines):
+        identity.append(code)
     return Requirements(text, hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32])
+
+
+async def _lines_for(entry: str, folder: str) -> list[str]:
+    """Fetch a list that is given by URL, and make the path of one in the code absolute."""
+    if url := _LISTS_URL.fullmatch(entry):
+        content = io.BytesIO()
+        await download(url[1] or url[2], content, MIB)
+        return decode(content.getvalue()).splitlines()
+    file = None if "://" in entry else _OTHER_FILE.fullmatch(entry)
+    if file is None:
+        return [entry]
+    option = file[1] or "-r "
+    quoted_path = json.dumps(posixpath.join(folder, file[2]), ensure_ascii=False)
+    return [option + quoted_path]
+
+
+def _code_used(job: Job, lines: list[str]) -> str | None:
+    """Name the action's code, if what pip installs depends on it."""
+    if any(line.startswith(("-e", "--editable")) for line in lines):
+        return job.workspace.path  # it will point into this very workspace
+    if any(_OF_THE_CODE.match(line) and not _INDEX_OPTION.match(line) for line in lines):
+        code = job.launch.spec.code or ""
+        return code if UPLOADED_CODE.fullmatch(code) else job.workspace.path
+    return None
 
 
 async def run_step(stream: Stream, given: str = "") -> None:
@@ -81,8 +97,9 @@ async def run_step(stream: Stream, given: str = "") -> None:
 async def install_for_process(
     job: Job, cache: Cache, run: Callable[[list[str], dict[str, str], str], Awaitable[Stream]]
 ) -> dict[str, str]:
-    """Returns the variables that put the action in the new virtual environment."""
-    env, workdir = environment.for_pip(os.environ) | job.env, job.facts["workdir"]
+    """Install the requirements in a virtual environment, and return the variables that select it."""
+    env = environment.for_pip(os.environ) | job.env
+    workdir = job.facts["workdir"]
     python = shutil.which("python", path=env["PATH"]) or shutil.which("python3", path=env["PATH"])
     if python is None:
         raise LaunchFailed("requirements: there is no python on the action's PATH")
@@ -92,11 +109,14 @@ async def install_for_process(
     async def fill(folder: str) -> None:
         await run_step(await run([python, "-c", _MAKE_ENVIRONMENT, folder], env, "/"))
         # Not /dev/stdin, which cannot be opened under uvloop, where it is a socket.
-        (file := Path(folder, "requirements.txt")).write_text(wanted.text, encoding="utf-8")
+        file = Path(folder, "requirements.txt")
+        file.write_text(wanted.text, encoding="utf-8")
         await run_step(await run([f"{folder}/bin/python", *PIP_INSTALL, str(file)], env, workdir))
 
     async with cache.entry(f"venv-{wanted.digest}", fill) as venv:
         job.facts["venv"] = venv
     # Also on PYTHONPATH, for such commands as torchrun, which start the Python that they came with.
-    packages = [*map(str, Path(venv).glob("lib/*/site-packages")), *filter(None, [env.get("PYTHONPATH")])]
+    packages = [str(path) for path in Path(venv).glob("lib/*/site-packages")]
+    if env.get("PYTHONPATH"):
+        packages.append(env["PYTHONPATH"])
     return {"VIRTUAL_ENV": venv, "PATH": f"{venv}/bin:{env['PATH']}", "PYTHONPATH": ":".join(packages)}

@@ -19,7 +19,8 @@ MOST_STREAMS = 256
 
 class SocketStream:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
+        self._reader = reader
+        self._writer = writer
 
     async def write(self, data: bytes) -> None:
         with suppress(OSError, RuntimeError):  # it has stopped listening, which a read will tell
@@ -72,7 +73,8 @@ class CommandStream:
 
     async def _pump_all(self) -> None:
         async def pump(pipe: asyncio.StreamReader | None, is_error: bool) -> None:
-            while pipe and (data := await pipe.read(READ_BYTES)):
+            assert pipe
+            while data := await pipe.read(READ_BYTES):
                 await self._pieces.put(StreamData(err=data) if is_error else StreamData(out=data))
 
         await asyncio.gather(pump(self._process.stdout, False), pump(self._process.stderr, True))
@@ -103,14 +105,16 @@ class CommandStream:
 
 
 async def run_to_end(stream: Stream, given: bytes = b"", keep: int = 4096) -> tuple[int | None, str]:
-    """The exit code, and the end of the output."""
+    """Give a command its input and wait for it. Returns its exit code and the end of its output."""
     tail = b""
     try:
         if given:
             await stream.write(given)
         await stream.write(b"")
-        while not (piece := await stream.read()).closed:
+        piece = await stream.read()
+        while not piece.closed:
             tail = (tail + piece.out + piece.err)[-keep:]
+            piece = await stream.read()
     finally:
         await stream.close()
     return piece.exit_code, tail.decode(errors="replace").strip()
@@ -127,7 +131,8 @@ class Streams:
             await stream.close()
             raise LimitExceeded(f"This node has {MOST_STREAMS} commands and connections open; close some.")
         name = os.urandom(12).hex()
-        self._open[name], self._wanted_until[name] = stream, time.monotonic() + IDLE_SECONDS
+        self._open[name] = stream
+        self._wanted_until[name] = time.monotonic() + IDLE_SECONDS
         return name
 
     def get(self, name: str) -> Stream:

@@ -1,4 +1,4 @@
-"""Measures a node and each attempt on it, and judges who holds more than their slice."""
+"""Measures a node and each attempt on it, and judges who uses more than their slice."""
 
 from rayfleet_actors.agent.tracker.caps import installed_torch
 from rayfleet_actors.agent.tracker.cards import local_cards

@@ -17,10 +17,8 @@ _INTERPRETER = re.compile(r"python[0-9.]*|torchrun|accelerate|deepspeed")
 def cap_environment(
     shares: Sequence[tuple[int, int]], env: Mapping[str, str], torch: str | None
 ) -> dict[str, str]:
-    """What to add to `env`, given each slice's MiB and its card's. The user's own settings stand."""
-    allowed = [(max(mib - _context_mib(total), mib // 2, 1), total) for mib, total in shares]
-    # One fraction serves all cards; the smallest would deny an action memory that it was given.
-    fraction = f"{min(1.0, max(1e-4, *(mib * 10_000 // total / 10_000 for mib, total in allowed))):.4f}"
+    """Return what to add to `env`, given each slice's MiB and its card's. The user's own settings stand."""
+    fraction = _fraction(shares)
     caps = {
         "TF_FORCE_GPU_ALLOW_GROWTH": "true",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
@@ -36,8 +34,18 @@ def cap_environment(
     return caps
 
 
+def _fraction(shares: Sequence[tuple[int, int]]) -> str:
+    """Return the part of a card that a framework may take, rounded down to four places."""
+    fractions = []
+    for mib, total in shares:
+        allowed = max(mib - _context_mib(total), mib // 2, 1)
+        fractions.append(allowed * 10_000 // total / 10_000)
+    # One fraction serves all cards; the smallest would deny an action memory that it was given.
+    return f"{min(1.0, max(1e-4, *fractions)):.4f}"
+
+
 def _context_mib(card_mib: int) -> int:
-    """Left for CUDA's context and libraries, which no cap covers. They grow with the card's processors."""
+    """Return the room for CUDA's context and libraries, which no cap covers and larger cards need more of."""
     return 1024 if card_mib >= _LARGE_CARD_MIB else 512
 
 
@@ -50,19 +58,12 @@ def _release(version: str | None) -> tuple[int, int]:
 
 
 def installed_torch(command: str | Sequence[str], env: Mapping[str, str], workdir: Path) -> str | None:
-    """The PyTorch that a process's command will import, where that is certain.
+    """Find the version of PyTorch that a process's command will import, where that is certain.
 
     An older PyTorch refuses to start on an option that it does not know, so a guess would do harm.
     """
-    if isinstance(command, str):
-        try:
-            command = [] if re.search(r"[;&|`\n]|\$\(", command) else shlex.split(command)
-        except ValueError:
-            return None
-    if not command or not _INTERPRETER.fullmatch(Path(command[0]).name):
-        return None
-    name = str(workdir / command[0]) if "/" in command[0] else command[0]
-    if (program := shutil.which(name, path=env.get("PATH"))) is None:
+    program = _interpreter(command, env, workdir)
+    if program is None:
         return None
     ahead = [workdir / part for part in env.get("PYTHONPATH", "").split(os.pathsep) if part]
     prefix = Path(program).parent.parent
@@ -71,3 +72,18 @@ def installed_torch(command: str | Sequence[str], env: Mapping[str, str], workdi
     folders = [*ahead, *prefix.glob("lib/python3*/site-packages")]
     found = [info.stem.removeprefix("torch-") for each in folders for info in each.glob("torch-*.dist-info")]
     return min(found, key=_release, default=None)
+
+
+def _interpreter(command: str | Sequence[str], env: Mapping[str, str], workdir: Path) -> str | None:
+    """Find the program of a command that is plainly one run of Python."""
+    if isinstance(command, str):
+        if re.search(r"[;&|`\n]|\$\(", command):
+            return None
+        try:
+            command = shlex.split(command)
+        except ValueError:
+            return None
+    if not command or not _INTERPRETER.fullmatch(Path(command[0]).name):
+        return None
+    name = str(workdir / command[0]) if "/" in command[0] else command[0]
+    return shutil.which(name, path=env.get("PATH"))

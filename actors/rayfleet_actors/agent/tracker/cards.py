@@ -48,7 +48,7 @@ class Card:
 
 
 def chosen_indexes(listed: Collection[int] | None) -> set[int] | None:
-    """The cards that both the cluster file and the GPUS variable allow. None is all of them."""
+    """Return the cards that both the cluster file and the GPUS variable allow. None means all."""
     text = os.environ.get("GPUS", "").strip().lower()
     if text in ("", "all"):
         return None if listed is None else set(listed)
@@ -77,15 +77,7 @@ class Cards:
         chosen = None
         try:
             chosen = chosen_indexes(self._config.settings.cards.get(kind.name))
-            if kind.simulated:
-                cards = [self._simulate(index, offer) for index, offer in enumerate(kind.cards)]
-            else:
-                # Tried at every reading, since a cloud image may install its driver after it boots.
-                self._driver = self._driver or Driver()
-                devices = self._driver.devices
-                cards = [self._measure(device, len(devices)) for device in devices]
-                if not cards and kind.cards:
-                    raise DriverProblem("the NVIDIA driver finds no card; see what `nvidia-smi` says")
+            cards = self._read_all(kind)
             self.problem = None
         except (DriverProblem, InvalidInput) as error:
             self.close()
@@ -96,6 +88,16 @@ class Cards:
                 for index, offer in enumerate(kind.cards)
             ]
         return [card for card in cards if chosen is None or card.index in chosen]
+
+    def _read_all(self, kind: NodeType) -> list[Card]:
+        if kind.simulated:
+            return [self._simulate(index, offer) for index, offer in enumerate(kind.cards)]
+        # Tried at every reading, since a cloud image may install its driver after it boots.
+        self._driver = self._driver or Driver()
+        devices = self._driver.devices
+        if kind.cards and not devices:
+            raise DriverProblem("the NVIDIA driver finds no card; see what `nvidia-smi` says")
+        return [self._measure(device, len(devices)) for device in devices]
 
     def close(self) -> None:
         if self._driver:
@@ -111,14 +113,16 @@ class Cards:
         return Card(f"GPU-{name}", index, offer.model, capacity=size, total=size, simulated=True)
 
     def _measure(self, device: Device, count: int) -> Card:
-        reading, index = device.read(), device.index
+        reading = device.read()
+        index = device.index
         used: int | None = None
         if reading.memory:
             if index not in self._reserved:
                 self._reserved[index] = _reserved(reading)
             total = reading.memory.total - self._reserved[index]
             counted_in_used = self._reserved[index] if reading.memory.reserved is None else 0
-            capacity, used = max(0, total - HEADROOM_MIB), max(0, reading.memory.used - counted_in_used)
+            capacity = max(0, total - HEADROOM_MIB)
+            used = max(0, reading.memory.used - counted_in_used)
         elif reading.unified:
             machine = psutil.virtual_memory()
             total = machine.total // MIB
@@ -126,8 +130,10 @@ class Cards:
             used = max(capacity - machine.available // MIB // count, _listed(reading))
         else:
             last = self._known.get(index)
-            total, capacity = (last.total, last.capacity) if last else (0, 0)
-        name, model = device.uuid or self._placeholder(index), device.model or "unknown"
+            total = last.total if last else 0
+            capacity = last.capacity if last else 0
+        name = device.uuid or self._placeholder(index)
+        model = device.model or "unknown"
         card = self._known[index] = Card(name, index, model, capacity, total, used, reading=reading)
         return card
 
@@ -145,7 +151,7 @@ def _reserved(reading: DeviceReading) -> int:
 
 
 def local_cards() -> tuple[list[CardStatus], str | None]:
-    """This machine's real cards, less those that GPUS leaves out, and what is wrong with its driver.
+    """List this machine's real cards, less those that GPUS leaves out, and what is wrong with its driver.
 
     Having no driver at all is no problem. A card that cannot be used carries its own `problem`.
     """

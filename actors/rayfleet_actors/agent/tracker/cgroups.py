@@ -19,6 +19,13 @@ def _field(text: str, name: str) -> int:
     return int(words[words.index(name) + 1])
 
 
+def _controllers(filesystem: list[str]) -> list[str]:
+    """List the controllers of a mount, given its type, source and options."""
+    if filesystem[:1] == ["cgroup"]:
+        return filesystem[-1].split(",")
+    return [_UNIFIED] if filesystem[:1] == ["cgroup2"] else []
+
+
 @dataclass(frozen=True)
 class Cgroup:
     cpu: str | None
@@ -34,12 +41,9 @@ class Cgroup:
             return None
 
     def memory_bytes(self) -> int | None:
-        """As `docker stats` counts: without file cache that the kernel could drop at once."""
-        usage, cache = (
-            ("memory.current", "inactive_file")
-            if self.unified
-            else ("memory.usage_in_bytes", "total_inactive_file")
-        )
+        """Read the memory in use as `docker stats` does: without cache that could be dropped at once."""
+        usage = "memory.current" if self.unified else "memory.usage_in_bytes"
+        cache = "inactive_file" if self.unified else "total_inactive_file"
         try:
             used = int(_read(f"{self.memory}/{usage}"))
             return max(0, used - _field(_read(f"{self.memory}/memory.stat"), cache))
@@ -53,36 +57,40 @@ class Cgroups:
         self._mounts: dict[str, tuple[str, str]] = {}  # controller: the cgroup mounted, and where
         for line in self._text("self/mountinfo").splitlines():
             mount, _, filesystem = (part.split() for part in line.partition(" - "))
-            if filesystem and filesystem[0] in ("cgroup", "cgroup2"):
-                for controller in filesystem[-1].split(",") if filesystem[0] == "cgroup" else [_UNIFIED]:
-                    self._mounts.setdefault(controller, (mount[3].rstrip("/"), mount[4]))
+            for controller in _controllers(filesystem):
+                self._mounts.setdefault(controller, (mount[3].rstrip("/"), mount[4]))
 
     def membership(self, pid: int) -> str:
-        """Text that holds the id of any container that the process is in; empty if it cannot be seen."""
+        """Read a text with the id of any container that the process is in. It is empty if unseen."""
         return self._text(f"{pid}/cgroup")
 
     def find(self, container: Container) -> Cgroup | None:
+        paths = self._paths(container)
+        if memory := self._folder("memory", container, paths):
+            return Cgroup(self._folder("cpuacct", container, paths), memory, unified=False)
+        unified = self._folder(_UNIFIED, container, paths)
+        return Cgroup(unified, unified, unified=True) if unified else None
+
+    def _paths(self, container: Container) -> dict[str, str]:
+        """Return the container's cgroup under each controller, as far as its first process shows that."""
         paths: dict[str, str] = {}
-        for line in self.membership(container.pid).splitlines() if container.pid else ():
+        membership = self.membership(container.pid) if container.pid else ""
+        for line in membership.splitlines():
             _, controllers, path = line.split(":", 2)
-            # From another pid namespace, the same number is someone else's process.
-            if (start := path.find(container.id)) >= 0:
+            start = path.find(container.id)
+            if start >= 0:  # from another pid namespace, the same number is someone else's process
                 end = f"{path}/".index("/", start)  # an init system inside moves itself further down
                 paths |= dict.fromkeys(controllers.split(","), path[:end])
+        return paths
 
-        def folder(controller: str) -> str | None:
-            if controller not in self._mounts:
-                return None
-            root, mounted_at = self._mounts[controller]
-            usual = [path.format(container.id) for path in _USUAL_PATHS]
-            candidates = [paths[controller]] if controller in paths else usual
-            folders = (mounted_at + path.removeprefix(root) for path in candidates)
-            return next((found for found in folders if Path(found).is_dir()), None)
-
-        if memory := folder("memory"):
-            return Cgroup(folder("cpuacct"), memory, unified=False)
-        unified = folder(_UNIFIED)
-        return Cgroup(unified, unified, unified=True) if unified else None
+    def _folder(self, controller: str, container: Container, paths: dict[str, str]) -> str | None:
+        if controller not in self._mounts:
+            return None
+        root, mounted_at = self._mounts[controller]
+        usual = [path.format(container.id) for path in _USUAL_PATHS]
+        candidates = [paths[controller]] if controller in paths else usual
+        folders = (mounted_at + path.removeprefix(root) for path in candidates)
+        return next((found for found in folders if Path(found).is_dir()), None)
 
     def _text(self, name: str) -> str:
         try:

@@ -11,15 +11,17 @@ from rayfleet.specs.units import MIB, format_mib
 
 
 def read_disks(paths: Iterable[Path]) -> list[DiskView]:
-    """One entry for each filesystem. As in `df`, blocks that are kept for root count for nothing."""
+    """Measure each filesystem once. As in `df`, blocks that are kept for root count for nothing."""
     disks: dict[int, DiskView] = {}
     for path in paths:
         for existing in (path, *path.parents):
             try:
-                device, usage = os.stat(existing).st_dev, shutil.disk_usage(existing)
+                device = os.stat(existing).st_dev
+                usage = shutil.disk_usage(existing)
             except OSError:
                 continue
-            total, free = (usage.used + usage.free) // MIB, usage.free // MIB
+            total = (usage.used + usage.free) // MIB
+            free = usage.free // MIB
             disks.setdefault(device, DiskView(path=str(path), total_mib=total, free_mib=free))
             break
     return list(disks.values())
@@ -40,7 +42,7 @@ def disk_problem(disk: DiskView, settings: FleetSettings) -> str | None:
 
 
 def node_problem(memory_used: float, disks: Sequence[DiskView], settings: FleetSettings) -> str | None:
-    """Why the node takes no new action. `memory_used` is a fraction."""
+    """Say why the node takes no new action, if so. `memory_used` is a fraction."""
     if memory_used > settings.memory_threshold:
         return (
             f"its memory is {memory_used:.0%} in use; wait for some to be freed, "

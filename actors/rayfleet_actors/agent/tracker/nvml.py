@@ -30,7 +30,7 @@ class DriverProblem(Exception):
 
 @dataclass(frozen=True)
 class Memory:
-    """In MiB."""
+    """A card's memory, in MiB."""
 
     total: int
     used: int

@@ -1,4 +1,4 @@
-"""Who has held more than their slice for too long. No clock and no I/O."""
+"""Decides who has used more than their slice for too long. It reads no clock and does no I/O."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -29,13 +29,18 @@ def judge(
     *,
     now: float,
 ) -> Verdict:
-    """Begin with `Verdict()`. A reading within the slice, or an unknown one, starts the grace afresh."""
+    """Follow the previous verdict, or `Verdict()` at first, with the next.
+
+    A reading within the slice, or an unknown one, starts the grace afresh.
+    """
     if settings.overrun == "off":
         return Verdict()
-    since, due = {}, {}
+    since = {}
+    due = {}
     for watch in watches:
         reading = readings.get(watch.key)
-        if reading is None or (excess := _excess(watch, reading, settings.overrun_grace)) is None:
+        excess = _excess(watch, reading, settings.overrun_grace) if reading else None
+        if excess is None:
             continue
         since[watch.key] = previous.over_since.get(watch.key, now)
         if now - since[watch.key] >= settings.overrun_grace:

@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 
 
 async def in_thread(work: Callable[[threading.Event], _T]) -> _T:
-    """When cancelled, sets the event and waits for the thread, so that it writes nothing afterwards."""
+    """Do work in a thread. If cancelled, set its event and wait, so that it writes nothing afterwards."""
     cancelled = threading.Event()
     future = asyncio.ensure_future(asyncio.to_thread(work, cancelled))
     try:
@@ -57,16 +57,23 @@ def unpack(
 
 
 def lift_only_folder(folder: str) -> None:
-    """An archive that holds one folder, as GitHub's do, stands for that folder's content."""
+    """Replace a folder by the one folder in it, if that is all it has, as with GitHub's archives."""
     names = os.listdir(folder)
-    if len(names) == 1 and os.path.isdir(only := f"{folder}/{names[0]}") and not os.path.islink(only):
+    if len(names) != 1:
+        return
+    only = f"{folder}/{names[0]}"
+    if os.path.isdir(only) and not os.path.islink(only):
         os.rename(only, f"{folder}.lifted")
         os.replace(f"{folder}.lifted", folder)
 
 
 class _Parts:
+    """A file that sends what is written to it, in parts of one size."""
+
     def __init__(self, send: Callable[[bytes], None], size: int) -> None:
-        self.rest, self._send, self._size = bytearray(), send, size
+        self.rest = bytearray()
+        self._send = send
+        self._size = size
 
     def write(self, data: bytes) -> None:
         self.rest += data
@@ -76,13 +83,14 @@ class _Parts:
 
 
 def pack(folder: str, send: Callable[[bytes], None], part_bytes: int) -> tuple[bytes, list[str]]:
-    """Sends a tar in parts, needing no disk. Returns its last part, and the names that could not be read."""
-    parts, unreadable = _Parts(send, part_bytes), []
+    """Send a tar in parts, using no disk. Returns its last part, and the names that could not be read."""
+    parts = _Parts(send, part_bytes)
+    unreadable: list[str] = []
+    tree = os.walk(folder, onerror=lambda error: unreadable.append(error.filename))
     with tarfile.open(fileobj=parts, mode="w|", bufsize=2**16) as archive:  # type: ignore[call-overload]
-        for parent, folders, files in os.walk(
-            folder, onerror=lambda error: unreadable.append(error.filename)
-        ):
-            for path in (os.path.join(parent, name) for name in sorted(folders + files)):
+        for parent, folders, files in tree:
+            for name in sorted(folders + files):
+                path = os.path.join(parent, name)
                 archive.inodes.clear()  # so that a hard link is packed as a file
                 mode = os.lstat(path).st_mode
                 if stat.S_ISREG(mode) and not os.access(path, os.R_OK):

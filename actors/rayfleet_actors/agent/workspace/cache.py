@@ -23,7 +23,7 @@ class Cache:
 
     @asynccontextmanager
     async def entry(self, name: str, fill: Callable[[str], Awaitable[None]]) -> AsyncIterator[str]:
-        """The folder, filled in its final place, as a virtual environment cannot be moved."""
+        """Lend a folder, after filling it if need be. That is done in place, as a venv cannot be moved."""
         path = f"{self._folder}/{name}"
         self._users[path] += 1
         try:
