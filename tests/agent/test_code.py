@@ -123,6 +123,7 @@ def python_files():
     pip = pip or next(Path("/usr/share/python-wheels").glob("pip-*.whl"), None)
     need(pip, "apt-get install python3-venv")
     unused = {"test", "site-packages", "idlelib", "tkinter", "lib2to3", "ensurepip", "__pycache__"}
+    unused |= {"pydoc_data", "turtledemo", "unittest", "curses", "sqlite3", "dbm", "wsgiref", "venv"}
     folders = [each for each in library.iterdir() if each.is_dir() and each.name not in unused]
     paths = [program, *library.glob("*.py"), *(path for each in folders for path in each.rglob("*.py"))]
     modules = list(library.glob("lib-dynload/*.so"))
@@ -135,8 +136,10 @@ def python_files():
         ),
     ]
     paths += [*modules, *(Path(path) for each in linked for path in libraries_of(each))]
-    files = {str(path): path for path in paths} | {"/pip.whl": pip}
-    return files | {"/bin/python": f'#!/bin/sh\nPYTHONPATH=/pip.whl exec {program} "$@"'}
+    files = {str(path): path for path in paths}
+    with zipfile.ZipFile(pip) as wheel:  # unpacked, as Python compiles each module of a zip twice
+        files |= {f"/pip/{name}": wheel.read(name) for name in wheel.namelist() if not name.endswith(".exe")}
+    return files | {"/bin/python": f'#!/bin/sh\nPYTHONPATH=/pip exec {program} "$@"'}
 
 
 def test_requirements_of_a_container_become_an_image_once_with_no_secret_in_it(tmp_path, index):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 import time
 import uuid
@@ -16,7 +17,7 @@ from rayfleet_actors.agent.supervisor.folders import NodeFolder
 from rayfleet_actors.agent.teardown import teardown
 from rayfleet_actors.protocol.messages import AttemptKey
 from rigs.agent import Node, free_port, pids_of, unique_sleep
-from rigs.images import docker, image
+from rigs.images import docker, image, libraries_of, need_docker
 from rigs.registry import PASSWORD, USER, registry
 from rigs.waiting import until
 
@@ -115,11 +116,14 @@ def test_volumes_are_paths_of_the_node_or_names_that_outlive_the_action(containe
 
 def test_containers_that_an_action_starts_with_its_label_count_as_its_own_and_end_with_it(tmp_path):
     sleep, bystander = unique_sleep(), unique_sleep()
-    with image(programs=["docker"]) as name, Node(tmp_path, docker_socket=True) as node:
+    need_docker()
+    program = shutil.which("docker")  # it is mounted, as importing so large a file takes seconds
+    volumes = [f"{SOCKET}:{SOCKET}", *(f"{path}:{path}:ro" for path in (program, *libraries_of(program)))]
+    with image() as name, Node(tmp_path, docker_socket=True) as node:
         hold = f'x=$(head -c 60000000 /dev/zero | tr "\\0" x); {sleep}; echo $x'
         start = f"docker run -d --label $RAYFLEET_CONTAINER_LABEL {name} sh -c '{hold}'"
         command = f"{start}; docker run -d {name} {bystander}; sleep 600"
-        key = node.launch(command, image=name, volumes=[f"{SOCKET}:{SOCKET}"])
+        key = node.launch(command, image=name, volumes=volumes)
         until(lambda: pids_of(sleep) and pids_of(bystander))
         node.wait(key, lambda status: (status.usage.get("memory_mib") or 0) >= 55)
 

@@ -156,7 +156,7 @@ def test_a_new_agent_finds_actions_with_their_logs_secrets_and_exit_codes(either
 
 
 def test_a_stop_goes_on_under_the_next_agent(either):
-    key = either.launch("trap 'echo told' TERM; echo up; while :; do sleep 0.05; done", stop_grace=1)
+    key = either.launch("trap 'echo told' TERM; echo up; while :; do sleep 0.05; done", stop_grace=0.5)
     either.printed(key, "up")
     either.apply(stop=[key])
 
@@ -281,6 +281,7 @@ def test_an_action_that_stops_answering_its_health_check_is_ended(either):
     assert "exit code 1: no" in either.ended(failing).reason
 
 
+@pytest.mark.slow
 def test_use_is_measured_and_its_peak_outlives_the_agent(either):
     key = either.launch("x=$(head -c 30000000 /dev/zero | tr '\\0' x); sleep 600; echo $x", stop_grace=1)
     peak = either.wait(key, lambda status: (status.usage.get("memory_mib") or 0) >= 28).peak["memory_mib"]

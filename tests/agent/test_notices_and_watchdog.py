@@ -15,6 +15,8 @@ from rayfleet_actors.agent import spot
 from rigs.agent import SIMULATED, Node, web_server
 from rigs.waiting import until
 
+pytestmark = pytest.mark.slow
+
 
 def ec2_metadata(request, due):
     if (request.command, request.path) == ("PUT", "/latest/api/token"):
@@ -69,7 +71,6 @@ def watchdog(state, port, recorder):
             process.kill()
 
 
-@pytest.mark.slow
 def test_the_watchdog_waits_until_both_the_head_and_the_last_action_are_gone(either, tmp_path):
     recorder, head = tmp_path / "powered-off", socket.create_server(("127.0.0.1", 0))
     head.settimeout(60)
@@ -83,5 +84,19 @@ def test_the_watchdog_waits_until_both_the_head_and_the_last_action_are_gone(eit
         assert not recorder.exists()
 
         either.stop(key)
+
+        assert process.wait(60) == 0 and recorder.exists()
+
+
+@pytest.mark.parametrize("text", ['{"format": 99, "head": ["elsewhere"]}', "[]", "{}", "{"])
+def test_the_watchdog_keeps_its_last_orders_when_their_file_cannot_be_read(tmp_path, text):
+    recorder = tmp_path / "powered-off"
+    head = socket.create_server(("127.0.0.1", 0))
+    head.settimeout(60)
+    with head, watchdog(tmp_path, head.getsockname()[1], recorder) as process:
+        head.accept()[0].close()
+        (tmp_path / "watchdog.json").write_text(text)
+
+        head.close()
 
         assert process.wait(60) == 0 and recorder.exists()

@@ -127,6 +127,7 @@ def test_a_refused_order_fails_its_own_attempt_with_the_cause(state, tmp_path):
     assert status.outcome == "launch_failed" and "refused to spawn it (KeyError: 'label')" in status.reason
 
 
+@pytest.mark.slow
 def test_the_first_releases_attempts_are_adopted_and_its_supervisor_is_replaced_once_empty(state, defaults):
     as_first_release(
         FIRST_RELEASE_AGENT, str(state), f"echo before; {GATE}; echo after $KEY; exit 5", defaults

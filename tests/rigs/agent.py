@@ -212,8 +212,13 @@ def unique_sleep():
 
 def pids_of(command):
     """Containers' processes too, as they are this machine's."""
-    found = psutil.process_iter(["cmdline"])
-    return [process.pid for process in found if process.info["cmdline"] == command.split()]
+    wanted = "".join(f"{word}\0" for word in command.split()).encode()
+    found = []
+    for pid in psutil.pids():  # not process_iter, which is several times slower, and this is polled
+        with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb", buffering=0) as file:
+            if file.read() == wanted:
+                found.append(pid)
+    return found
 
 
 def free_port():

@@ -74,6 +74,7 @@ def test_an_action_that_outgrows_its_slice_in_a_containers_child_is_stopped_and_
     assert asked == [[nvml.cards[0].uuid]] * 2
 
 
+@pytest.mark.slow
 def test_a_warned_action_runs_on_until_its_card_is_lost_and_the_other_card_carries_on(start, nvml):
     node = start(overrun="warn")
     warned, other = (
