@@ -1,8 +1,7 @@
-"""A real HTTP server to put behind the gateway. As a program it listens on $PORT."""
+"""A real HTTP server to put behind the gateway."""
 
 import asyncio
 import hashlib
-import os
 
 from aiohttp import web
 
@@ -43,8 +42,6 @@ class WebApp:
         return web.json_response(
             {
                 "name": self.name,
-                "replica": os.environ.get("RAYFLEET_ACTION_ID"),
-                "pid": os.getpid(),
                 "target": request.raw_path,
                 "headers": {name.lower(): value for name, value in request.headers.items()},
                 "sha256": hashlib.sha256(body).hexdigest(),
@@ -107,15 +104,3 @@ class WebApp:
 
     async def early(self, request):
         return web.Response(status=413, text="too large")
-
-
-async def main():
-    app = WebApp(os.environ.get("VERSION", "one"))
-    app.healthy = "BROKEN" not in os.environ
-    await app.start(int(os.environ["PORT"]))
-    print(f"serving {app.name}", flush=True)
-    await asyncio.Event().wait()
-
-
-if __name__ == "__main__":
-    asyncio.run(main())

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from rigs import web_app
+from rigs import small_server
 
 
 @pytest.fixture
@@ -12,7 +12,7 @@ def model():
     def fields(name="model", env=None, auth="none", **autoscaling):
         return {
             "name": name,
-            "command": [sys.executable, web_app.__file__],
+            "command": [sys.executable, "-S", small_server.__file__],
             "gpu_memory": "2GiB",
             "env": env or {},
             "readiness": "/health",
