@@ -20,13 +20,14 @@ class Refusal(Exception):
 
 
 class Meter:
-    """Concurrency is integrated over time, so that no request falls between two samples."""
+    """Measures load. Concurrency is integrated over time, so no request falls between two samples."""
 
     def __init__(self) -> None:
         self.active = 0
         self.idle_since = time.time()
         self._history: deque[Load] = deque(maxlen=600)  # until the controller fetches them
-        self._began = self._counted = time.monotonic()
+        self._began = time.monotonic()
+        self._counted = self._began
         self._request_seconds = 0.0
         self._arrivals = 0
 
@@ -42,13 +43,17 @@ class Meter:
 
     def sample(self) -> None:
         self._count()
-        if (seconds := self._counted - self._began) > 0:
-            concurrency, rps = self._request_seconds / seconds, self._arrivals / seconds
-            self._history.append(Load(time.time(), seconds, concurrency, rps))
-            self._began, self._request_seconds, self._arrivals = self._counted, 0.0, 0
+        seconds = self._counted - self._began
+        if seconds > 0:
+            concurrency = self._request_seconds / seconds
+            self._history.append(Load(time.time(), seconds, concurrency, self._arrivals / seconds))
+            self._began = self._counted
+            self._request_seconds = 0.0
+            self._arrivals = 0
 
     def after(self, moment: float) -> list[Load]:
-        return list(takewhile(lambda load: load.at > moment, reversed(self._history)))[::-1]
+        newest_first = list(takewhile(lambda load: load.at > moment, reversed(self._history)))
+        return newest_first[::-1]
 
     def _count(self) -> None:
         now = time.monotonic()
@@ -83,10 +88,12 @@ class Balancer:
                     waiter.set_exception(self._unavailable())
 
     async def acquire(self) -> Replica:
-        """The least busy ready replica, as soon as one has room. Give it back with `release`."""
-        if not self._queue and (replica := self._pick()):
+        """Take the least busy ready replica, as soon as one has room. Give it back with `release`."""
+        replica = None if self._queue else self._pick()
+        if replica:
             return replica
-        if (route := self.route) is None or route.refusal:
+        route = self.route
+        if route is None or route.refusal:
             raise self._unavailable()
         if len(self._queue) >= route.queue_size:
             raise Refusal(503, f"{route.queue_size} requests already wait for {self.name} (its queue_size).")
@@ -141,7 +148,8 @@ class Balancer:
         while self._queue:
             waiter = next(iter(self._queue))
             if not waiter.done():
-                if (replica := self._pick()) is None:
+                replica = self._pick()
+                if replica is None:
                     return
                 waiter.set_result(replica)
             del self._queue[waiter]

@@ -143,7 +143,7 @@ def _digest_of(credentials: bytes) -> str:
 
 
 def _relocated(location: bytes, request: Request, scheme: bytes) -> bytes:
-    """A replica that knows nothing of its prefix would redirect to another service."""
+    """Put the service's prefix into a redirect, which would otherwise lead to another service."""
     origin, prefix = b"", b"/%s/" % request.service.encode()
     for own in (b"http://%s/" % request.host, b"https://%s/" % request.host):
         if location.startswith(own):

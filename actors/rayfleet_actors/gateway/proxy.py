@@ -24,7 +24,10 @@ class Exchange:
         self._upload: asyncio.Task[None] | None = None
 
     async def run(self, balancer: Balancer) -> bool:
-        """Whether the client's connection can carry another request. Raises Refusal before any response."""
+        """Pass the request on, and say whether the client's connection can carry another.
+
+        Raises Refusal if no response has begun.
+        """
         # A replica that hangs up may have acted, so only what is safe to repeat goes to another.
         may_repeat = self._whole and self._request.head.method in _IDEMPOTENT
         problem = None
@@ -67,7 +70,7 @@ class Exchange:
             await upstream.body()
 
     async def _send_body(self, upstream: Wire) -> None:
-        """Beside the wait for a response, which may begin before the request ends."""
+        """Send the rest of the body. It runs beside the wait for a response, which may begin first."""
         try:
             if self._request.expects_continue:
                 await self._client.send(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -80,7 +83,7 @@ class Exchange:
             self._client.close()
 
     async def _relay(self, response: Head, upstream: Wire) -> tuple[bool, bool]:
-        """Whether the connections to the client and to the replica can each be used again."""
+        """Pass the response back, and say whether the client's and the replica's connection can be reused."""
         client, asked = self._client, self._request.head
         empty = asked.method == b"HEAD" or response.status in (101, 204, 304)
         unsized = response.length is None and not empty
@@ -127,7 +130,7 @@ async def _tunnel(client: Wire, upstream: Wire) -> None:
 
 
 def _reset(client: Wire) -> None:
-    """Where closing is what ends a body, a plain close would pass half of one off as whole."""
+    """Reset the connection. Where closing ends a body, a plain close would pass half off as whole."""
     if not client.closed:
         linger = struct.pack("ii", 1, 0)
         client.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)

@@ -36,7 +36,7 @@ class Replica:
         return EndpointStatus(self.ready and self.listed, self.in_flight, self._problem)
 
     async def connection(self) -> Wire:
-        """Raises Broken, and is then not ready until a probe says so."""
+        """Give a connection, idle or new. After raising Broken, it is not ready until a probe says so."""
         self.close_idle()
         while self._idle:
             wire = self._idle.pop()[1]
@@ -76,7 +76,8 @@ class Replica:
         return wire
 
     async def _watch(self) -> None:
-        failures, unready_since = 0, time.monotonic()
+        failures = 0
+        unready_since = time.monotonic()
         while True:
             try:
                 async with asyncio.timeout(_PROBE_SECONDS):
@@ -97,7 +98,8 @@ class Replica:
             await asyncio.sleep(min(max((time.monotonic() - unready_since) / 20, 0.01), 0.5))
 
     async def _probe(self) -> None:
-        wire, path = await self._connect(), self.endpoint.readiness
+        wire = await self._connect()
+        path = self.endpoint.readiness
         try:
             if path is None:
                 # Docker's port proxy accepts before the container listens, and then hangs up.
@@ -119,6 +121,8 @@ class Replica:
             wire.close()
 
     def _set_ready(self, ready: bool, problem: str | None) -> None:
-        changed, self.ready, self._problem = ready != self.ready, ready, problem
+        changed = ready != self.ready
+        self.ready = ready
+        self._problem = problem
         if changed:
             self._on_change()

@@ -38,7 +38,7 @@ class _Client(Wire):
 
 
 class Gateway:
-    """It keeps its routes in `state`, so it can restart while the scheduler is away."""
+    """Passes requests to replicas. It keeps its routes in `state`, to restart without the scheduler."""
 
     def __init__(self, port: int, state: Path, *, sample_seconds: float = 1) -> None:
         self.port = port
@@ -142,7 +142,8 @@ class Gateway:
             return
         # A client that vanishes without a word would keep a stream, and so a replica, for ever.
         client.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        task = self._clients[client] = asyncio.create_task(self._converse(client))
+        task = asyncio.create_task(self._converse(client))
+        self._clients[client] = task
         client.on_close = task.cancel
         task.add_done_callback(lambda _: self._hang_up(client))
 
@@ -181,7 +182,8 @@ class Gateway:
 
     def _admit(self, request: Request) -> Balancer:
         name = request.service
-        if (route := self._routes.services.get(name)) is None:
+        route = self._routes.services.get(name)
+        if route is None:
             raise Refusal(404, f"There is no service {name[:70]!r}. A service's address ends in /NAME.")
         fleet = self._routes.tokens
         if route.guarded and not any(token == route.token or fleet.get(token) for token in request.tokens):

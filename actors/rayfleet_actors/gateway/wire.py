@@ -65,11 +65,11 @@ class Wire(asyncio.Protocol):
         return cast(Head, self._take() if self._parts else await self._next())
 
     async def body(self) -> bytes:
-        """After a switch to WebSocket, whatever arrives."""
+        """Give the next part of the body; after a switch to WebSocket, whatever arrives."""
         return cast(bytes, self._take() if self._parts else await self._next())
 
     def body_at_hand(self) -> tuple[bytes, bool]:
-        """What has arrived of the body, and whether that is the end of it."""
+        """Give what has arrived of the body, and whether that is the end of it."""
         parts: list[bytes] = []
         while self._parts:
             if not (part := cast(bytes, self._take())):
@@ -89,7 +89,7 @@ class Wire(asyncio.Protocol):
             await asyncio.shield(self._writable)
 
     def close(self) -> None:
-        """What was sent is still delivered."""
+        """Close the connection. What was sent is still delivered."""
         self.transport.close()
 
     async def linger(self) -> None:

@@ -25,7 +25,8 @@ class Api:
         self._app = build_app()
         self._app.state.runtime = runtime
         self._app.state.services = services
-        self._app.state.metrics = metrics = Metrics(runtime)
+        metrics = Metrics(runtime)
+        self._app.state.metrics = metrics
         runtime.spawn(metrics.follow_events())
         self._listeners = Listeners(self._app)
 
