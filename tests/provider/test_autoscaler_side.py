@@ -255,6 +255,21 @@ def test_a_new_head_spares_inherited_workers_until_the_scheduler_has_spoken(head
     assert head.states() == {}
 
 
+@pytest.mark.parametrize("content", ['{"format": 99, "busy": []}', ""], ids=["newer", "damaged"])
+def test_no_worker_is_ended_as_idle_while_the_schedulers_orders_cannot_be_read(head, content):
+    head.joined()
+    head.launch()  # never joins, so it cannot be busy
+    (head.state / "holds.json").write_text(content)
+    assert head.listing() == ["m1", "m2"]
+
+    head.provider.terminate_nodes(["m1", "m2"])
+    assert head.states() == {"m1": State.RUNNING}
+
+    head.order()
+    head.provider.terminate_nodes(["m1"])
+    assert head.states() == {}
+
+
 def test_a_machine_that_never_joins_is_terminated_and_its_type_rested(head):
     head.start(fleet={"join_timeout": "10m"})
     head.joined()

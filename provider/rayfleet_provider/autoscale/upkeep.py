@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from rayfleet.errors import NewerFormat
-from rayfleet.protocol.exchange import CloudReport, Machine, MachineOrders
+from rayfleet.protocol.exchange import ORDERS_FILE, CloudReport, Machine, MachineOrders
 from rayfleet.specs.units import format_seconds
 from rayfleet_provider import tags
 from rayfleet_provider.autoscale.inventory import LIVE, Inventory, is_of_type, is_outdated, is_stopped_by_user
@@ -54,7 +54,7 @@ class Upkeep:
     def orders(self) -> MachineOrders:
         """Read the scheduler's orders. Where they are not known, the machines that may be busy are spared."""
         is_new = self._clock() - self._born < _WAIT_FOR_SCHEDULER
-        if is_new and not (self._state / "holds.json").exists():
+        if is_new and not (self._state / ORDERS_FILE).exists():
             return MachineOrders(busy=sorted(self._inherited or ()))
         try:
             return MachineOrders.read(self._state)
