@@ -218,6 +218,19 @@ def test_long_and_folded_commands_keep_their_lines():
     assert commands.replace("--redis-address", "--address") in text
 
 
+@pytest.mark.parametrize("opening", ["|\n  \n", ">-  # why\n \n\n", "&name |+\n  \n  \n", "|2\n      \n"])
+def test_a_block_may_open_with_a_line_of_spaces(opening):
+    text = f"{BARE['ec2']}\nsetup_commands:\n- {opening}    echo a\n"
+
+    assert converted(text)["setup_commands"] == yaml.safe_load(text)["setup_commands"]
+
+
+def test_a_file_that_needs_no_change_keeps_every_character():
+    text = convert(ORDINARY.encode()).text.replace("max_workers: 2", "max_workers:     2")
+
+    assert convert(text.encode()).text == text
+
+
 def test_a_comment_stays_with_its_field_when_fields_are_added_or_retired():
     text = "provider:\n  type: aws\n  # Near us.\n  region: us-east-1\n\n# Old.\nmin_workers: 1\n\n# Few.\n"
 
