@@ -225,6 +225,17 @@ def test_a_block_may_open_with_a_line_of_spaces(opening):
     assert converted(text)["setup_commands"] == yaml.safe_load(text)["setup_commands"]
 
 
+@pytest.mark.parametrize("indent", [1, 3, 4, 12])
+def test_a_block_that_opens_with_an_empty_line_keeps_its_value_at_any_indentation(indent):
+    lines = ["provider:", "\ttype: aws", "\tregion: us-east-1", "\tmine: |", "", "\t\ta", "\t\t  b"]
+    lines += ["\tmore:", "\t\t- key: >", "", "\t\t  \tc", "\t\t- |", "", "\t\t  d", ""]
+    text = "\n".join(lines).replace("\t", " " * indent)
+
+    provider = converted(text)["provider"]
+
+    assert (provider["mine"], provider["more"]) == ("\na\n  b\n", [{"key": "\nc\n"}, "\nd\n"])
+
+
 def test_a_file_that_needs_no_change_keeps_every_character():
     text = convert(ORDINARY.encode()).text.replace("max_workers: 2", "max_workers:     2")
 

@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap
+from ruamel.yaml.emitter import RoundTripEmitter
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import ScalarNode
 from ruamel.yaml.representer import RoundTripRepresenter
@@ -24,6 +25,7 @@ from rayfleet_provider.setup import comments
 
 _NEVER_WRAP = 2**31
 _USUAL_INDENT = 2
+_DEEPEST_INDENT = 9  # a block's hint is one digit
 # With a digit after the `|` or `>`, those spaces may be a part of the value.
 _SPACES_THAT_OPEN_A_BLOCK = re.compile(r"\A([|>][+-]?(?: .*)?\n) +\n")
 
@@ -47,6 +49,16 @@ class _AllAnchors(RoundTripRepresenter):
         return node
 
 
+class _TrueIndentHints(RoundTripEmitter):
+    """Writes `|4` where the indentation is four. ruamel.yaml writes `|2` always, which changes the value."""
+
+    def determine_block_hints(self, text: Any) -> Any:
+        hints, indent, indicator = super().determine_block_hints(text)
+        if self.mapping_context:  # the items of a list do lie two to the right of their dash
+            hints = hints.replace("2", str(self.best_map_indent))
+        return hints, indent, indicator
+
+
 def render(fields: dict[str, Any]) -> str:
     """Write plain data as YAML, quoted as Ray's reader needs it."""
     text: str = yaml.safe_dump(fields, sort_keys=False, allow_unicode=True, width=1000)
@@ -62,6 +74,7 @@ class RoundTrip:
         self._yaml = YAML()
         self._yaml.Resolver = _WordsAsWritten
         self._yaml.Representer = _AllAnchors
+        self._yaml.Emitter = _TrueIndentHints
         self._yaml.preserve_quotes = True
         self._yaml.brace_single_entry_mapping_in_flow_sequence = True
         self._yaml.width = _NEVER_WRAP
@@ -186,7 +199,8 @@ def _indentation(text: str) -> tuple[int, int]:
             dashes.append(step)
         elif step:
             fields.append(step)
-    return statistics.mode(fields or [_USUAL_INDENT]), statistics.mode(dashes or [0])
+    mapping_indent = min(statistics.mode(fields or [_USUAL_INDENT]), _DEEPEST_INDENT)
+    return mapping_indent, statistics.mode(dashes or [0])
 
 
 def _find(root: CommentedMap, at: FieldPath) -> Any:
