@@ -52,7 +52,8 @@ class Retry:
     def _retrying(self, when: tenacity.retry_base, deadline: float) -> tenacity.Retrying:
         end = self.clock() + deadline
         # Half of each wait is fixed and half is random, so that callers neither hammer nor move in step.
-        first, longest = self.first_wait / 2, self.longest_wait / 2
+        first = self.first_wait / 2
+        longest = self.longest_wait / 2
         backoff = tenacity.wait_exponential(first, longest) + tenacity.wait_random_exponential(first, longest)
         return tenacity.Retrying(
             retry=when,

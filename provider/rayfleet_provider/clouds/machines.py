@@ -14,7 +14,7 @@ class Card(Spec):
 
 
 def _cards(value: Any) -> list[Any]:
-    """`16GiB` is short for `[{memory: 16GiB}]`."""
+    """Expand the short form: `16GiB` stands for `[{memory: 16GiB}]`."""
     cards = value if isinstance(value, list) else [value]
     return [card if isinstance(card, dict) else {"memory": card} for card in cards]
 
@@ -31,6 +31,5 @@ class MachineConfig(Spec):
 
     def cards(self) -> tuple[CardOffer, ...]:
         model = self.gpu_model or ("simulated" if self.simulated_gpus else "unknown")
-        return tuple(
-            CardOffer(card.model or model, card.memory) for card in self.simulated_gpus or self.gpus or ()
-        )
+        cards = self.simulated_gpus or self.gpus or ()
+        return tuple(CardOffer(card.model or model, card.memory) for card in cards)

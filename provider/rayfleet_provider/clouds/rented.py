@@ -30,7 +30,7 @@ class RentedCloud(Cloud):
         self._launched: dict[str, tuple[float, Instance]] = {}
 
     def send(self, operation: str, attempt: Callable[[], T], retry: Retry | None = None) -> T:
-        """One API call under the retry policy."""
+        """Make one API call under the retry policy."""
 
         def counted() -> T:
             with self._lock:
@@ -49,7 +49,7 @@ class RentedCloud(Cloud):
 
     @abstractmethod
     def _list(self) -> Iterable[Instance]:
-        """At least all of this cluster's machines."""
+        """List at least all of this cluster's machines."""
 
     def instances(self) -> list[Instance]:
         found = {each.id: each for each in self._list() if each.tags.get(CLUSTER_TAG) == self.cluster_name}
@@ -68,33 +68,38 @@ class RentedCloud(Cloud):
         return entry is not None and self.retry.clock() - entry[0] < _LAG_SECONDS
 
     def _ours(self, instance_ids: Sequence[str]) -> list[Instance]:
-        """Those of these machines that are this cluster's. The others are gone, or were never ours."""
+        """Pick out this cluster's machines. The others are gone, or were never ours."""
 
         def known() -> dict[str, Instance]:
             with self._lock:
                 return {name: each for name, (_, each) in self._launched.items()} | self._seen
 
-        if not (ours := known()).keys() >= set(instance_ids):
+        ours = known()
+        if set(instance_ids) - ours.keys():
             self.instances()
             ours = known()
         return [ours[name] for name in dict.fromkeys(instance_ids) if name in ours]
 
     def _our(self, instance_id: str) -> Instance:
-        if not (found := self._ours([instance_id])):
+        found = self._ours([instance_id])
+        if not found:
             raise InstanceNotFound(f"The cluster {self.cluster_name!r} has no machine {instance_id}.")
         return found[0]
 
 
 def node_configs(cluster: Config) -> Iterator[tuple[FieldPath, Config]]:
-    """Each node type's `node_config` and its place in the file, as far as the file has that shape."""
+    """Yield each node type's `node_config` and its place in the file, as far as the file has that shape."""
     types = cluster.get("available_node_types")
-    for name, node_type in types.items() if isinstance(types, Mapping) else ():
-        if isinstance(node_type, Mapping) and isinstance(node_config := node_type.get("node_config"), dict):
+    if not isinstance(types, Mapping):
+        return
+    for name, node_type in types.items():
+        node_config = node_type.get("node_config") if isinstance(node_type, Mapping) else None
+        if isinstance(node_config, dict):
             yield ("available_node_types", name, "node_config"), node_config
 
 
 def provider_problems(provider: Config, *own_keys: str) -> Problems:
-    """Ray's providers allow any key, so only what looks like a slip of the hand is refused."""
+    """Check the `provider` section. Ray allows any key there, so only a likely misspelling is refused."""
     known = ["region", "availability_zone", "use_internal_ips", "cache_stopped_nodes", "fleet", *own_keys]
     for key in provider:
         close = difflib.get_close_matches(str(key)[:100].lower(), known, n=1, cutoff=0.8)
@@ -107,6 +112,6 @@ def provider_problems(provider: Config, *own_keys: str) -> Problems:
 
 
 def listed_zones(provider: Config) -> list[str]:
-    """Ray takes several zones as one text with commas."""
+    """List the file's zones, which Ray takes as one text with commas."""
     zones = provider.get("availability_zone")
     return [zone.strip() for zone in zones.split(",") if zone.strip()] if isinstance(zones, str) else []

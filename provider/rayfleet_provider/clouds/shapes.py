@@ -30,16 +30,15 @@ class Shape:
 def misfits(value: object, described: Any, shape_of: Callable[[Any], Shape], at: FieldPath) -> Problems:
     shape = shape_of(described)
     if shape.types and type(value) not in shape.types:
-        yield (
-            at,
-            f"is {'empty' if value is None else ascii(value)[:60]}, but should be {_FIXES[shape.types[0]]}",
-        )
+        shown = "empty" if value is None else ascii(value)[:60]
+        yield at, f"is {shown}, but should be {_FIXES[shape.types[0]]}"
     elif isinstance(value, list) and shape.each is not None:
         for index, item in enumerate(value):
             yield from misfits(item, shape.each, shape_of, (*at, index))
     elif isinstance(value, dict) and shape.types:
         for key, item in value.items():
-            if (inner := shape.fields.get(key, shape.each)) is not None:
+            inner = shape.fields.get(key, shape.each)
+            if inner is not None:
                 yield from misfits(item, inner, shape_of, (*at, key))
             elif shape.fields:
                 yield (*at, key), f"is not a field of the cloud's API; {_closest(str(key), shape.fields)}"

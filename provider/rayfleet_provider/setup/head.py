@@ -28,7 +28,7 @@ def remember_file(name: str, source: Config) -> None:
 
 
 def record(name: str, cloud: str, shell: NodeShell) -> Connection:
-    """The token is the head's own, which a teammate's machine has never seen."""
+    """Save the way to the head. The token is read from the head, as a teammate has never seen it."""
     token = shell.run(f"echo {_BEGIN}; cat ~/.ray/auth_token").rpartition(_BEGIN)[2].strip()
     ports = shell.ports
     found = Connection(name, cloud, ports.api, ports.gateway, ports.dashboard, token, shell.ssh)
@@ -37,7 +37,7 @@ def record(name: str, cloud: str, shell: NodeShell) -> Connection:
 
 
 def save_store(name: str, shell: NodeShell, *, final: bool) -> None:
-    """Stops Ray first, so that no action is accepted after the copy is made."""
+    """Copy the head's store to this machine. Ray is stopped first, so that no later action is accepted."""
     script = (
         'ray stop >&2 && file="$RAYFLEET_STATE_DIR/backup.tar" && rm -f "$file" && '
         f'python -m rayfleet_actors.backup "$file" {"--final" if final else ""} >&2 && '
@@ -60,7 +60,8 @@ def save_store(name: str, shell: NodeShell, *, final: bool) -> None:
 
 def empty_pool(name: str, provider: Config, heads: list[NodeShell]) -> None:
     """Delete the cluster's work on Kubernetes, which only its head has the credentials for."""
-    if (settings := FleetSettings.of({"provider": provider}).kubernetes) is None:
+    settings = FleetSettings.of({"provider": provider}).kubernetes
+    if settings is None:
         return
     cause = "The head is not running."
     for shell in heads:
@@ -88,6 +89,5 @@ def drop_handover(name: str) -> None:
 
 
 def _archive(name: str) -> Path | None:
-    return next(
-        (path for file in (_HANDOVER, HISTORY_FILE) if (path := cluster_folder(name) / file).exists()), None
-    )
+    paths = (cluster_folder(name) / file for file in (_HANDOVER, HISTORY_FILE))
+    return next((path for path in paths if path.exists()), None)

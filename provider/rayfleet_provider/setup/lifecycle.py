@@ -7,7 +7,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import yaml
@@ -56,7 +56,7 @@ def this_machine(cards: Sequence[CardOffer]) -> Path:
 
 
 def check(file: File) -> Config:
-    """The file's contents, if nothing is wrong with them. Calls no cloud."""
+    """Read a cluster file, and raise if anything is wrong with it. Calls no cloud."""
     document = read_document(file, cluster=True)
     with document.located():
         prepare.check(document.data)
@@ -72,7 +72,10 @@ def probe(cluster: Config) -> int:
 def up(file: File, *, restart: bool = True, progress: Progress | None = None) -> connection.Connection:
     cluster = check(file)
     prepare.check_local_paths(cluster)
-    _run_ray(["up", "--disable-usage-stats", *([] if restart else ["--no-restart"])], cluster, progress)
+    arguments = ["up", "--disable-usage-stats"]
+    if not restart:
+        arguments.append("--no-restart")
+    _run_ray(arguments, cluster, progress)
     return connection.by_name(cluster["cluster_name"])
 
 
@@ -81,8 +84,6 @@ def down(file: File, *, progress: Progress | None = None) -> None:
 
 
 def _run_ray(arguments: list[str], cluster: Config, progress: Progress | None) -> None:
-    last_lines: collections.deque[str] = collections.deque(maxlen=_LINES_SHOWN)
-    warnings: dict[str, None] = {}  # in order, and once each
     # A copy, since we read files that Ray's reader would refuse, such as UTF-16.
     with tempfile.NamedTemporaryFile("w", prefix=f"{cluster['cluster_name']}-", suffix=".yaml") as copy:
         yaml.safe_dump(cluster, copy, sort_keys=False)
@@ -98,22 +99,36 @@ def _run_ray(arguments: list[str], cluster: Config, progress: Progress | None) -
         ) as ray:
             assert ray.stdout is not None
             try:
-                for raw in ray.stdout:
-                    if line := _LOG_PREFIX.sub("", _COLOUR.sub("", raw)).rstrip():
-                        if notices.PREFIX in line:
-                            warnings[line.partition(notices.PREFIX)[2]] = None
-                            continue
-                        last_lines.append(line)
-                        if progress:
-                            progress(line)
+                last_lines, warnings = _follow(ray.stdout, progress)
             except BaseException:
                 ray.terminate()
                 raise
     if warnings:
         notices.warn("\n".join(warnings))
     if ray.returncode:
-        output = "\n".join(last_lines)
-        ours = re.search(r"^Error: (?!Failed to setup head)(.*)\Z", output, re.MULTILINE | re.DOTALL)
-        advice = "\nMachines may be running: fix this and try again, or run `rayfleet down FILE`."
-        cause = ours[1] if ours and len(ours[1].splitlines()) < 12 else f"It ended with:\n{output}"
-        raise FleetError(f"`ray {arguments[0]}` failed. {cause}{advice}")
+        advice = "Machines may be running: fix this and try again, or run `rayfleet down FILE`."
+        raise FleetError(f"`ray {arguments[0]}` failed. {_cause(last_lines)}\n{advice}")
+
+
+def _follow(output: Iterable[str], progress: Progress | None) -> tuple[list[str], list[str]]:
+    """Read Ray's output to its end. Returns its last lines, and our warnings once each."""
+    last_lines: collections.deque[str] = collections.deque(maxlen=_LINES_SHOWN)
+    warnings = []
+    for raw in output:
+        line = _LOG_PREFIX.sub("", _COLOUR.sub("", raw)).rstrip()
+        if notices.PREFIX in line:
+            warnings.append(line.partition(notices.PREFIX)[2])
+        elif line:
+            last_lines.append(line)
+            if progress:
+                progress(line)
+    return list(last_lines), list(dict.fromkeys(warnings))
+
+
+def _cause(last_lines: list[str]) -> str:
+    """Pick the provider's own message out of Ray's last lines, or else give them all."""
+    output = "\n".join(last_lines)
+    ours = re.search(r"^Error: (?!Failed to setup head)(.*)\Z", output, re.MULTILINE | re.DOTALL)
+    if ours and len(ours[1].splitlines()) < 12:
+        return ours[1]
+    return f"It ended with:\n{output}"

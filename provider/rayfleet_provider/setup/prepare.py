@@ -1,4 +1,4 @@
-"""From the cluster file that a user wrote to the one that Ray runs."""
+"""Turns the cluster file that a user wrote into the one that Ray runs."""
 
 import copy
 import math
@@ -51,7 +51,7 @@ def cloud_of(cluster: Config) -> Cloud:
 
 
 def check_local_paths(cluster: Config) -> None:
-    """Only for going up: a missing file must not keep a cluster from going down."""
+    """Refuse files that this machine lacks. Call it only for `up`, as they must not prevent `down`."""
     paths = {("file_mounts", target): source for target, source in cluster.get("file_mounts", {}).items()}
     paths |= {("auth", key): path for key, path in cluster.get("auth", {}).items() if key.endswith("_key")}
     missing = [(at, path) for at, path in paths.items() if not os.path.exists(os.path.expanduser(path))]
@@ -62,7 +62,7 @@ def check_local_paths(cluster: Config) -> None:
 
 
 def outline(cluster: Config) -> Config:
-    """A copy with the defaults, and enough in `provider` to list and reach the machines. Makes no call."""
+    """Copy the file, with defaults and enough in `provider` to reach the machines. Makes no call."""
     cluster = copy.deepcopy(cluster)
     for key, default in _DEFAULTS.items():
         if cluster.get(key) is None or (key.endswith("start_ray_commands") and not cluster[key]):
@@ -72,7 +72,10 @@ def outline(cluster: Config) -> Config:
 
 
 def fill_out(cluster: Config) -> Config:
-    """Ray has already merged `setup_commands` into the head's and the workers' lists."""
+    """Check the file, and add the catalog and the commands that install and start rayfleet.
+
+    Ray has already merged `setup_commands` into the head's and the workers' lists.
+    """
     check(cluster)
     source = {**copy.deepcopy(cluster), "setup_commands": []}
     cluster = outline(source)
@@ -91,7 +94,7 @@ def fill_out(cluster: Config) -> Config:
 
 
 def catalog_of(cluster: Config) -> dict[str, NodeType]:
-    """What `ray up` would offer the scheduler. Asks the cloud about the types, and creates nothing."""
+    """List the node types that `ray up` would offer. Asks the cloud about them, and creates nothing."""
     check(cluster)
     cluster = outline(cluster)
     _add_catalog(cluster, cloud_of(cluster))
@@ -107,6 +110,7 @@ def for_head(cluster: Config, cloud: Cloud) -> Config:
 
 
 def note_access(cluster: Config) -> None:
+    """Copy into `provider` what it takes to reach a node, since Ray gives a provider nothing else."""
     commands = " ".join(cluster["head_start_ray_commands"])
     options = {"ray": "--port", "dashboard": "--dashboard-port"}
     found = {name: re.search(rf"{option}[= ]+(\d+)", commands) for name, option in options.items()}
@@ -117,7 +121,8 @@ def note_access(cluster: Config) -> None:
 
 
 def _add_catalog(cluster: Config, cloud: Cloud) -> None:
-    types, prices = cluster["available_node_types"], FleetSettings.of(cluster).prices
+    types = cluster["available_node_types"]
+    prices = FleetSettings.of(cluster).prices
 
     def describe(name: str) -> Offering:
         try:
@@ -129,8 +134,10 @@ def _add_catalog(cluster: Config, cloud: Cloud) -> None:
         offerings = dict(zip(types, pool.map(describe, types), strict=True))
     catalog = {}
     for name, offering in offerings.items():
-        entry, is_head = types[name], name == cluster["head_node_type"]
-        resources = entry["resources"] = _resources(name, offering, entry.get("resources") or {})
+        entry = types[name]
+        is_head = name == cluster["head_node_type"]
+        resources = _resources(name, offering, entry.get("resources") or {})
+        entry["resources"] = resources
         if offering.claimable and not is_head:
             resources[claim_resource(name)] = 1
         catalog[name] = NodeType(
@@ -151,7 +158,7 @@ def _add_catalog(cluster: Config, cloud: Cloud) -> None:
 
 
 def _resources(name: str, offering: Offering, given: Config) -> Config:
-    """What the file says wins, as with Ray's providers."""
+    """Work out a type's resources for Ray. What the file says wins, as with Ray's providers."""
     resources: Config = {"GPU": len(offering.cards), **offering.resources}
     if offering.cpus is not None:
         resources["CPU"] = math.ceil(offering.cpus)
@@ -165,7 +172,10 @@ def _resources(name: str, offering: Offering, given: Config) -> Config:
 
 
 def _share_host_with_container(cluster: Config) -> None:
-    """State outlives Ray's container, images run beside it, and NVML's process ids mean something in it."""
+    """Give Ray's container the host's state folder, container engine and process ids.
+
+    State then outlives the container, images run beside it, and NVML's process ids mean something in it.
+    """
     docker = cluster.get("docker") or {}
     if not docker.get("container_name"):
         return

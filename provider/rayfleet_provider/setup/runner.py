@@ -20,8 +20,10 @@ _SHUTDOWN = "; sudo shutdown -h now"  # what `ray exec --stop` ends with
 
 
 def power_off_command(cloud: Cloud) -> list[str]:
+    if not cloud.rented:
+        return []
     given = cloud.provider.get("power_off_command")
-    return (["sh", "-c", given] if given else list(cloud.power_off)) if cloud.rented else []
+    return ["sh", "-c", given] if given else list(cloud.power_off)
 
 
 class FleetRunner:
@@ -40,21 +42,22 @@ class FleetRunner:
         if not cmd:
             return self._inner.run(cmd, *arguments, **options)
         shell = self._cloud.shell(self._instance())
-        run_env = options.get("run_env", "auto")
-        if shell.container and cmd == f"docker stop {shell.container}" and not self._cloud.rented:
+        if cmd == f"docker stop {shell.container}" and shell.container and not self._cloud.rented:
             with contextlib.suppress(CloudError):
                 shell.end()  # the last chance to end the actions' own containers
-        if cmd == _READY_PROBE and self._cloud.provider.get(ON_HEAD) and not shell.is_head:
-            cmd += self._guard(shell)
-        elif not (
-            shell.container and (run_env == "host" or (run_env == "auto" and cmd.startswith(shell.engine)))
-        ):
-            cmd = shell.preamble() + self._completed(cmd, shell)
-        if (variables := options.get("environment_variables")) is not None:
-            ours = {NODE_ID_LABEL: shell.instance.id, NODE_TYPE_LABEL: shell.instance.tags[tags.TYPE]}
-            labels = {**variables.get(_LABELS_VARIABLE, {}), **ours}
-            options["environment_variables"] = {**variables, _LABELS_VARIABLE: labels}
+        cmd = self._adapted(cmd, shell, options.get("run_env", "auto"))
+        variables = options.get("environment_variables")
+        if variables is not None:
+            options["environment_variables"] = _with_our_labels(variables, shell.instance)
         return self._inner.run(cmd, *arguments, **options)
+
+    def _adapted(self, cmd: str, shell: NodeShell, run_env: str) -> str:
+        if cmd == _READY_PROBE and self._cloud.provider.get(ON_HEAD) and not shell.is_head:
+            return cmd + self._guard(shell)
+        is_for_host = run_env == "host" or (run_env == "auto" and cmd.startswith(shell.engine))
+        if shell.container and is_for_host:
+            return cmd
+        return shell.preamble() + self._completed(cmd, shell)
 
     def _completed(self, cmd: str, shell: NodeShell) -> str:
         if cmd.endswith(head.START_COMMAND) and tags.RUNTIME_CONFIG not in shell.instance.tags:
@@ -69,8 +72,9 @@ class FleetRunner:
         return cmd
 
     def _guard(self, shell: NodeShell) -> str:
-        """Plain sh on the host, for a worker whose head is lost before rayfleet is even installed on it."""
-        if not (power_off := power_off_command(self._cloud)):
+        """Make the plain sh that powers a worker off if its head is lost before rayfleet is installed."""
+        power_off = power_off_command(self._cloud)
+        if not power_off:
             return ""
         settings = FleetSettings.of({"provider": self._cloud.provider})
         rounds = int(settings.join_timeout + settings.orphan_timeout) // 5 + 1
@@ -84,6 +88,11 @@ class FleetRunner:
         # The pause lets it leave the terminal's session before SSH hangs up.
         folder = f'(umask 077; mkdir -p "{NODES_FOLDER}")'
         return f" && {folder} && {detached} </dev/null >/dev/null 2>&1 && sleep 0.2"
+
+
+def _with_our_labels(variables: dict[str, Any], instance: Instance) -> dict[str, Any]:
+    ours = {NODE_ID_LABEL: instance.id, NODE_TYPE_LABEL: instance.tags[tags.TYPE]}
+    return {**variables, _LABELS_VARIABLE: {**variables.get(_LABELS_VARIABLE, {}), **ours}}
 
 
 def _flag(shell: NodeShell) -> str:

@@ -20,7 +20,7 @@ _PACKAGES = ("rayfleet", "rayfleet_provider", "rayfleet_actors")
 
 
 def add_installation(cluster: Config) -> None:
-    """After the user's own set-up, which may bring the Python to use, or another version of Ray."""
+    """Install rayfleet after the user's own set-up, which may bring a Python, or another Ray."""
     cluster["file_mounts"][_ON_NODE] = str(_folder(cluster["cluster_name"]))
     install = f"bash {_ON_NODE}/install.sh"
     cluster["head_setup_commands"] = [*cluster["head_setup_commands"], install]
@@ -30,13 +30,14 @@ def add_installation(cluster: Config) -> None:
 
 
 def pack(provider: Config, cluster_name: str) -> None:
-    """The same code gives the same bytes, so that Ray sets a node up again only after a change."""
+    """Write the files that nodes install. The same code gives the same bytes, so Ray skips a repeat."""
     distribution = importlib.metadata.distribution("rayfleet")
     wheel = f"rayfleet-{distribution.version}-py3-none-any.whl"
     extras = ",".join(_extras(provider))
+    requirement = f"./{wheel}[{extras}]" if extras else f"./{wheel}"
     files = {
         wheel: build_wheel(distribution),
-        "requirements.txt": f"./{wheel}{extras and f'[{extras}]'}\nray[default]=={_ray_version()}\n".encode(),
+        "requirements.txt": f"{requirement}\nray[default]=={_ray_version()}\n".encode(),
         "wheel.txt": f"./{wheel}\n".encode(),
         "ray.sh": ray_script('"$(dirname "$0")/python"').encode(),
         "install.sh": importlib.resources.files(__package__).joinpath("install.sh").read_bytes(),
@@ -68,7 +69,7 @@ def _extras(provider: Config) -> list[str]:
 
 
 def build_wheel(distribution: importlib.metadata.Distribution) -> bytes:
-    """From the imported packages and their metadata, which needs neither the source tree nor an index."""
+    """Build a wheel from the imported packages and their metadata, without a source tree or an index."""
     info = f"rayfleet-{distribution.version}.dist-info"
     files = dict(sorted(_package_files()))
     for name in ("METADATA", "entry_points.txt"):

@@ -61,7 +61,8 @@ BOTO_ERRORS = (exceptions.ClientError, exceptions.BotoCoreError, ResponseParserE
 def translate(error: Exception) -> CloudError:
     if isinstance(error, exceptions.ClientError):
         answer = error.response.get("Error", {})
-        code, status = answer.get("Code", ""), error.response["ResponseMetadata"].get("HTTPStatusCode", 500)
+        code = answer.get("Code", "")
+        status = error.response["ResponseMetadata"].get("HTTPStatusCode", 500)
         kind = _CODES.get(code) or _kind(code, status)
         return kind(f"{code}: {answer.get('Message', '')}{_FIXES.get(kind, '')}")
     if isinstance(error, exceptions.ParamValidationError | exceptions.InvalidRegionError):
@@ -102,7 +103,7 @@ class Api:
     def items(
         self, service: str, operation: str, field: str, retry: Retry | None = None, /, **parameters: Any
     ) -> Iterator[Any]:
-        """`field` of every page."""
+        """Yield the items under `field` in every page of the reply."""
         while True:
             page = self.call(service, operation, retry, **parameters)
             yield from page.get(field, ())
@@ -113,8 +114,10 @@ class Api:
     def _client(self, service: str) -> Any:
         provider = self._cloud.provider
         with _SESSION_LOCK:
-            if (client := self._clients.get(service)) is None:
+            client = self._clients.get(service)
+            if client is None:
                 region = _PRICE_LIST_REGION if service == "pricing" else provider["region"]
                 options = {**provider.get("aws_credentials", {}), "config": _SETTINGS}
-                client = self._clients[service] = boto3.client(service, region, **options)
+                client = boto3.client(service, region, **options)
+                self._clients[service] = client
             return client

@@ -34,28 +34,36 @@ def bootstrap(api: Api, cluster: Config) -> Config:
     except BOTO_ERRORS as error:
         raise translate(error) from error
     for (at, before), (_, after) in zip(node_configs(cluster), node_configs(done), strict=True):
-        if "UserData" not in before:  # a template's is already base64, and would be encoded again
-            after.pop("UserData", None)
-        zone = after.get("Placement", {}).get("AvailabilityZone")
-        if zone and "NetworkInterfaces" not in after:
-            after["SubnetIds"] = _subnets_in(api, zone, after["SubnetIds"], str(at[1]))
+        _mend(api, str(at[1]), before, after)
     return done
 
 
+def _mend(api: Api, type_name: str, before: Config, after: Config) -> None:
+    """Correct what Ray's set-up made of one `node_config`."""
+    if "UserData" not in before:  # a template's is already base64, and would be encoded again
+        after.pop("UserData", None)
+    zone = after.get("Placement", {}).get("AvailabilityZone")
+    if zone and "NetworkInterfaces" not in after:
+        after["SubnetIds"] = _subnets_in(api, zone, after["SubnetIds"], type_name)
+
+
 def _name_image(api: Api, node_config: Config, images: dict[str, str]) -> None:
-    """The alias stays in `node_config`: `ray up` would replace the head each time a new image came out."""
+    """Give the type an image, and note in `images` which one its alias names today.
+
+    The alias stays in `node_config`, or `ray up` would replace the head each time a new image came out.
+    """
     settings = with_template(api, node_config)
     image = settings.get("ImageId", "")
     if image.lower() in ("", "latest_dlami"):
         arm = "arm64" in type_facts(api, settings)["ProcessorInfo"]["SupportedArchitectures"]
-        image = node_config["ImageId"] = _DEFAULT_IMAGE.format("arm64" if arm else "x86_64")
+        image = _DEFAULT_IMAGE.format("arm64" if arm else "x86_64")
+        node_config["ImageId"] = image
     if image.startswith(_ALIAS) and image not in images:  # the head's role may not read parameters
         try:
-            images[image] = api.call("ssm", "get_parameter", Name=image.removeprefix(_ALIAS))["Parameter"][
-                "Value"
-            ]
+            reply = api.call("ssm", "get_parameter", Name=image.removeprefix(_ALIAS))
         except BadConfig as error:
             raise BadConfig(f"{image} names no image in this region; set ImageId to an AMI's id.") from error
+        images[image] = reply["Parameter"]["Value"]
 
 
 def _subnets_in(api: Api, zone: str, subnet_ids: list[str], type_name: str) -> list[str]:

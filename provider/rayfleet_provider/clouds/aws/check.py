@@ -40,7 +40,17 @@ _REFUSED = {
 
 
 def problems(cluster: Config) -> Problems:
-    provider = cluster["provider"]
+    yield from _account_problems(cluster["provider"])
+    auth = cluster.get("auth")
+    own_key = isinstance(auth, dict) and "ssh_private_key" in auth
+    for at, node_config in node_configs(cluster):
+        if found := list(_misfits(node_config, at)):
+            yield from found
+        else:
+            yield from _contradictions(node_config, at, own_key)
+
+
+def _account_problems(provider: Config) -> Problems:
     yield from provider_problems(provider, "aws_credentials", "key_pair", "security_group")
     keys = provider.get("aws_credentials", {})
     if not isinstance(keys, dict) or keys.keys() - _CLIENT_OPTIONS:
@@ -52,16 +62,8 @@ def problems(cluster: Config) -> Problems:
         fix = f"write zones of that region in one text, such as {region}a,{region}b"
         yield ("provider", "availability_zone"), f"{stray[0]!r} is not in {region}; {fix}"
     if provider.get("cloudwatch"):
-        yield (
-            ("provider", "cloudwatch"),
-            "is not supported; remove it, and use `setup_commands` for the agent",
-        )
-    own_key = isinstance(auth := cluster.get("auth"), dict) and "ssh_private_key" in auth
-    for at, node_config in node_configs(cluster):
-        if found := list(_misfits(node_config, at)):
-            yield from found
-        else:
-            yield from _contradictions(node_config, at, own_key)
+        fix = "remove it, and use `setup_commands` for the agent"
+        yield ("provider", "cloudwatch"), f"is not supported; {fix}"
 
 
 def _misfits(node_config: Config, at: FieldPath) -> Problems:
@@ -80,6 +82,18 @@ def _contradictions(node_config: Config, at: FieldPath, own_key: bool) -> Proble
     given = node_config.keys()
     if not given & {"InstanceType", "LaunchTemplate"}:
         yield (*at, "InstanceType"), "is required; add one, such as g5.xlarge"
+    yield from _network_problems(node_config, at)
+    if own_key and not given & {"KeyName", "UserData", "LaunchTemplate"}:
+        fix = "add the name of that key's EC2 key pair"
+        yield (*at, "KeyName"), f"is required with auth.ssh_private_key; {fix}"
+    spot_options = node_config.get("InstanceMarketOptions", {}).get("SpotOptions", {})
+    if spot_options.get("SpotInstanceType") == "persistent":
+        where = (*at, "InstanceMarketOptions", "SpotOptions", "SpotInstanceType")
+        yield where, "persistent would rent a new machine after each is ended; write one-time"
+
+
+def _network_problems(node_config: Config, at: FieldPath) -> Problems:
+    given = node_config.keys()
     if given >= {"SubnetId", "SubnetIds"}:
         yield (*at, "SubnetId"), "is given beside SubnetIds; keep only SubnetIds"
     if node_config.get("SubnetIds") == []:
@@ -90,17 +104,6 @@ def _contradictions(node_config: Config, at: FieldPath, own_key: bool) -> Proble
         for index, interface in enumerate(node_config["NetworkInterfaces"]):
             if not (interface.get("SubnetId") and interface.get("Groups")):
                 yield (*at, "NetworkInterfaces", index), "needs both SubnetId and Groups; add them"
-    if own_key and not given & {"KeyName", "UserData", "LaunchTemplate"}:
-        yield (
-            (*at, "KeyName"),
-            "is required with auth.ssh_private_key; add the name of that key's EC2 key pair",
-        )
-    if (
-        node_config.get("InstanceMarketOptions", {}).get("SpotOptions", {}).get("SpotInstanceType")
-        == "persistent"
-    ):
-        where = (*at, "InstanceMarketOptions", "SpotOptions", "SpotInstanceType")
-        yield where, "persistent would rent a new machine after each is ended; write one-time"
 
 
 @cache

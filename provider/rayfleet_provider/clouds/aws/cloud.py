@@ -130,7 +130,7 @@ class AwsCloud(RentedCloud):
                 raise
 
     def _about(self, instance_id: str, operation: str, **parameters: Any) -> None:
-        """A call about one instance, which outwaits EC2's denial of a new one."""
+        """Make a call about one instance, and repeat it while EC2 denies that a new one exists."""
 
         def attempt() -> None:
             try:

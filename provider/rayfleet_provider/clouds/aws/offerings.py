@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 
 from rayfleet.protocol.catalog import CardOffer, NoticeSource
@@ -16,7 +17,7 @@ from rayfleet_provider.retry import Retry
 logger = logging.getLogger(__name__)
 
 _METADATA_URL = "http://169.254.169.254"
-_PRICE_DEADLINE = 10  # a price is not worth holding up `ray up` for long
+_PRICE_DEADLINE = 10  # a price is not worth delaying `ray up` for long
 _PLAIN_LINUX = {
     "operatingSystem": "Linux",
     "tenancy": "Shared",
@@ -27,8 +28,9 @@ _PLAIN_LINUX = {
 
 
 def with_template(api: Api, node_config: Config) -> Config:
-    """The node's settings over those of its launch template."""
-    if not (template := dict(node_config.get("LaunchTemplate", {}))):
+    """Lay the node's settings over those of its launch template."""
+    template = dict(node_config.get("LaunchTemplate", {}))
+    if not template:
         return node_config
     versions = [str(template.pop("Version", "$Default"))]
     found = api.call("ec2", "describe_launch_template_versions", Versions=versions, **template)
@@ -40,14 +42,14 @@ def with_template(api: Api, node_config: Config) -> Config:
 
 
 def type_facts(api: Api, node_config: Config) -> Config:
-    if not (name := node_config.get("InstanceType")):
+    name = node_config.get("InstanceType")
+    if not name:
         raise BadConfig("Neither node_config nor its launch template has an InstanceType; add one.")
     try:
-        found: list[Config] = api.call("ec2", "describe_instance_types", InstanceTypes=[name])[
-            "InstanceTypes"
-        ]
+        reply = api.call("ec2", "describe_instance_types", InstanceTypes=[name])
     except BadConfig:
-        found = []
+        reply = {"InstanceTypes": []}
+    found: list[Config] = reply["InstanceTypes"]
     if not found:
         raise BadConfig(f"EC2 has no InstanceType {name!r} in this region; correct it, or provider.region.")
     return found[0]
@@ -56,16 +58,7 @@ def type_facts(api: Api, node_config: Config) -> Config:
 def describe(api: Api, retry: Retry, provider: Config, node_config: Config) -> Offering:
     node_config = with_template(api, node_config)
     facts = type_facts(api, node_config)
-    cards = tuple(
-        CardOffer(gpu["Name"], gpu.get("MemoryInfo", {}).get("SizeInMiB"))
-        for gpu in facts.get("GpuInfo", {}).get("Gpus", ())
-        if gpu["Manufacturer"].upper() == "NVIDIA"
-        for _ in range(gpu.get("LogicalGpuCount") or gpu["Count"])  # a part of a card has Count 0
-    )
-    resources = {f"accelerator_type:{card.model}": 1 for card in cards}
-    devices = facts.get("NeuronInfo", {}).get("NeuronDevices", ())
-    if cores := sum(device["Count"] * device["CoreInfo"]["Count"] for device in devices):
-        resources |= {"neuron_cores": cores, "accelerator_type:aws-neuron-core": 1}
+    cards = _cards(facts)
     market = node_config.get("InstanceMarketOptions", {}).get("MarketType")
     metadata = os.environ.get("AWS_EC2_METADATA_SERVICE_ENDPOINT") or _METADATA_URL
     return Offering(
@@ -75,8 +68,25 @@ def describe(api: Api, retry: Retry, provider: Config, node_config: Config) -> O
         price=_price(api, replace(retry, deadline=_PRICE_DEADLINE), provider, facts["InstanceType"], market),
         spot=market == "spot",
         notice=NoticeSource("aws", metadata.rstrip("/")) if market == "spot" else None,
-        resources=resources,
+        resources=_resources(facts, cards),
     )
+
+
+def _cards(facts: Config) -> tuple[CardOffer, ...]:
+    cards = []
+    for gpu in facts.get("GpuInfo", {}).get("Gpus", ()):
+        if gpu["Manufacturer"].upper() == "NVIDIA":
+            count = gpu.get("LogicalGpuCount") or gpu["Count"]  # a part of a card has Count 0
+            cards += [CardOffer(gpu["Name"], gpu.get("MemoryInfo", {}).get("SizeInMiB"))] * count
+    return tuple(cards)
+
+
+def _resources(facts: Config, cards: tuple[CardOffer, ...]) -> dict[str, int]:
+    resources = {f"accelerator_type:{card.model}": 1 for card in cards}
+    devices = facts.get("NeuronInfo", {}).get("NeuronDevices", ())
+    if cores := sum(device["Count"] * device["CoreInfo"]["Count"] for device in devices):
+        resources |= {"neuron_cores": cores, "accelerator_type:aws-neuron-core": 1}
+    return resources
 
 
 def _cpus(facts: Config, options: Config) -> int:
@@ -96,7 +106,7 @@ def _price(api: Api, retry: Retry, provider: Config, name: str, market: str | No
     except CloudError as error:
         logger.warning("The price of %s is unknown; set it in provider.fleet.prices. %s", name, error)
         return None
-    # The launch may land in any zone, and a budget must hold for the dearest.
+    # The launch may land in any zone, and a budget must cover the dearest.
     return max((price for price in prices if price > 0), default=None)
 
 
@@ -121,9 +131,10 @@ def _on_demand_prices(api: Api, retry: Retry, name: str, region: str) -> list[fl
     products = api.items(
         "pricing", "get_products", "PriceList", retry, ServiceCode="AmazonEC2", Filters=filters
     )
-    return [
-        float(dimension["pricePerUnit"].get("USD", 0))
-        for product in products
-        for term in json.loads(product).get("terms", {}).get("OnDemand", {}).values()
-        for dimension in term["priceDimensions"].values()
-    ]
+    return [price for product in products for price in _hourly_prices(json.loads(product))]
+
+
+def _hourly_prices(product: Config) -> Iterator[float]:
+    for term in product.get("terms", {}).get("OnDemand", {}).values():
+        for dimension in term["priceDimensions"].values():
+            yield float(dimension["pricePerUnit"].get("USD", 0))

@@ -28,8 +28,7 @@ __all__ = [
 
 
 def host_runners(node: Config, arguments: Config) -> list[Any]:
-    """One command runner for each host of a slice. Only the first passes on the `TPU-*-head` resource."""
-    runners: list[Any] = TPUCommandRunner(
-        GCPTPUNode(node, GCPTPU(None, "", "", "")), **arguments
-    )._command_runners
+    """Make a command runner for each host of a TPU. Only the first passes on the `TPU-*-head` resource."""
+    tpu = GCPTPUNode(node, GCPTPU(None, "", "", ""))
+    runners: list[Any] = TPUCommandRunner(tpu, **arguments)._command_runners
     return runners

@@ -97,8 +97,9 @@ def translate(error: Exception) -> CloudError:
 
 
 def operation_error(operation: Config) -> CloudError | None:
-    """Why a finished operation failed, if it did."""
-    if not (answer := operation.get("error")):
+    """Say why a finished operation failed, if it did."""
+    answer = operation.get("error")
+    if not answer:
         return None
     status = operation.get("httpErrorStatusCode") or _RPC_STATUSES.get(answer.get("code"), 500)
     error = _refusal(status, answer)
@@ -108,18 +109,26 @@ def operation_error(operation: Config) -> CloudError | None:
 
 def _refusal(status: int, answer: Config) -> CloudError:
     parts = [*answer.get("errors", ()), *answer.get("details", ())]
-    reasons = [str(each) for part in parts if (each := part.get("reason") or part.get("code"))]
-    reasons += [answer["status"]] if "status" in answer else []
+    given = [part.get("reason") or part.get("code") for part in parts]
+    reasons = [str(reason) for reason in given if reason]
+    if "status" in answer:
+        reasons.append(answer["status"])
     message = answer.get("message") or " ".join(part.get("message", "") for part in parts)
-    known = [_REASONS[key] for reason in reasons if (key := reason.upper().replace("_", "")) in _REASONS]
-    kind = known[0] if known else _STATUSES.get(status, Unreachable if status >= 500 else BadConfig)
-    if status == 429 and not known:  # the TPU API has one code for three causes
+    kind = _kind(status, reasons, message)
+    return kind(": ".join([*reasons[:1], message]) + _FIXES.get(kind, ""))
+
+
+def _kind(status: int, reasons: list[str], message: str) -> type[CloudError]:
+    for reason in reasons:
+        if known := _REASONS.get(reason.upper().replace("_", "")):
+            return known
+    if status == 429:  # the TPU API has one code for three causes
         text = message.lower()
         if "capacity" in text or "stockout" in text:
-            kind = NoCapacity
-        elif "quota" in text and "minute" not in text:
-            kind = QuotaExceeded
-    return kind(": ".join([*reasons[:1], message]) + _FIXES.get(kind, ""))
+            return NoCapacity
+        if "quota" in text and "minute" not in text:
+            return QuotaExceeded
+    return _STATUSES.get(status, Unreachable if status >= 500 else BadConfig)
 
 
 def base_url(api: str) -> str:
@@ -127,13 +136,14 @@ def base_url(api: str) -> str:
 
 
 def endpoint(api: str) -> str:
-    """Follows gcloud's variables, which name private endpoints."""
+    """Give an API's address. As with gcloud, a variable may name a private endpoint."""
     override = os.environ.get(f"CLOUDSDK_API_ENDPOINT_OVERRIDES_{api.upper()}")
     return override.rstrip("/") + "/" if override else base_url(api)
 
 
 def credentials_of(provider: Config) -> Any:
-    if not (given := provider.get("gcp_credentials")):
+    given = provider.get("gcp_credentials")
+    if not given:
         return google.auth.default(scopes=_SCOPES)[0]
     if given["type"] == "credentials_token":
         return token_credentials.Credentials(given["credentials"])
@@ -167,7 +177,8 @@ class _Connections:
             reply = connection.request(uri, *arguments, **options)
         except Exception:
             with self._lock:  # the idle ones may be broken too
-                broken, self._idle = [connection, *self._idle], []
+                broken = [connection, *self._idle]
+                self._idle = []
             for each in broken:
                 each.close()
             raise
@@ -185,7 +196,7 @@ def _service(api: str, url: str, connections: object) -> Any:
 
 @cache
 def _collection(path: tuple[str, ...]) -> Any:
-    """Makes requests, and is slow to build. It holds no connection, so all may share it."""
+    """Build the object that makes a collection's requests. It has no connection, so all may share it."""
     if len(path) == 1:
         return _service(path[0], base_url(path[0]), object())
     return getattr(_collection(path[:-1]), path[-1])()
@@ -197,11 +208,11 @@ class Api:
         self._connections = _Connections(cloud.provider)
 
     def service(self, api: str) -> Any:
-        """A plain client, for Ray's bootstrap."""
+        """Make a plain client, for Ray's bootstrap."""
         return _service(api, endpoint(api), self._connections)
 
     def call(self, method: str, retry: Retry | None = None, /, **parameters: Any) -> Config:
-        """`method` is as Google names it, such as `compute.instances.get`."""
+        """Call a method by Google's name for it, such as `compute.instances.get`."""
         *path, name = method.split(".")
         with _BUILD_LOCK:
             make_request = getattr(_collection(tuple(path)), name)
@@ -230,13 +241,14 @@ class Api:
 
     def pages(self, method: str, retry: Retry | None = None, /, **parameters: Any) -> Iterator[Config]:
         while True:
-            yield (page := self.call(method, retry, **parameters))
+            page = self.call(method, retry, **parameters)
+            yield page
             if not page.get("nextPageToken"):
                 return
             parameters["pageToken"] = page["nextPageToken"]
 
     def finish(self, operation: Config, what: str, deadline: float) -> None:
-        """Only a finished operation proves success."""
+        """Wait for an operation to finish, and raise if it failed."""
 
         def latest() -> Config | None:
             nonlocal operation

@@ -19,19 +19,18 @@ _DISK_GB = 100
 
 
 def is_tpu(node_config: Config) -> bool:
-    return "machineType" not in node_config and bool(
-        node_config.keys() & {"acceleratorType", "acceleratorConfig"}
-    )
+    names_accelerator = "acceleratorType" in node_config or "acceleratorConfig" in node_config
+    return names_accelerator and "machineType" not in node_config
 
 
 def tpu_type(node: Config) -> str:
-    """Such as `v4-16`."""
+    """Name a TPU's type, such as `v4-16`."""
     config = node.get("acceleratorConfig")
     return str(node.get("acceleratorType") or accelerator_config_to_type(config))
 
 
 def machine_name(tags: Tags, key: str, index: int, suffix: str) -> str:
-    """The same for a repeated launch, and never the same otherwise."""
+    """Make a name that is the same for a repeated launch, and never the same otherwise."""
     stem = re.sub(r"[^a-z0-9]+", "-", tags[CLUSTER_TAG].lower())[:24].strip("-")
     role = HEAD if tags.get(KIND) == HEAD else "worker"
     return f"ray-{stem}-{role}-{request_id(key, index)[-12:]}-{suffix}"
@@ -42,11 +41,10 @@ def request_id(key: str, index: int) -> str:
 
 
 def scheduling_of(node_config: Config) -> Config:
-    """Ray's examples write this object as a list of its fields."""
+    """Read `scheduling` as one mapping, although Ray's examples write it as a list of its fields."""
     given = node_config.get("scheduling", {})
-    return {
-        key: value for part in (given if isinstance(given, list) else [given]) for key, value in part.items()
-    }
+    parts = given if isinstance(given, list) else [given]
+    return {key: value for part in parts for key, value in part.items()}
 
 
 def is_spot(machine: Config) -> bool:
@@ -60,9 +58,7 @@ def vm_body(node_config: Config, tags: Tags, name: str, zone: str, url: str) -> 
     templated = bool(body.keys() & TEMPLATE_KEYS)
     body.pop("sourceInstanceTemplate", None)
     body |= {"name": name, "labels": {**body.get("labels", {}), **tags}}
-    has_cards = bool(
-        body.get("guestAccelerators") or re.match(r"[ag]\d", last_part(body.get("machineType", "")))
-    )
+    has_cards = _has_cards(body)
     _move_to(zone, body, "machineType")
     for accelerator in body.get("guestAccelerators", ()):
         _move_to(zone, accelerator, "acceleratorType")
@@ -97,6 +93,11 @@ def tpu_body(node_config: Config, tags: Tags, url: str) -> Config:
     return body
 
 
+def _has_cards(body: Config) -> bool:
+    has_built_in = re.match(r"[ag]\d", last_part(body.get("machineType", "")))
+    return bool(has_built_in or body.get("guestAccelerators"))
+
+
 def _spot_model(scheduling: Config) -> bool:
     return scheduling.get("provisioningModel") == "SPOT"
 
@@ -112,7 +113,7 @@ def _scheduling(body: Config, has_cards: bool) -> Config:
     return scheduling
 
 
-def _move_to(zone: str, holder: Config, field: str) -> None:
-    """A bare name, or a URL in any zone, becomes the URL in this one."""
-    if field in holder:
-        holder[field] = f"zones/{zone}/{field}s/{last_part(holder[field])}"
+def _move_to(zone: str, section: Config, field: str) -> None:
+    """Turn a field's bare name, or its URL in any zone, into its URL in this zone."""
+    if field in section:
+        section[field] = f"zones/{zone}/{field}s/{last_part(section[field])}"

@@ -36,7 +36,7 @@ def bootstrap(api: Api, cluster: Config) -> Config:
 
 
 def _check_project(api: Api, project: str) -> None:
-    """Ray would try to create a project that it cannot see, be it a typing error."""
+    """Refuse a project that cannot be seen. Ray would try to create it, even after a typing error."""
     try:
         api.call("cloudresourcemanager.projects.get", projectId=project)
     except (Denied, InstanceNotFound) as error:
@@ -48,7 +48,8 @@ def _check_project(api: Api, project: str) -> None:
 def _tpu_zones(api: Api, provider: Config) -> list[str]:
     pages = api.pages("tpu.projects.locations.list", name=f"projects/{provider['project_id']}")
     served = {location["locationId"] for page in pages for location in page.get("locations", ())}
-    if not (zones := [zone for zone in listed_zones(provider) if zone in served]):
+    zones = [zone for zone in listed_zones(provider) if zone in served]
+    if not zones:
         raise BadConfig(f"provider.availability_zone has no TPUs; choose from {', '.join(sorted(served))}.")
     return zones
 

@@ -52,7 +52,8 @@ def problems(cluster: Config) -> Problems:
 def _project_problems(provider: Config) -> Problems:
     if not isinstance(provider.get("project_id"), str) or not provider["project_id"]:
         yield ("provider", "project_id"), "is required; add your project's id, from `gcloud projects list`"
-    region, zones = provider.get("region"), listed_zones(provider)
+    region = provider.get("region")
+    zones = listed_zones(provider)
     if not isinstance(region, str) or not re.fullmatch(r"[a-z]+(-[a-z]+)+[0-9]+", region):
         yield ("provider", "region"), "should name one Google Cloud region, such as us-central1"
     elif not zones or not all(re.fullmatch(rf"{region}-[a-z0-9]+", zone) for zone in zones):
@@ -64,7 +65,8 @@ def _project_problems(provider: Config) -> Problems:
 
 
 def _label_problem(at: FieldPath, text: object, longest: int = _LONGEST_LABEL) -> Problems:
-    if (legal := _as_label(str(text), longest)) != str(text):
+    legal = _as_label(str(text), longest)
+    if legal != str(text):
         rule = f"at most {longest} lowercase letters, digits, _ and -"
         yield at, f"becomes a GCE label, which takes {rule}; write {legal}"
 
@@ -76,46 +78,46 @@ def _misfits(node_config: Config, at: FieldPath) -> Problems:
     anything = Shape()  # for what Ray's provider takes beyond the API
     if bodies.is_tpu(node_config):
         accounts = Shape((list,), each=Shape((dict,)))
-        schemas, name, extra = (
-            _schemas("tpu"),
-            "Node",
-            {"networkInterfaces": anything, "serviceAccounts": accounts},
-        )
+        extra = {"networkInterfaces": anything, "serviceAccounts": accounts}
+        schemas = _schemas("tpu")
+        fields = schemas["Node"]["properties"]
     else:
         extra = {"networkConfig": anything, "sourceInstanceTemplate": Shape((str,))}
-        schemas, name = _schemas("compute"), "Instance"
-    return misfits(
-        node_config, Shape((dict,), schemas[name]["properties"] | extra), partial(_shape, schemas), at
-    )
+        schemas = _schemas("compute")
+        fields = schemas["Instance"]["properties"]
+    return misfits(node_config, Shape((dict,), fields | extra), partial(_shape, schemas), at)
 
 
 def _contradictions(node_config: Config, at: FieldPath) -> Problems:
     for key, problem in _REFUSED.items():
         if node_config.get(key):
             yield (*at, key), problem
-    labels = node_config.get("labels", {})
-    if len(labels) > _MOST_LABELS:
-        yield (*at, "labels"), f"has {len(labels)} labels; keep to {_MOST_LABELS}"
-    for key, value in labels.items():
-        if not re.fullmatch(r"[a-z][a-z0-9_-]{0,62}", str(key)):
-            yield (*at, "labels", key), "is not a GCE label's key; use lowercase, and begin with a letter"
-        yield from _label_problem((*at, "labels", key), value)
+    yield from _labels_problems(node_config.get("labels", {}), (*at, "labels"))
     if bodies.is_tpu(node_config):
         yield from _tpu_problems(node_config, at)
     elif "sourceInstanceTemplate" not in node_config:
-        if "machineType" not in node_config:
-            yield (
-                (*at, "machineType"),
-                "is required; add one such as g2-standard-8, or a TPU's acceleratorType",
-            )
-        elif (
-            re.match(r"(t2a|\w\da|a4x)-", last_part(node_config["machineType"]))
-            and "disks" not in node_config
-        ):
-            yield (*at, "disks"), "is required, as the default image is not for Arm; add a boot disk"
+        yield from _vm_problems(node_config, at)
     for index, card in enumerate(node_config.get("guestAccelerators", ())):
         if "acceleratorType" not in card or not str(card.get("acceleratorCount")).isdecimal():
             yield (*at, "guestAccelerators", index), "needs acceleratorType and acceleratorCount; add them"
+
+
+def _labels_problems(labels: Config, at: FieldPath) -> Problems:
+    if len(labels) > _MOST_LABELS:
+        yield at, f"has {len(labels)} labels; keep to {_MOST_LABELS}"
+    for key, value in labels.items():
+        if not re.fullmatch(r"[a-z][a-z0-9_-]{0,62}", str(key)):
+            yield (*at, key), "is not a GCE label's key; use lowercase, and begin with a letter"
+        yield from _label_problem((*at, key), value)
+
+
+def _vm_problems(node_config: Config, at: FieldPath) -> Problems:
+    if "machineType" not in node_config:
+        yield (*at, "machineType"), "is required; add one such as g2-standard-8, or a TPU's acceleratorType"
+        return
+    is_arm = re.match(r"(t2a|\w\da|a4x)-", last_part(node_config["machineType"]))
+    if is_arm and "disks" not in node_config:
+        yield (*at, "disks"), "is required, as the default image is not for Arm; add a boot disk"
 
 
 def _tpu_problems(node_config: Config, at: FieldPath) -> Problems:

@@ -38,7 +38,8 @@ class GcpCloud(RentedCloud):
     def __init__(self, provider: Config, cluster_name: str) -> None:
         super().__init__(provider, cluster_name)
         self._api = Api(self)
-        self._vms, self._tpus = Vms(self._api), Tpus(self._api)
+        self._vms = Vms(self._api)
+        self._tpus = Tpus(self._api)
         self._tpu_zones = frozenset(provider.get(bootstrap.TPU_ZONES_KEY, ()))
         self._looked_for_tpus = bool(self._tpu_zones)
         self._deleted: dict[str, float] = {}
@@ -70,25 +71,18 @@ class GcpCloud(RentedCloud):
             with self._lock:
                 self._tpu_zones |= {zone}
         begun: dict[str, Config | None] = {}
-        made, errors = [], []
+        errors = []
         try:
             for index in range(count):
                 name = bodies.machine_name(tags, key, index, kind.suffix)
                 begun[name] = kind.begin(node_config, tags, name, zone, bodies.request_id(key, index))
         except CloudError as error:
             errors.append(error)
-        for name, operation in begun.items():
-            try:
-                kind.settle(operation, name, zone)
-            except InstanceNotFound as error:  # something that node_config names
-                errors.append(BadConfig(str(error)))
-            except Unreachable:
-                raise  # the same call settles the rest
-            except CloudError as error:
-                errors.append(error)
-            else:
-                labels = {**node_config.get("labels", {}), **tags}
-                made.append(Instance(name, State.PENDING, labels, zone=zone, can_stop=can_stop(node_config)))
+        ready, failures = _settle(kind, begun, zone)
+        errors += failures
+        labels = {**node_config.get("labels", {}), **tags}
+        stoppable = can_stop(node_config)
+        made = [Instance(name, State.PENDING, labels, zone=zone, can_stop=stoppable) for name in ready]
         self._remember(made)
         if errors and (not made or isinstance(errors[0], Unreachable)):
             raise errors[0]
@@ -97,21 +91,30 @@ class GcpCloud(RentedCloud):
     def _list(self) -> Iterator[Instance]:
         if not self._looked_for_tpus:
             self._look_for_stray_tpus()
-        found = [*self._vms.listing(), *(tpu for zone in self._tpu_zones for tpu in self._tpus.listing(zone))]
+        found = list(self._vms.listing())
+        for zone in self._tpu_zones:
+            found += self._tpus.listing(zone)
         with self._lock:
             exist = {each.id for each in found} | self._launched.keys()
             self._deleted = {name: when for name, when in self._deleted.items() if name in exist}
         return map(self._marked_if_deleted, found)
 
     def _marked_if_deleted(self, instance: Instance) -> Instance:
-        """A VM being deleted looks like one being stopped, and a deletion can fail or hang."""
-        if (since := self._deleted.get(instance.id)) is None:
+        """Show a deleted machine as ending, or as dead if its deletion has failed or hangs.
+
+        To GCE's listing, a VM that is being deleted looks like one that is being stopped.
+        """
+        since = self._deleted.get(instance.id)
+        if since is None:
             return instance
         overdue = self.retry.clock() - since > _DELETE_SECONDS
         return replace(instance, state=State.DEAD if overdue else State.ENDING)
 
     def _look_for_stray_tpus(self) -> None:
-        """The file has no TPU type now, but may have had. Most projects have the TPU API turned off."""
+        """Look once for TPUs of a type that has left the file.
+
+        Errors are ignored, since most projects have the TPU API turned off.
+        """
         for zone in listed_zones(self.provider):
             with suppress(CloudError):
                 tpus = self._tpus.listing(zone, replace(self.retry, deadline=0))
@@ -147,7 +150,7 @@ class GcpCloud(RentedCloud):
         return self._tpus if instance_id.endswith(f"-{Tpus.suffix}") else self._vms
 
     def _for_each(self, instance_ids: Sequence[str], act: Callable[[Instance, Retry], None]) -> None:
-        """Google takes one machine a call. The calls share one deadline, and each is tried at least once."""
+        """Make one call for each machine. The calls share a deadline, and each is tried at least once."""
         instances = self._ours(instance_ids)
         end = self.retry.clock() + self.retry.deadline
 
@@ -157,3 +160,23 @@ class GcpCloud(RentedCloud):
 
         with ThreadPoolExecutor(_THREADS) as pool:
             try_all([pool.submit(one, instance).result for instance in instances])
+
+
+def _settle(
+    kind: Vms | Tpus, begun: dict[str, Config | None], zone: str
+) -> tuple[list[str], list[CloudError]]:
+    """Wait for each creation. Returns the names of the machines that exist, and why the others do not."""
+    names = []
+    errors: list[CloudError] = []
+    for name, operation in begun.items():
+        try:
+            kind.settle(operation, name, zone)
+        except InstanceNotFound as error:  # something that node_config names
+            errors.append(BadConfig(str(error)))
+        except Unreachable:
+            raise  # the same call settles the rest
+        except CloudError as error:
+            errors.append(error)
+        else:
+            names.append(name)
+    return names, errors

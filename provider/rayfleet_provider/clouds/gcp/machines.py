@@ -38,7 +38,7 @@ class Vms:
         self._provider = api.cloud.provider
 
     def begin(self, node_config: Config, tags: Tags, name: str, zone: str, request_id: str) -> Config | None:
-        """The operation that creates it; None if an earlier request has."""
+        """Ask for a VM. Returns the operation that creates it, or None if an earlier request has."""
         project = self._provider["project_id"]
         url = f"{endpoint('compute')}projects/{project}/zones/{zone}/instances/{name}"
         try:
@@ -63,33 +63,40 @@ class Vms:
             self._api.finish(operation, f"Creating {name}", _VM_SECONDS)
 
     def listing(self) -> Iterator[Instance]:
-        """One call covers every zone, so a VM is found even after its zone has left the file."""
-        zones, region = listed_zones(self._provider), self._provider["region"]
+        """List the VMs of every zone, so that one is found even after its zone has left the file."""
         pages = self._api.pages(
             "compute.instances.aggregatedList",
             project=self._provider["project_id"],
             filter=f'labels.{CLUSTER_TAG} = "{self._api.cloud.cluster_name}"',
         )
         for page in pages:
-            scopes = page.get("items", {})
-            silent = [
-                name
-                for name, scope in scopes.items()
-                if scope.get("warning", {}).get("code") == "UNREACHABLE"
-            ]
-            if lost := [name for name in (*page.get("unreachables", ()), *silent) if f"{region}-" in name]:
-                raise Unreachable(f"GCE cannot list {lost[0]} now.")
-            for vm in (vm for scope in scopes.values() for vm in scope.get("instances", ())):
-                zone, labels = last_part(vm["zone"]), vm.get("labels", {})
-                # To Ray's own provider, the same name in another zone is another cluster.
-                ours = zone in zones or (zone.startswith(f"{region}-") and LAUNCH_KEY in labels)
-                if ours and "tpu_cores" not in labels:  # a TPU's hosts can show as VMs too
-                    yield _vm(vm)
+            self._require_whole_region(page)
+            for scope in page.get("items", {}).values():
+                yield from (_vm(vm) for vm in scope.get("instances", ()) if self._is_ours(vm))
+
+    def _require_whole_region(self, page: Config) -> None:
+        silent = list(page.get("unreachables", ()))
+        for name, scope in page.get("items", {}).items():
+            if scope.get("warning", {}).get("code") == "UNREACHABLE":
+                silent.append(name)
+        for name in silent:
+            if f"{self._provider['region']}-" in name:
+                raise Unreachable(f"GCE cannot list {name} now.")
+
+    def _is_ours(self, vm: Config) -> bool:
+        zone = last_part(vm["zone"])
+        labels = vm.get("labels", {})
+        if "tpu_cores" in labels:  # a TPU's hosts can show as VMs too
+            return False
+        # To Ray's own provider, the same name in another zone is another cluster.
+        launched_in_region = zone.startswith(f"{self._provider['region']}-") and LAUNCH_KEY in labels
+        return launched_in_region or zone in listed_zones(self._provider)
 
     def tag(self, instance: Instance, tags: Tags) -> None:
         def merge() -> None:
             vm = self._call("get", instance)
-            if (labels := {**vm.get("labels", {}), **tags}) != vm.get("labels"):
+            labels = {**vm.get("labels", {}), **tags}
+            if labels != vm.get("labels"):
                 body = {"labels": labels, "labelFingerprint": vm["labelFingerprint"]}
                 operation = self._call("setLabels", instance, body=body, requestId=str(uuid.uuid4()))
                 self._api.finish(operation, f"Labelling {instance.id}", _LABEL_SECONDS)
@@ -108,9 +115,8 @@ class Vms:
             return None if _VM_STATES.get(status) is State.STOPPING else status
 
         status = self._api.cloud.retry.poll(at_rest, f"Stopping {instance.id}", _VM_SECONDS)
-        operation = self._call(
-            "resume" if status == "SUSPENDED" else "start", instance, requestId=str(uuid.uuid4())
-        )
+        method = "resume" if status == "SUSPENDED" else "start"
+        operation = self._call(method, instance, requestId=str(uuid.uuid4()))
         self._api.finish(operation, f"Starting {instance.id}", _VM_SECONDS)
 
     def _call(
@@ -129,7 +135,7 @@ class Tpus:
         self._busy: dict[str, threading.Lock] = {}
 
     def begin(self, node_config: Config, tags: Tags, name: str, zone: str, request_id: str) -> Config | None:
-        """The API takes no request id, so the name is what makes a repeat harmless."""
+        """Ask for a TPU. The API takes no request id, so the name is what makes a repeat harmless."""
         body = bodies.tpu_body(node_config, tags, f"{endpoint('tpu')}v2/{self._path(zone, name)}")
         try:
             return self._api.call(f"{self._NODES}.create", parent=self._parent(zone), nodeId=name, body=body)
@@ -152,7 +158,7 @@ class Tpus:
             raise
 
     def _outwait(self, name: str, zone: str) -> None:
-        """Without its operation, only the node's own state tells how its creation went."""
+        """Wait for a TPU whose operation was lost, so that only its state tells how its creation went."""
         try:
             self.ready(name, zone)
         except InstanceNotFound as error:
@@ -161,11 +167,12 @@ class Tpus:
             raise Unreachable(str(error)) from error
 
     def ready(self, name: str, zone: str | None) -> Config:
-        """The node, once all its hosts are up."""
+        """Wait until all the hosts of a TPU are up, and return its description."""
 
         def look() -> Config | None:
             node = self._api.call(f"{self._NODES}.get", name=self._path(zone, name))
-            if (state := _tpu(node).state) not in (State.PENDING, State.RUNNING):
+            state = _tpu(node).state
+            if state not in (State.PENDING, State.RUNNING):
                 raise InstanceNotFound(f"The TPU {name} is {node['state']}.")
             return node if state is State.RUNNING else None
 
@@ -181,7 +188,8 @@ class Tpus:
         path = self._path(instance.zone, instance.id)
         with self._busy.setdefault(instance.id, threading.Lock()):  # its labels have no fingerprint
             known = self._api.call(f"{self._NODES}.get", name=path).get("labels", {})
-            if (labels := {**known, **tags}) != known:
+            labels = {**known, **tags}
+            if labels != known:
                 operation = self._api.call(
                     f"{self._NODES}.patch", name=path, updateMask="labels", body={"labels": labels}
                 )
@@ -205,7 +213,7 @@ class Tpus:
 
 
 def can_stop(machine: Config) -> bool:
-    """Stopping would lose a local SSD's contents."""
+    """Tell whether a machine can be stopped and come back whole. A local SSD would lose its contents."""
     scratch = any(disk.get("type") == "SCRATCH" for disk in machine.get("disks", ()))
     return not (scratch or bodies.is_spot(machine) or bodies.is_tpu(machine))
 

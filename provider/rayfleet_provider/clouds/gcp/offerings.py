@@ -28,19 +28,7 @@ def describe(api: Api, node_config: Config) -> Offering:
         raise BadConfig(
             not_offered(settings, ", ".join(zones)) + " Correct it, or provider.availability_zone."
         )
-    built_in = [
-        (each["guestAcceleratorType"], each["guestAcceleratorCount"])
-        for each in machine.get("accelerators", ())
-    ]
-    attached = [
-        (each["acceleratorType"], each["acceleratorCount"]) for each in settings.get("guestAccelerators", ())
-    ]
-    cards = tuple(
-        _card(last_part(kind))
-        for kind, count in built_in or attached
-        if last_part(kind).startswith("nvidia-")
-        for _ in range(int(count))
-    )
+    cards = _cards(machine, settings)
     spot = bodies.is_spot(settings)
     metadata = "http://" + (os.environ.get("GCE_METADATA_HOST") or _METADATA_HOST)
     return Offering(
@@ -53,13 +41,29 @@ def describe(api: Api, node_config: Config) -> Offering:
     )
 
 
+def _cards(machine: Config, settings: Config) -> tuple[CardOffer, ...]:
+    """List the NVIDIA cards that the machine type has built in, or else those that the settings attach."""
+    built_in = [
+        (each["guestAcceleratorType"], each["guestAcceleratorCount"])
+        for each in machine.get("accelerators", ())
+    ]
+    attached = [
+        (each["acceleratorType"], each["acceleratorCount"]) for each in settings.get("guestAccelerators", ())
+    ]
+    cards = []
+    for url, count in built_in or attached:
+        kind = last_part(url)
+        if kind.startswith("nvidia-"):
+            cards += [_card(kind)] * int(count)
+    return tuple(cards)
+
+
 def offered(api: Api, node_config: Config, zone: str) -> Config | None:
-    """The machine type, if this zone has both it and its cards."""
+    """Fetch the machine type, if this zone has both it and its cards."""
     where = {"project": api.cloud.provider["project_id"], "zone": zone}
     for card in node_config.get("guestAccelerators", ()):
-        if not api.find(
-            "compute.acceleratorTypes.get", acceleratorType=last_part(card["acceleratorType"]), **where
-        ):
+        kind = last_part(card["acceleratorType"])
+        if not api.find("compute.acceleratorTypes.get", acceleratorType=kind, **where):
             return None
     return api.find("compute.machineTypes.get", machineType=last_part(node_config["machineType"]), **where)
 
@@ -72,18 +76,20 @@ def not_offered(node_config: Config, zones: str) -> str:
 
 
 def _with_template(api: Api, node_config: Config) -> Config:
-    if not (url := node_config.get("sourceInstanceTemplate")):
+    url = node_config.get("sourceInstanceTemplate")
+    if not url:
         return node_config
     where = {"project": api.cloud.provider["project_id"]}
     where |= dict(re.findall(r"\b(project|region)s/([^/]+)/", url))
     collection = "regionInstanceTemplates" if "region" in where else "instanceTemplates"
-    if not (template := api.find(f"compute.{collection}.get", instanceTemplate=last_part(url), **where)):
+    template = api.find(f"compute.{collection}.get", instanceTemplate=last_part(url), **where)
+    if not template:
         raise BadConfig(f"sourceInstanceTemplate {url} does not exist; correct it.")
     return {**template["properties"], **node_config}
 
 
 def _card(kind: str) -> CardOffer:
-    """From a name such as `nvidia-tesla-t4` or `nvidia-h100-mega-80gb`."""
+    """Describe a card from a name such as `nvidia-tesla-t4` or `nvidia-h100-mega-80gb`."""
     model = re.sub(r"^nvidia-(tesla-)?|-mega|-\d+gb|-vws$", "", kind).upper()
     stated = re.search(r"-(\d+)gb", kind)
     gib = int(stated[1]) if stated else _CARD_GIB.get(model)

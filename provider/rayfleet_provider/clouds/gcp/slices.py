@@ -1,4 +1,4 @@
-"""Runs Ray's commands on every host of a TPU slice."""
+"""Runs Ray's commands on every host of a TPU pod slice."""
 
 import copy
 from collections.abc import Callable
@@ -13,9 +13,9 @@ _MOST_CONNECTIONS = 16
 
 
 class SliceRunner:
-    """A Ray `CommandRunnerInterface`.
+    """Implements Ray's `CommandRunnerInterface` for all the hosts at once.
 
-    Ray's own for TPUs takes the hosts as they are at its making, when a new slice has none yet, and it
+    Ray's own for TPUs takes the hosts as they are at its making, when a new TPU has none yet, and it
     drops the errors of file copies.
     """
 

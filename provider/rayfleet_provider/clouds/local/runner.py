@@ -34,8 +34,7 @@ class LocalRunner:
         **_: Any,
     ) -> bytes:
         shell = self._shell()
-        for local, remote in [port_forward] if isinstance(port_forward, tuple) else port_forward or ():
-            _forward(local, shell.ports.dashboard if remote == Ports.dashboard else remote)
+        _forward_all(shell, port_forward)
         if not cmd:
             threading.Event().wait()  # `ray dashboard` only forwards, until interrupted
         assert cmd is not None
@@ -71,18 +70,28 @@ class LocalRunner:
 
 
 def _copy(source: str, target: str, options: dict[str, Any]) -> None:
-    """As `rsync -a` does, which is needed only for its filters."""
-    origin, destination = Path(source), Path(target)
+    """Copy a file or a folder to where `rsync -a` would."""
+    origin = Path(source)
+    destination = Path(target)
     if not source.endswith("/") and (origin.is_dir() or destination.is_dir() or target.endswith("/")):
         destination /= origin.name
     if origin.resolve() == destination.resolve():
         return
-    if not origin.is_dir():
-        private_folder(destination.parent)
-        draft = destination.with_name(f".{destination.name}.part")  # the autoscaler may be reading it
-        shutil.copy2(origin, draft)
-        draft.replace(destination)
-        return
+    if origin.is_dir():
+        _copy_folder(origin, destination, options)
+    else:
+        _copy_file(origin, destination)
+
+
+def _copy_file(origin: Path, destination: Path) -> None:
+    private_folder(destination.parent)
+    draft = destination.with_name(f".{destination.name}.part")  # the autoscaler may be reading it
+    shutil.copy2(origin, draft)
+    draft.replace(destination)
+
+
+def _copy_folder(origin: Path, destination: Path, options: dict[str, Any]) -> None:
+    """Copy a folder's contents. rsync is needed only for its filters."""
     filters = [f"--exclude={pattern}" for pattern in options.get("rsync_exclude") or ()]
     filters += [f"--filter=dir-merge,- {name}" for name in options.get("rsync_filter") or ()]
     private_folder(destination)
@@ -96,8 +105,15 @@ def _copy(source: str, target: str, options: dict[str, Any]) -> None:
         shutil.copytree(origin, destination, dirs_exist_ok=True)
 
 
+def _forward_all(shell: LocalShell, port_forward: Any) -> None:
+    """Forward the ports that Ray asks for, as one pair or a list of pairs."""
+    pairs = [port_forward] if isinstance(port_forward, tuple) else port_forward
+    for local, remote in pairs or ():
+        _forward(local, shell.ports.dashboard if remote == Ports.dashboard else remote)
+
+
 def _forward(port: int, to: int) -> None:
-    """What `ssh -L` does, for as long as this command runs."""
+    """Forward a port as `ssh -L` does, for as long as this command runs."""
     if port == to:
         return
     try:

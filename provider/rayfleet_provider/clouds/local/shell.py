@@ -79,22 +79,17 @@ class LocalShell(NodeShell):
         return f"RAYFLEET_STATE_DIR={shlex.quote(str(self.state))}"
 
     def environment(self) -> dict[str, str]:
-        """Also lays the node out afresh: a reboot may have removed a folder, an upgrade moved Python."""
+        """Make the variables of a command on this node.
+
+        It first lays the node out afresh, as a reboot may have removed a folder, or an upgrade moved Python.
+        """
         self._lay_out()
         given = ports.read(self._root)
         user_home = Path(os.environ.get("RAYFLEET_USER_HOME") or Path.home())
-        settings = {
-            name: str(path) for name, part in _USER_SETTINGS.items() if (path := user_home / part).exists()
-        }
-        inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
-        if not self._real_cards:
-            inherited.pop("CUDA_VISIBLE_DEVICES", None)  # Ray refuses more cards than it names
-        if search_path := inherited.get("PYTHONPATH"):
-            inherited["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, search_path.split(os.pathsep)))
         return {
-            **settings,
+            **_user_settings(user_home),
             **_FOR_A_SHARED_MACHINE,
-            **inherited,
+            **self._inherited(),
             "HOME": str(self.home),
             "PATH": os.pathsep.join([str(self._bin), os.path.dirname(sys.executable), *os.get_exec_path()]),
             "PYTHONUSERBASE": site.getuserbase(),
@@ -109,6 +104,14 @@ class LocalShell(NodeShell):
             "DASHBOARD_METRIC_PORT": str(given["dashboard_metrics"]),
             START_OPTIONS_VARIABLE: shlex.join(self._start_options(given)),
         }
+
+    def _inherited(self) -> dict[str, str]:
+        inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+        if not self._real_cards:
+            inherited.pop("CUDA_VISIBLE_DEVICES", None)  # Ray refuses more cards than it names
+        if search_path := inherited.get("PYTHONPATH"):
+            inherited["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, search_path.split(os.pathsep)))
+        return inherited
 
     def _start_options(self, given: dict[str, int]) -> list[str]:
         any_port = ("object-manager", "node-manager", "min-worker", "max-worker", "dashboard-agent-listen")
@@ -144,5 +147,10 @@ class LocalShell(NodeShell):
         return execute(command, self.instance.id, timeout=timeout, stdin=stdin, stdout=stdout, **options)
 
     def start_keeper(self) -> int:
-        """A process that does nothing, and stands for the machine being on."""
+        """Start a process that does nothing, and stands for the machine being on."""
         return int(self.run("sleep 2147483647 </dev/null >/dev/null 2>&1 & echo $!").split()[-1])
+
+
+def _user_settings(user_home: Path) -> dict[str, str]:
+    paths = {name: user_home / part for name, part in _USER_SETTINGS.items()}
+    return {name: str(path) for name, path in paths.items() if path.exists()}
