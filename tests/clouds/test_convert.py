@@ -1,5 +1,6 @@
 import json
 import re
+from functools import cache
 from importlib.resources import files
 
 import pytest
@@ -120,6 +121,9 @@ def converted(text):
     return yaml.safe_load(convert(text.encode()).text)
 
 
+converted_once = cache(converted)
+
+
 def test_only_what_must_change_is_changed_and_each_change_is_told():
     conversion = convert(ORDINARY.encode())
 
@@ -196,7 +200,7 @@ def test_the_layout_of_a_file_does_not_change_what_it_becomes(cluster, order, fl
 
     laid_out = yaml.safe_dump(shuffled, sort_keys=False, default_flow_style=flow, **options)
 
-    assert converted(laid_out) == converted(json.dumps(cluster))
+    assert converted(laid_out) == converted_once(json.dumps(cluster))
 
 
 def test_words_that_yaml_versions_read_differently_stay_as_written():

@@ -62,9 +62,14 @@ def test_a_rented_worker_that_is_never_set_up_powers_itself_off(tmp_path):
     first_command, _ = sent(cloud, "uptime", run_env="host")
 
     script = marking(mark := 2**56 + 1) + "uptime() { true; }; " + first_command
+    sleep = tmp_path / "sleep"  # notes the time asked for, and takes little of it
+    sleep.write_text(f'#!/bin/sh\necho "$1" >>{tmp_path}/slept; exec /bin/sleep 0.2\n')
+    sleep.chmod(0o755)
+    variables = {"HOME": tmp_path, "PATH": f"{tmp_path}:/usr/bin:/bin"}
     try:
-        subprocess.run(["bash", "-c", script], env={"HOME": tmp_path, "PATH": "/usr/bin:/bin"}, check=True)
+        subprocess.run(["bash", "-c", script], env=variables, check=True)
         until((tmp_path / "off").exists)
+        assert sum(map(float, (tmp_path / "slept").read_text().split())) >= 2  # both timeouts
     finally:
         kill_all(lambda: marked_processes(mark))
 

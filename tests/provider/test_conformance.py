@@ -107,8 +107,9 @@ def clusters(rig):
     yield clusters
     rig.out_of_capacity(False)
     for name in ("ours", "theirs"):
-        if left := list(clusters.listed(name)):
-            clusters.cloud(name).terminate(left)
+        cloud = clusters.cloud(name)
+        if left := [each.id for each in cloud.instances() if each.state is not State.ENDING]:
+            cloud.terminate(left)
     assert rig.alive() == set()
 
 

@@ -54,6 +54,7 @@ class FakeEc2(FakeService):
             "AWS_SECRET_ACCESS_KEY": "testing",
             "AWS_EC2_METADATA_DISABLED": "true",
             "AWS_EC2_METADATA_SERVICE_ENDPOINT": self.url,
+            "MOTO_EC2_LOAD_DEFAULT_AMIS": "false",  # slow to make, and `self.images` is what counts
         }
         self._role = role
         self._numbers = {}

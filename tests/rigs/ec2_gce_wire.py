@@ -1,5 +1,6 @@
 """What the EC2 and GCE fakes share: a server, a record of calls, injected faults and a clock."""
 
+import gc
 import os
 import socket
 import threading
@@ -85,6 +86,9 @@ class FakeService:
     def __enter__(self):
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
         self._exits.enter_context(mock.patch.dict(os.environ, self.environment))
+        # The clouds' clients load millions of objects, which the collector would walk again and again.
+        self._exits.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(100_000)
         return self
 
     def __exit__(self, *_):
