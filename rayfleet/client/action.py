@@ -61,6 +61,11 @@ class Result(_Fields):
         self.id = view["id"]
         self.view = view
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Complete the view when unpickled, as a task on a node of an older release may have returned it."""
+        vars(self).update(state)
+        complete_action(self.view)
+
     def _as_json(self) -> str:
         return self.id
 

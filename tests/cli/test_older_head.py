@@ -2,12 +2,14 @@
 
 import json
 import os
+import pickle
 import subprocess
 import sys
 
 import pytest
 
 import rayfleet
+from rayfleet.protocol.views import ENDED_STATES
 from rigs import first_release
 
 pytestmark = pytest.mark.slow
@@ -17,6 +19,16 @@ import json, pathlib, sys
 from rigs.fleet import InProcessFleet
 with InProcessFleet(pathlib.Path.cwd(), fleet={"memory_threshold": 1, "disk_threshold": 1}) as rig:
     print(json.dumps(rig.environment), flush=True)
+    sys.stdin.read()
+"""
+OLDER_JOB = """
+import pickle, sys, rayfleet
+fleet = rayfleet.connect()
+action = fleet.submit("true")
+action.wait(60)
+with fleet.reserve(gpu_memory="4GiB", timeout=60) as lease:
+    pickle.dump((fleet, action, lease), sys.stdout.buffer)
+    sys.stdout.flush()
     sys.stdin.read()
 """
 
@@ -67,3 +79,19 @@ def test_the_sdk_gives_none_for_a_reason_code_that_the_head_does_not_send():
         result = action.wait(60)
 
     assert (result.state, result.reason_code) == ("stopped", None)
+
+
+def test_a_task_can_use_what_a_job_of_the_first_release_hands_it(tmp_path):
+    with subprocess.Popen(
+        [sys.executable, "-c", OLDER_JOB],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": first_release.python_path()},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+    ) as job:
+        fleet, action, lease = pickle.load(job.stdout)
+        with fleet:
+            assert action.wait(60).state == "succeeded"
+            assert fleet.action(lease).gpus == lease.gpus
+            lease.release()
+            assert fleet.action(lease).wait(60).state in ENDED_STATES
