@@ -4,6 +4,9 @@ import json
 import math
 import os
 import socket
+from contextlib import closing
+from http import HTTPStatus
+from http.client import HTTPConnection, HTTPException
 from typing import SupportsFloat, SupportsIndex
 
 _MOST_MESSAGE = 1000
@@ -31,21 +34,27 @@ def report(
         news["step"] = int(step)
     if message is not None:
         news["message"] = str(message)[:_MOST_MESSAGE]
-    body = json.dumps(news)
-    head = f"POST /progress HTTP/1.1\r\nAuthorization: Bearer {token}\r\nContent-Length: {len(body)}"
     try:
-        return _send(path, f"{head}\r\n\r\n{body}".encode()).startswith(b"HTTP/1.1 200")
-    except OSError:
+        with closing(_AgentConnection(path)) as connection:
+            connection.request("POST", "/progress", json.dumps(news), {"Authorization": f"Bearer {token}"})
+            with connection.getresponse() as response:
+                return response.status == HTTPStatus.OK
+    except (OSError, HTTPException, ValueError):  # the last is for a token that no header can carry
         return False
 
 
-def _send(path: str, request: bytes) -> bytes:
-    folder = os.open(os.path.dirname(path), os.O_RDONLY)  # the path itself may be too long for an address
-    try:
-        with socket.socket(socket.AF_UNIX) as line:
-            line.settimeout(_PATIENCE)
-            line.connect(f"/proc/self/fd/{folder}/{os.path.basename(path)}")
-            line.sendall(request)
-            return line.recv(4096)
-    finally:
-        os.close(folder)
+class _AgentConnection(HTTPConnection):
+    """An HTTP connection to the agent's socket file."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__("localhost")
+        self._folder, self._name = os.path.split(path)
+
+    def connect(self) -> None:
+        self.sock = socket.socket(socket.AF_UNIX)
+        self.sock.settimeout(_PATIENCE)
+        folder = os.open(self._folder, os.O_RDONLY)  # the path itself may be too long for an address
+        try:
+            self.sock.connect(f"/proc/self/fd/{folder}/{self._name}")
+        finally:
+            os.close(folder)
