@@ -232,7 +232,15 @@ def test_ps_loads_nothing_heavy(spawn):
     loaded = {line.rpartition("|")[2].strip() for line in imports.decode().splitlines()}
     assert json.loads(output) == []
     assert "click" in loaded
-    assert not loaded & {"ray", "pydantic", "numpy", "rich", "yaml", "httpx", "asyncio"}
+    assert not loaded & {"ray", "pydantic", "numpy", "rich", "yaml", "httpx", "asyncio", "tenacity"}
+
+
+def test_the_help_loads_nothing_heavy(spawn):
+    _, imports = spawn("--help", python=("-X", "importtime")).communicate()
+
+    loaded = {line.rpartition("|")[2].strip() for line in imports.decode().splitlines()}
+    assert "click" in loaded
+    assert not loaded & {"ray", "pydantic", "numpy", "rich", "yaml", "httpx", "asyncio", "tenacity"}
 
 
 def test_watch_follows_the_fleet_and_gives_the_terminal_back(cli, spawn):

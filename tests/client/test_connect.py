@@ -102,7 +102,7 @@ def test_a_wait_follows_a_rewritten_record_and_ends_when_the_cluster_is_brought_
 def test_reading_and_submitting_load_no_heavy_library(rig):
     script = (
         "import sys, rayfleet; fleet = rayfleet.connect(); fleet.submit('true').wait(60); fleet.actions()\n"
-        "print(*{'pydantic', 'ray', 'numpy', 'httpx', 'yaml'} & set(sys.modules))"
+        "print(*{'pydantic', 'ray', 'numpy', 'httpx', 'yaml', 'tenacity'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], env=os.environ | rig.environment) == b"\n"
 

@@ -23,7 +23,7 @@ class Scripted:
     def send(self, method, target, headers, body, timeout):
         self.targets.append(target)
         outcome = self.outcomes.pop(0) if len(self.outcomes) > 1 else self.outcomes[0]
-        if isinstance(outcome, Exception):
+        if isinstance(outcome, BaseException):
             raise outcome
         return outcome
 
@@ -66,3 +66,11 @@ def test_without_patience_there_is_one_try():
 def test_an_outage_that_outlasts_patience_is_raised_with_its_cause():
     with pytest.raises(Unavailable, match="refused"):
         Session(Scripted(REFUSED)).send("GET", "/nodes", patience=0.1)
+
+
+def test_ctrl_c_during_an_outage_ends_the_tries():
+    transport = Scripted(REFUSED, REFUSED, KeyboardInterrupt(), OK)
+
+    with pytest.raises(KeyboardInterrupt):
+        Session(transport).send("GET", "/nodes")
+    assert len(transport.targets) == 3
