@@ -57,7 +57,10 @@ _TO_COMMA = str.maketrans("|\n", ",,")
 
 
 class FieldsCommand(click.Command):
-    """Reads `--spot false` as a file would. Otherwise that asks for spot, and runs `false`."""
+    """A command whose switches take `true` or `false`, as in a file.
+
+    Click alone would read `--spot false` as a request for spot and the command `false`.
+    """
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         options = {

@@ -123,7 +123,6 @@ def _cluster_file(file: str) -> tuple[_Config | None, list[_Check]]:
 
 def _mistake(line: str) -> _Check:
     """Make a finding of one line of an error, whose fix follows its last semicolon."""
-
     cause, _, rest = line.rpartition("; ")
     if cause:
         return finding("cluster file", "fail", cause, rest)

@@ -28,7 +28,7 @@ _COLORS = {
 
 
 class Styled(str):
-    """Text of our own, whose colours are let through."""
+    """Text that the CLI has styled itself, so `clean` leaves its colour codes in."""
 
 
 def clean(value: object) -> str:

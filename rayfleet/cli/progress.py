@@ -12,7 +12,7 @@ _REMINDER_SECONDS = 30
 
 
 class Progress:
-    """A spinner on a terminal. Elsewhere a line for each change, and a reminder that grows rarer."""
+    """Shows a wait: as a spinner on a terminal, and elsewhere as a line for each change, with reminders."""
 
     def __init__(self, message: str = "") -> None:
         self._message = message

@@ -32,7 +32,7 @@ _KINDS: dict[str, Schema] = {
 
 
 class _AsTyped(GenerateJsonSchema):
-    """Admits the shorthands that the models do, so that an editor marks no working file."""
+    """Makes schemas that allow the models' shorthands, so that an editor flags no valid file."""
 
     def function_before_schema(self, schema: core_schema.BeforeValidatorFunctionSchema) -> Schema:
         inner = super().function_before_schema(schema)

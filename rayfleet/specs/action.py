@@ -120,7 +120,7 @@ def _pairs(value: object) -> object:
 
 
 def _secrets(value: object) -> object:
-    """`NAME` gives a secret under its own name, and `VARIABLE=NAME` under another."""
+    """Read a list of secrets: `NAME` gives one under its own name, and `VARIABLE=NAME` under another."""
     value = one_or_many(value)
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return {item.partition("=")[0]: item.partition("=")[2] or item for item in value}

@@ -43,11 +43,11 @@ class BadArchive(FleetError):
 
 
 class DamagedArchive(BadArchive):
-    """It is cut short, corrupt, or no archive at all. The message is the library's cause."""
+    """The file is cut short, corrupt, or no archive at all. The message is the library's cause."""
 
 
 class ArchiveTooLarge(BadArchive):
-    """It unpacks to more than `Rules.most_bytes`."""
+    """The archive unpacks to more than `Rules.most_bytes`."""
 
 
 @dataclass(frozen=True)
