@@ -7,18 +7,11 @@ import httpx
 import pytest
 
 import rayfleet
-from rigs.cluster import example, local_cluster
 from rigs.manual import example_fleet, run_page, runnable_pages
 from rigs.pages import ROOT, page_id
 
 pytestmark = pytest.mark.slow
 EXAMPLES = ROOT / "examples"
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with local_cluster(example(fleet={"linger": "10m"})) as cluster:
-        yield cluster
 
 
 @pytest.fixture
@@ -58,11 +51,11 @@ def test_the_model_is_served_from_zero(terminal):
 
 @pytest.mark.cluster
 @pytest.mark.parametrize("page", runnable_pages(with_ray=True), ids=page_id)
-def test_a_page_about_ray_works_as_written(cluster, page, tmp_path):
-    run_page(page, cluster, tmp_path)
+def test_a_page_about_ray_works_as_written(shared_cluster, page, tmp_path):
+    run_page(page, shared_cluster, tmp_path)
 
 
 @pytest.mark.cluster
-def test_the_ray_job_gives_its_actor_a_slice(cluster):
-    output = cluster.job("python", "job.py", working_dir=EXAMPLES / "ray_job")
+def test_the_ray_job_gives_its_actor_a_slice(shared_cluster):
+    output = shared_cluster.job("python", "job.py", working_dir=EXAMPLES / "ray_job")
     assert "the model has 4096 MiB of GPU-" in output

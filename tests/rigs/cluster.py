@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -31,6 +32,11 @@ def example(name="demo", *, fleet=None, types=None, **fields):
     return config
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 @dataclass(frozen=True)
 class Node:
     id: str
@@ -42,7 +48,7 @@ class Node:
     mark: int
 
     def processes(self, title=""):
-        """As psutil's, actions included; only those whose command line holds `title`."""
+        """As psutil's, actions included; only those whose command line contains `title`."""
         found = []
         for process in marked_processes(self.mark):
             with contextlib.suppress(Exception):
@@ -53,6 +59,12 @@ class Node:
     def kill(self):
         """Lose the machine: a worker is then gone from the cloud, a head waits for `ray up`."""
         kill_all(self.processes)
+
+    def kill_one(self, title):
+        """Kill the only process with this title, and return it."""
+        (process,) = self.processes(title)
+        process.kill()
+        return process
 
 
 class Terminal:
@@ -167,6 +179,14 @@ class Cluster(Terminal):
     def out_of_capacity(self, *type_names):
         """For these types and no others. A refusal is remembered for `provider.shortage_memory`."""
         (self.folder / "out_of_capacity").write_text("\n".join(type_names))
+
+    @contextlib.contextmanager
+    def shortage(self, *type_names):
+        self.out_of_capacity(*type_names)
+        try:
+            yield
+        finally:
+            self.out_of_capacity()
 
     def log_tails(self, size=2500):
         files = [
