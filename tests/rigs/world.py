@@ -162,9 +162,17 @@ class World:
                 vm.idle_since = self.now
             self._end_or_stop_if_due(vm)
         waiting -= Counter(vm.type.name for vm in self.workers() if vm.booting)
+        waiting |= self._short_of_min_workers()
         for name in waiting.elements():
             self._rent(self.config.catalog[name])
         self.report = self._list_machines()
+
+    def _spare_workers(self, type):
+        """Count the running workers of a type beyond its `min_workers`. Too few give a negative number."""
+        return sum(vm.type == type and not vm.stopped for vm in self.workers()) - type.min_workers
+
+    def _short_of_min_workers(self):
+        return +Counter({name: -self._spare_workers(type) for name, type in self.config.catalog.items()})
 
     def _join_if_booted(self, vm):
         can_join = not (vm.cut_off or vm.stopped or vm.in_ray)
@@ -177,11 +185,12 @@ class World:
         orders = self.machine_orders
         idle = self.now - max(vm.idle_since, vm.launched_at) > IDLE_SECONDS
         late = vm.booting and self.now - vm.launched_at > self.config.settings.join_timeout
+        is_needed = vm.type.min_workers > 0 and self._spare_workers(vm.type) <= 0
         if vm.id in orders.terminate or (late and not vm.processes):
             self.destroy(vm)
         elif vm.id in orders.stop:
             self.stop(vm)
-        elif idle and vm.id not in orders.busy + orders.resume:
+        elif idle and not is_needed and vm.id not in orders.busy + orders.resume:
             self.destroy(vm)
 
     def _list_machines(self):

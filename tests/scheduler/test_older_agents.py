@@ -102,6 +102,19 @@ def test_a_node_that_a_user_added_is_replaced_under_its_name_for_the_rest_of_its
     assert world.scheduler.state(id) == ("running", 1)
 
 
+def test_an_added_node_that_is_drained_to_hasten_its_replacement_is_replaced(world):
+    world.scheduler.add_node("small", "dev")
+    (id,) = world.submit({"node": "dev"})
+    world.run()
+    upgrade_the_head(world)
+    world.run(2)
+    world.scheduler.operate_node("drain", "dev")
+    world.run(40)
+
+    assert world.scheduler.state(id) == ("running", 2)
+    assert [(node["name"], node["protocol"]) for node in workers(world)] == [("dev", PROTOCOL)]
+
+
 def test_if_new_nodes_also_come_with_an_older_agent_they_are_not_rented_for_ever():
     world = World([HEAD, worker_type("only", [16])])
     world.new_agents_abilities = ALL_BUT_STREAMS
@@ -110,6 +123,17 @@ def test_if_new_nodes_also_come_with_an_older_agent_they_are_not_rented_for_ever
     world.run(300)
 
     assert (world.launched.total(), world.workers()) == (1, [])
+    assert "came with an older agent, which lacks streams" in world.scheduler.why(id)
+
+
+def test_a_machine_that_ray_keeps_up_with_an_older_agent_is_not_claimed_again():
+    world = World([HEAD, worker_type("only", [16], min_workers=1)])
+    world.new_agents_abilities = ALL_BUT_STREAMS
+    (id,) = world.submit({})
+    world.run(300)
+
+    states = [event["data"]["state"] for event in world.scheduler.events(0)]
+    assert (states.count("claiming"), world.launched.total()) == (1, 2)
     assert "came with an older agent, which lacks streams" in world.scheduler.why(id)
 
 

@@ -49,7 +49,8 @@ class Purchasing:
             type = config.catalog.get(name)
             if type is None or type.head or machine in planned:
                 continue
-            if type.claimable and self._is_free(machine):
+            is_usable = type.claimable and name not in self._seen.with_older_agents
+            if is_usable and self._is_free(machine):
                 idle[name] += 1
             else:
                 busy[name] += 1

@@ -16,6 +16,7 @@ class Sightings:
         self.machines: dict[str, Machine] = {}
         self.booting_at: dict[str, float] = {}  # by type: when a machine was last seen on its way
         self.paused: dict[str, Shortage] = {}  # the types whose last node had a useless agent
+        self.with_older_agents: set[str] = set()  # the paused types whose idle machines are no use either
         self._before_stop: set[str] = set()  # Ray ids from before their machines were stopped
 
     def take(self, view: ClusterView, cloud: CloudReport | None) -> None:

@@ -178,8 +178,9 @@ class Supply:
                 "have the cluster file install the head's rayfleet on workers, then run `rayfleet up`"
             )
             self._seen.paused[node.type] = Shortage(cause, until=math.inf)
+            self._seen.with_older_agents.add(node.type)
             self._nodes.move(node, "agent_outdated", lacking)
-        elif node.kept and node.leaving is None:
+        elif node.kept:
             self._nodes.replace_outdated(node, lacking)
         else:
             self._nodes.move(node, "agent_outdated", lacking)  # the planner rents another if it needs one
