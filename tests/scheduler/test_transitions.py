@@ -106,6 +106,26 @@ def test_an_illegal_move_of_a_node_is_refused_even_from_a_forged_record(world):
     assert world.scheduler.state(id) == ("running", 1)
 
 
+def test_a_node_whose_move_is_refused_costs_one_tick_and_can_still_be_deleted(world, monkeypatch):
+    too_strict = replace(node_table.TRANSITIONS["emptied_to_stop"], sources=[])
+    monkeypatch.setitem(node_table.TRANSITIONS, "emptied_to_stop", too_strict)
+    world.scheduler.add_node("small", "stuck")
+    world.run()
+    world.scheduler.operate_node("stop", "stuck")
+    with pytest.raises(IllegalTransition, match="emptied_to_stop"):
+        world.run(1)
+
+    (id,) = world.submit({})
+    world.run()
+    world.finish(id)
+    world.run(60)
+    assert (world.states(id), len(world.workers())) == (["succeeded"], 1)
+
+    world.scheduler.operate_node("delete", "stuck")
+    world.run()
+    assert world.workers() == []
+
+
 def test_a_record_cannot_be_changed_by_whoever_has_it(world):
     (id,) = world.submit({})
     world.run()

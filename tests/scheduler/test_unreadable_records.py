@@ -160,6 +160,17 @@ def test_an_unreadable_record_of_a_node_costs_no_attempt_and_leaks_no_machine(wo
     assert world.workers() == []
 
 
+@pytest.mark.parametrize("leaving", ["stop", "delete"])
+def test_a_node_that_is_recorded_as_both_ready_and_leaving_is_not_leaked(world, leaving):
+    damage(world, "UPDATE shelves SET value = json_set(value, '$.leaving', ?) WHERE shelf = 'nodes'", leaving)
+    world.run()
+    for id in ("hit", "beside", "waiting"):
+        world.finish(id)
+    world.run(60)
+
+    assert world.workers() == []
+
+
 def test_auto_on_all_cards_is_stored_and_sent_in_words_that_a_user_could_write():
     world = World()
     spec = {"id": "a", "name": "fit", "gpu_memory": "auto", "gpu_memory_guess": "4GiB", "gpus": "all"}

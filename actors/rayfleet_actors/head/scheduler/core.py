@@ -41,7 +41,7 @@ from rayfleet_actors.head.scheduler.views.nodes import node_views
 from rayfleet_actors.head.scheduler.views.preview import preview
 from rayfleet_actors.head.store import billing, retention
 from rayfleet_actors.head.store.database import Store
-from rayfleet_actors.head.store.records import Action, Leaving
+from rayfleet_actors.head.store.records import Action, Leaving, NodeRecord
 from rayfleet_actors.protocol.messages import AttemptKey, Orders, Report, StaleSession, Submitter
 
 LEASE_SECONDS = 10
@@ -71,6 +71,7 @@ class Scheduler:
         self._blobs = blobs
         self._clock = clock
         self._new_id = new_id
+        self._nodes_set_aside: set[NodeRecord] = set()  # kept here, as a rollback rebuilds the parts
         self._load()
 
     def _load(self) -> None:
@@ -254,7 +255,7 @@ class Scheduler:
         parts = self._parts
         with self.atomically():
             parts.seen.take(view, cloud)
-            parts.supply.follow()
+            parts.supply.follow(self._nodes_set_aside)
             parts.purchasing.describe_market()
             if cloud:
                 billing.record_rentals(self.store, self.config, cloud)

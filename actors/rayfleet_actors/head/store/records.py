@@ -239,6 +239,8 @@ class NodeRecord:
             raise ValueError(f"it is {node.phase}, but has no machine")
         if node.phase == "draining" and node.leaving is None:
             raise ValueError("it is draining, but does not say what follows")
+        if node.phase in ("claiming", "joining", "ready") and node.leaving:
+            raise ValueError(f"it is {node.phase}, but also about to {node.leaving}")
         return node
 
 

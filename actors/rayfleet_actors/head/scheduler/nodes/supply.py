@@ -8,6 +8,7 @@ from rayfleet.specs.units import format_seconds
 from rayfleet_actors.head.scheduler.actions.lifecycle import Lifecycle
 from rayfleet_actors.head.scheduler.books import Books, Contact
 from rayfleet_actors.head.scheduler.cluster import RayNode
+from rayfleet_actors.head.scheduler.errors import IllegalTransition
 from rayfleet_actors.head.scheduler.nodes import standing
 from rayfleet_actors.head.scheduler.nodes.owner import Nodes
 from rayfleet_actors.head.scheduler.nodes.sightings import Sightings
@@ -27,19 +28,30 @@ class Supply:
         self._lifecycle = lifecycle
         self._loaded_at = books.now()
 
-    def follow(self) -> None:
-        """Bring every node up to date with the latest sightings."""
+    def follow(self, set_aside: set[NodeRecord]) -> None:
+        """Bring every node up to date with the latest sightings.
+
+        A node whose transition is refused joins `set_aside`, and is skipped until its record changes.
+        Otherwise it would roll back every tick, and no other node would ever be rented or released.
+        """
         if self._nodes.some_unreadable:
             self._recover_nodes()
         if self._config.head_takes_actions:
             self._adopt_the_head()
-        for key in [node.key for node in self._nodes]:
-            # Following one node may change another, so each is looked up afresh.
-            if node := self._nodes.get(key):
-                self._follow(node)
+        for node in [node for node in self._nodes if node not in set_aside]:
+            try:
+                self._follow(node.key)
+            except IllegalTransition as error:
+                set_aside.add(node)
+                error.add_note(f"The node is left as it is. To end it, run: rayfleet nodes delete {node.key}")
+                raise
         self._give_up_on_vanished_nodes()
 
-    def _follow(self, node: NodeRecord) -> None:
+    def _follow(self, key: str) -> None:
+        # Following one node may change another, so each is looked up afresh.
+        node = self._nodes.get(key)
+        if node is None:
+            return
         if node.phase == "claiming":
             self._follow_claim(node)
         elif node.in_service:
