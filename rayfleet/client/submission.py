@@ -42,7 +42,7 @@ def prepare(
         raise InvalidInput("Give a list of actions, each a dict of its fields.")
     actions = [_fields(spec) for spec in specs]
     if len(actions) > MOST_BATCH:
-        raise LimitExceeded(f"A batch holds at most {MOST_BATCH} actions, not {len(actions)}; split it.")
+        raise LimitExceeded(f"A batch takes at most {MOST_BATCH} actions, not {len(actions)}; split it.")
     digests: dict[str, str] = {}
     for fields in actions:
         _resolve_files(fields, session if upload else None, digests)

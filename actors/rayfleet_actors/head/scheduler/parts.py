@@ -23,7 +23,7 @@ _LEASE_SECONDS_AFTER_RESTART = 30
 
 
 class Parts:
-    """Each part uses only those that are made before it."""
+    """Makes the scheduler's parts and connects them. Each uses only those that are made before it."""
 
     def __init__(
         self, books: Books, logs: Logs, secrets: SecretStore, blobs: BlobStore, new_id: Callable[[], str]

@@ -93,7 +93,7 @@ class Attempt:
 
     @classmethod
     def stand_in(cls, row: AttemptRow) -> "Attempt":
-        """Make do with a row's columns, as its record cannot be read. The record's text is kept."""
+        """Build an attempt from a row's columns, as its record cannot be read. That text is kept."""
         return cls(
             row.number,
             row.node,

@@ -63,7 +63,7 @@ class Intake:
     def batch(self, specs: Sequence[object], origin: Origin, uploaded: bool = True) -> Batch:
         """Check a batch whole. Without `uploaded`, as in a dry run, its code need not be on the head."""
         if len(specs) > MOST_BATCH:
-            raise LimitExceeded(f"A batch holds at most {MOST_BATCH} actions; send several.")
+            raise LimitExceeded(f"A batch takes at most {MOST_BATCH} actions; send several.")
         now = self._books.now()
         ids = []
         new: dict[str, Entry] = {}
@@ -78,7 +78,7 @@ class Intake:
                 spec = self._complete(given, origin, at, uploaded)
                 new[id] = Entry(_new_action(id, spec, fingerprint, now, origin), spec)
         if new and len(self._actions.live) + len(new) > MOST_LIVE:
-            raise LimitExceeded(f"The queue holds at most {MOST_LIVE} actions; wait for some to end.")
+            raise LimitExceeded(f"The queue takes at most {MOST_LIVE} actions; wait for some to end.")
         entries = link(list(new.values()), self._books.history, self._new_id)
         for members in units_of(entries).values():
             _check_group_size(members)

@@ -1,4 +1,4 @@
-"""The one owner of actions and attempts. Others decide what should happen; only this makes it so.
+"""Makes every change of an action or an attempt. Other modules decide on a change, and ask for it here.
 
 When a cluster is shut down there is no scheduler, so `store.shutdown` stops the actions in the saved store.
 """

@@ -1,4 +1,4 @@
-"""The one owner of the nodes' records. Others decide what should happen; only this makes it so."""
+"""Makes every change of a node's record. Other modules decide on a change, and ask for it here."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -171,7 +171,7 @@ class Nodes:
     # Changes within a phase.
 
     def change_plan(self, node: NodeRecord, then: Leaving) -> None:
-        """Say whether a node that is stopping or stopped is to start again."""
+        """Record whether a node that is stopping or stopped is to start again."""
         self._save(replace(self._records[node.key], leaving=then))
 
     def stop_keeping(self, node: NodeRecord) -> None:

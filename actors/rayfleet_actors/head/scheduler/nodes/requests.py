@@ -95,7 +95,7 @@ class NodeRequests:
         if machine.head:
             raise InvalidInput(_IS_THE_HEAD)
         if operation != "delete":
-            raise Conflict(f"Node {reference} is not held by the fleet, so it can only be deleted.")
+            raise Conflict(f"Node {reference} is not claimed by the fleet, so it can only be deleted.")
         return draft
 
     def _check_node_allows(self, operation: str, node: NodeRecord, reference: str) -> None:

@@ -30,7 +30,7 @@ def _hardware(cpus: float, memory_mib: int | None, cards: tuple[CardOffer, ...])
 
 
 def is_outdated(config: FleetConfig, node: NodeRecord) -> bool:
-    """Whether its type has since changed or gone, so that it says nothing of the next node of that type."""
+    """Whether the cluster file has changed or removed the node's type since the node was claimed."""
     hardware = hardware_of(config, node.type)
     if hardware is None:
         return True

@@ -1,4 +1,4 @@
-"""What the nodes' records ask of Ray and of the provider. Each answer states the whole situation."""
+"""Lists the claims, agents and machine orders that the nodes call for. Each list replaces the last."""
 
 from rayfleet.protocol.catalog import NodeType
 from rayfleet.protocol.exchange import MachineOrders

@@ -52,7 +52,7 @@ def _enqueue(planner: Planner, queue: Queue, entries: list[Entry]) -> list[str]:
 
 
 def _launches(planner: Planner, now: float) -> Counter[str]:
-    """Let the planner buy until it is content, and count its purchases by type."""
+    """Let the planner buy until it needs no more, and count its purchases by type."""
     launches: Counter[str] = Counter()
     while types := planner.purchase(now).claim:
         for type in types:
