@@ -33,6 +33,11 @@ __all__ = [
     "report",
 ]
 
+# Ray pickles what a task raises. Under its public name, an error opens in a driver of any release.
+for _error in globals().copy().values():
+    if isinstance(_error, type) and issubclass(_error, FleetError):
+        _error.__module__ = __name__
+
 if TYPE_CHECKING:
     from rayfleet.client.action import Action, Result
     from rayfleet.client.fleet import Fleet, connect

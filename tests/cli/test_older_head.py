@@ -31,6 +31,12 @@ with fleet.reserve(gpu_memory="4GiB", timeout=60) as lease:
     sys.stdout.flush()
     sys.stdin.read()
 """
+OLDER_TASK = """
+import pickle, sys
+fleet, action, lease = pickle.load(sys.stdin.buffer)
+print(action.wait(60).state, fleet.action(lease).gpus == lease.gpus)
+lease.release()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -95,3 +101,16 @@ def test_a_task_can_use_what_a_job_of_the_first_release_hands_it(tmp_path):
             assert fleet.action(lease).gpus == lease.gpus
             lease.release()
             assert fleet.action(lease).wait(60).state in ENDED_STATES
+
+
+def test_a_task_of_the_first_release_can_use_what_a_job_hands_it(tmp_path):
+    with rayfleet.connect() as fleet, fleet.reserve(gpu_memory="4GiB", timeout=60) as lease:
+        printed = subprocess.check_output(
+            [sys.executable, "-c", OLDER_TASK],
+            input=pickle.dumps((fleet, fleet.submit("true"), lease)),
+            cwd=tmp_path,
+            env=os.environ | {"PYTHONPATH": first_release.python_path()},
+        )
+
+        assert printed == b"succeeded True\n"
+        assert fleet.action(lease).wait(60).state in ENDED_STATES
