@@ -70,7 +70,7 @@ def _write(file: Path, text: str, force: bool) -> None:
 
 @click.command()
 @_file
-@click.option("--no-restart", is_flag=True, help="Leave a running head's processes as they are.")
+@click.option("--no-restart", is_flag=True, help="Leave Ray running; restart only the scheduler.")
 @yes_option
 @_verbose
 @cluster_option

@@ -157,10 +157,12 @@ def predict(before):
 
 def upgrade_the_head_alone(upgrade):
     """Freeze the old scheduler first, so that an action has unsaved outputs when it is replaced."""
-    upgrade.head.run("kill -STOP $(ps -eo pid=,args= | awk '$2 ~ /^ray::SchedulerActor/ {print $1}')")
+    frozen = upgrade.head.run("pgrep -f ^ray::SchedulerActor").strip()
+    upgrade.head.run(f"kill -STOP {frozen}")
     (upgrade.worker.home / "meanwhile").touch()
     until(lambda: list(upgrade.worker.home.glob(".rayfleet/nodes/**/meanwhile.1.outputs/result")))
     upgrade.new("up", "--yes", "--no-restart")
+    assert frozen not in upgrade.head.run("pgrep -f ^ray::SchedulerActor").split()
 
 
 def check_that_all_works(upgrade, before, protocol):

@@ -5,12 +5,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import psutil
 import ray
 from tenacity import Retrying, retry_if_result, stop_after_delay, wait_fixed
 
 from rayfleet.errors import Unavailable
 from rayfleet.protocol.catalog import NAMESPACE
 from rayfleet_actors.protocol.plain import Reply
+from rayfleet_actors.ray import _ray
 
 _ENDING_SECONDS = 10
 
@@ -65,13 +67,45 @@ def find_named_actor(name: str) -> Any | None:
 
 
 def end_named_actor(name: str) -> None:
-    """End an actor, if there is one, and wait until its name is free. Blocks."""
-    if actor := find_named_actor(name):
-        ray.kill(actor)
-        while_found = Retrying(
-            retry=retry_if_result(bool),
-            wait=wait_fixed(0.05),
-            stop=stop_after_delay(_ENDING_SECONDS),
-            retry_error_callback=lambda _: None,
-        )
-        while_found(find_named_actor, name)
+    """End an actor, if there is one. Blocks until its name is free and, on this node, its process is gone."""
+    actor = find_named_actor(name)
+    if actor is None:
+        return
+    process = _process_here(actor)
+    ray.kill(actor)
+    while_found = Retrying(
+        retry=retry_if_result(bool),
+        wait=wait_fixed(0.05),
+        stop=stop_after_delay(_ENDING_SECONDS),
+        retry_error_callback=lambda _: None,
+    )
+    while_found(find_named_actor, name)
+    if process:
+        _make_sure_of_its_end(name, process)
+
+
+def _process_here(actor: Any) -> psutil.Process | None:
+    place = _ray.process_of(actor)
+    if place is None:
+        return None
+    node_id, pid = place
+    if node_id != ray.get_runtime_context().get_node_id():
+        return None
+    try:
+        return psutil.Process(pid)
+    except psutil.NoSuchProcess:
+        return None
+
+
+def _make_sure_of_its_end(name: str, process: psutil.Process) -> None:
+    """Ray frees a busy actor's name first. Until it has exited, it keeps its port and can still write."""
+    try:
+        process.kill()
+        process.wait(_ENDING_SECONDS)
+    except psutil.NoSuchProcess:
+        return
+    except psutil.TimeoutExpired:
+        raise Unavailable(
+            f"The previous {name} (process {process.pid} on the head) does not end. "
+            "Check the head's disk, and run `rayfleet up` again."
+        ) from None

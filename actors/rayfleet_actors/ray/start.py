@@ -22,6 +22,8 @@ _START_SECONDS = 300
 
 def _end_the_previous() -> None:
     """`ray up --no-restart` leaves Ray running, but the scheduler must read the new cluster file and code."""
+    # Ray prints a traceback for each actor of an earlier release whose class it cannot load here.
+    logging.getLogger("ray._private.function_manager").setLevel(logging.CRITICAL)
     end_named_actor(SCHEDULER_ACTOR)
     # An agent of the first release would take its failure to call the new scheduler for lost outputs. So
     # those go before it starts. Their actions run on, and the scheduler gives each node a new agent.
