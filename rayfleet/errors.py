@@ -28,6 +28,10 @@ class LimitExceeded(FleetError):
     """A stated limit on size or number was passed."""
 
 
+class NoRoom(LimitExceeded):
+    """The fleet's storage cannot take these bytes until something is removed."""
+
+
 class Unauthorized(FleetError):
     """The token is missing, unknown or not allowed to do this."""
 

@@ -74,6 +74,7 @@ EndingCode = Literal[
     "node_gone",
     "pool_removed",
     "secret_unavailable",
+    "input_gone",
     "unreadable_record",
     "unknown",  # it ended under the first release, whose sentence does not tell why
 ]
@@ -107,6 +108,24 @@ class Progress(TypedDict, total=False):
     metrics: dict[str, float]
 
 
+class SavedView(TypedDict):
+    """An action's latest saved outputs."""
+
+    tree: str
+    at: float  # when the files were in this state
+    attempt: int  # that saved them, or 0 if they came by `resume_from`
+    bytes: int
+    files: int
+    unasked: bool  # it kept no outputs, so these are the files that it made
+
+
+class LossView(TypedDict):
+    """The work of an attempt between its last saved outputs and its end."""
+
+    seconds: float
+    cost: float | None
+
+
 class AttemptView(TypedDict):
     attempt: int
     node: str
@@ -117,6 +136,7 @@ class AttemptView(TypedDict):
     exit_code: int | None
     reason: str | None
     reason_code: EndingCode | None  # once it has ended, or is being stopped
+    lost: LossView | None  # if it ended without saving its last outputs
 
 
 class ActionView(TypedDict):
@@ -148,6 +168,8 @@ class ActionView(TypedDict):
     healthy: bool | None
     progress: Progress | None
     has_outputs: bool
+    saved: SavedView | None
+    unsaved_until: float | None  # while its node is kept for outputs that cannot be saved
     attempts: list[AttemptView]  # the latest 20
     spec: dict[str, Any]
 

@@ -17,6 +17,7 @@ from pydantic import (
 
 from rayfleet.errors import InvalidInput
 from rayfleet.specs.container import check_port, check_volume
+from rayfleet.specs.data import DEFAULT_SYNC, InputName, OutputPattern, SyncInterval
 from rayfleet.specs.fields import AnyCase, InvalidFields, Mib, Seconds, Spec, Text, Texts, one_or_many
 from rayfleet.specs.stored import ReadBack
 from rayfleet.specs.units import format_mib, parse_mib, read_mib
@@ -196,6 +197,12 @@ class ActionSpec(Spec):
     workdir: Text | None = None
     env: Annotated[dict[Variable, Text], BeforeValidator(_pairs), _schema("object", "array")] = {}
     secrets: Annotated[dict[Variable, Id], BeforeValidator(_secrets), _schema("object", "array")] = {}
+
+    inputs: Annotated[dict[InputName, Text], BeforeValidator(_pairs), _schema("object", "array")] = {}
+    outputs: Annotated[list[OutputPattern], _Many] = []
+    sync: SyncInterval = DEFAULT_SYNC
+    resume_from: Label | None = None
+    resumes: bool = False
 
     retries: int = Field(0, ge=0, le=10_000)
     timeout: Annotated[Seconds, Field(gt=0)] | None = None

@@ -44,6 +44,8 @@ class Retention(Spec):
     age: Seconds = Field(30 * _DAY, gt=0)
     actions: int = Field(200_000, ge=1)
     log_size: Mib = Field(64, ge=1)  # of one attempt; the oldest lines go first
+    size: Annotated[Mib, Field(ge=1)] | None = None  # of all stored code, inputs and outputs
+    unsaved: Seconds = _DAY  # how long a node is kept for outputs that could not be saved
 
 
 class FleetSettings(Spec):

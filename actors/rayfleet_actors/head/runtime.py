@@ -53,6 +53,8 @@ class Runtime:
             self._opened = opened.pop_all()
         self.scheduler.on_change = self._notify
         self.code_keepers: list[Callable[[], set[str]]] = [self.scheduler.code_in_use]
+        # Returns once all that the store has committed would outlive this head. With no bucket, at once.
+        self.copied: Callable[[], Awaitable[None]] = _nothing_to_copy
         self._cluster = cluster
         self._tasks: set[asyncio.Task[None]] = set()
         self._links: dict[str, Link] = {}
@@ -176,6 +178,10 @@ class Runtime:
                 break
             await asyncio.sleep(0.1)
         self.blobs.prune_code({digest for keeper in self.code_keepers for digest in keeper()})
+
+
+async def _nothing_to_copy() -> None:
+    pass
 
 
 async def _repeat(step: Callable[[], Awaitable[None]], pause: float) -> None:

@@ -25,6 +25,7 @@ _ERRORS = {
         errors.FleetError,
         errors.InvalidInput,
         errors.LimitExceeded,
+        errors.NoRoom,
         errors.NotFound,
         errors.StoreError,
         errors.Unavailable,

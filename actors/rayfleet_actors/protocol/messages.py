@@ -16,7 +16,9 @@ from rayfleet.protocol.catalog import NodeType
 from rayfleet.protocol.views import DiskView, PortView, Progress, SliceView, Usage
 from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.settings import FleetSettings
+from rayfleet.storage.snapshots import Snapshot
 from rayfleet_actors.protocol.checks import Check
+from rayfleet_actors.protocol.data import Input
 from rayfleet_actors.protocol.versions import AGENT_ABILITIES, PROTOCOL, Greeting
 
 CHUNK_BYTES = 4 * 2**20  # the most file or log data in one message
@@ -70,6 +72,10 @@ class Launch:
     restore_outputs: bool = False  # an earlier attempt left some on the head
     same_container: bool = False  # restart the previous attempt's container, if it is still here
     replica: bool = False  # of a service: set PORT to a free port that the head can reach
+    inputs: list[Input] = field(default_factory=list)
+    snapshot: Snapshot | None = None  # the outputs to start with
+    # The action's stored record. The agent keeps it unread, for a head that was restored without it.
+    keepsake: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -79,6 +85,8 @@ class Orders:
     stop: list[AttemptKey] = field(default_factory=list)
     # Ended and stored. Its files may go, but a repeated launch must still not run.
     forget: list[AttemptKey] = field(default_factory=list)
+    # Its owner gives up the outputs that cannot be saved, so it need not wait for room.
+    discard: list[AttemptKey] = field(default_factory=list)
 
 
 Outcome = Literal[
@@ -114,6 +122,9 @@ class AttemptStatus:
     healthy: bool | None = None
     progress: SkipValidation[Progress | None] = None  # as reported: a whole number stays one
     notices: list[str] = field(default_factory=list)
+    unsaved_until: float | None = None  # while its last outputs cannot be saved: when they are given up
+    outputs_lost: bool = False  # it ended without its last outputs saved
+    keepsake: str | None = field(default=None, repr=False)  # its launch's; only in the answer to `attach`
 
 
 @dataclass(frozen=True)
@@ -141,6 +152,8 @@ class NodeStatus:
     driver: str | None = None
     problem: str | None = None  # why it takes no new action for now, such as a full disk
     spot_notice: str | None = None
+    data_room_mib: int | None = None  # what inputs could take, if the cache and all workspaces were empty
+    cached: list[str] = field(default_factory=list)  # the `cache_key` of each input that it has
     protocol: int = PROTOCOL  # the one that its agent speaks
     abilities: tuple[str, ...] = AGENT_ABILITIES
 
@@ -216,6 +229,22 @@ class RemoteAgent(Agent, Protocol):
 
 class Head(Protocol):
     """What an agent asks of the scheduler. While that restarts, calls raise Unavailable."""
+
+    async def find_tree(self, tree: str) -> str | None:
+        """This and the next three are the calls of `rayfleet.storage.repository.Desk`."""
+
+    async def offer_objects(self, sizes: dict[str, int]) -> dict[str, str]: ...
+
+    async def locate_objects(self, objects: list[str]) -> dict[str, str]: ...
+
+    async def commit_tree(self, manifest: str) -> None: ...
+
+    async def save_snapshot(self, key: AttemptKey, snapshot: Snapshot) -> None:
+        """Make a committed tree the action's outputs. When this returns, that outlives the head's process
+        and, with a bucket, the head. A snapshot that is older than the saved one is passed over.
+        """
+
+    # The first release's agents call these.
 
     async def read_code(self, digest: str, offset: int) -> bytes:
         """Return a part of an uploaded folder's tar.gz, or nothing at its end."""

@@ -67,6 +67,7 @@ class Scheduler:
         self.store = store
         self.logs = logs
         self.on_change: Callable[[Changes], None] = lambda changes: None
+        self.size_of_url: Callable[[str], int] = lambda url: 0  # of an input, in bytes, if it was looked up
         self._secrets = secrets
         self._blobs = blobs
         self._clock = clock

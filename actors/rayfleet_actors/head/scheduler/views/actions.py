@@ -46,6 +46,8 @@ def action_view(action: Action, history: History, now: float, has_outputs: bool)
         healthy=None,
         progress=None,
         has_outputs=has_outputs,
+        saved=None,
+        unsaved_until=None,
         attempts=[_attempt_view(attempt) for attempt in attempts],
         spec=spec,
     )
@@ -114,4 +116,5 @@ def _attempt_view(attempt: Attempt) -> AttemptView:
         exit_code=attempt.exit_code,
         reason=attempt.reason,
         reason_code=attempt.reason_code or (None if attempt.ended_at is None else "unknown"),
+        lost=None,
     )

@@ -8,13 +8,14 @@ changes, so it imports nothing of the head: it spells out the names and values o
 import sqlite3
 from collections.abc import Callable
 
-from rayfleet_actors.head.store.migrations import step_1_schema, step_2_reason_codes
+from rayfleet_actors.head.store.migrations import step_1_schema, step_2_reason_codes, step_3_data
 
 Step = Callable[[sqlite3.Connection], None]
 
 STEPS: list[Step] = [
     step_1_schema.apply,
     step_2_reason_codes.apply,
+    step_3_data.apply,
 ]
 
 

@@ -1,0 +1,43 @@
+"""Where trees are sent to and fetched from. Every call blocks, and may be made from several threads."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+
+class Source(Protocol):
+    """A place from which trees can be fetched."""
+
+    def find(self, tree: str) -> str | None:
+        """Name the object that is the tree's manifest, or give None. The tree then stays for a while."""
+
+    def get(self, object: str, offset: int = 0, size: int | None = None) -> bytes:
+        """Read an object, or a part of it. Raises NotFound if it is not there."""
+
+
+class Repository(Source, Protocol):
+    """A place that also takes trees."""
+
+    def missing(self, sizes: Mapping[str, int]) -> set[str]:
+        """Announce objects, and learn which of them must be sent. Raises NoRoom if they would not fit."""
+
+    def put(self, object: str, data: bytes) -> None:
+        """Send an object that was announced."""
+
+    def commit(self, manifest: str) -> None:
+        """Make a tree of this manifest. Raises Conflict if an object that it names is not there."""
+
+
+class Desk(Protocol):
+    """The head's side of a transfer whose bytes travel by signed URLs."""
+
+    def find_tree(self, tree: str) -> str | None:
+        """As `Source.find`."""
+
+    def offer_objects(self, sizes: Mapping[str, int]) -> dict[str, str]:
+        """As `Repository.missing`, with a URL to PUT each missing object to."""
+
+    def locate_objects(self, objects: Sequence[str]) -> dict[str, str]:
+        """Give a URL to GET each object from, whole or by a range. Raises NotFound if one is not there."""
+
+    def commit_tree(self, manifest: str) -> None:
+        """As `Repository.commit`."""
