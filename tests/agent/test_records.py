@@ -36,6 +36,20 @@ def replace_by_a_folder(record):
     record.mkdir()
 
 
+def test_a_keepsake_comes_back_by_attach_alone_also_from_a_later_agent_and_an_ended_attempt(node):
+    running = node.running(node.launch("sleep 600", keepsake="not JSON \udcff"))
+    ended = node.run("true", keepsake='{"id": 1}')
+    assert (running.keepsake, ended.keepsake) == (None, None)
+    node.close_agent()
+
+    node.start_agent()
+
+    kept = [
+        [each.keepsake for each in node.history[key] if each.keepsake] for key in (running.key, ended.key)
+    ]
+    assert kept == [["not JSON \udcff"], ['{"id": 1}']]
+
+
 def test_a_newer_record_costs_its_attempt_which_is_ended_and_keeps_its_outputs(either):
     sleep = unique_sleep()
     on_term = "trap 'echo told > \"$RAYFLEET_OUTPUT_DIR/last\"; exit' TERM"

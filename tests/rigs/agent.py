@@ -33,7 +33,16 @@ from rayfleet_actors.protocol.messages import (
 from rigs.waiting import until
 
 SIMULATED = NodeType("test", 8, 16384, (CardOffer("T4", 16384),) * 2, simulated=True)
-_LAUNCH_FIELDS = ("slices", "whole_cards", "submitter", "restore_outputs", "same_container", "replica")
+_LAUNCH_FIELDS = (
+    "slices",
+    "whole_cards",
+    "submitter",
+    "restore_outputs",
+    "same_container",
+    "replica",
+    "snapshot",
+    "keepsake",
+)
 
 
 def tar_of(files):

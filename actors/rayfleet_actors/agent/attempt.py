@@ -68,6 +68,10 @@ class Attempt:
         self._preparing = False
         self._ending: Ending | None = None
 
+    @property
+    def keepsake(self) -> str | None:
+        return self.job.launch.keepsake if self.job else None
+
     def update(self, **changes: Any) -> None:
         self.status = replace(self.status, **changes)
         self._node.changed(self, True)
@@ -85,8 +89,7 @@ class Attempt:
 
     def resume(self, record: AttemptRecord) -> None:
         """Take over from an earlier agent."""
-        launch = Launch(self.key, record.spec, record.slices, record.cpus, record.whole_cards)
-        job = self.job = self._job(launch, Workspace(record.workspace))
+        job = self.job = self._job(record.launch(self.key), Workspace(record.workspace))
         job.facts = record.facts
         job.ports = record.ports
         self._ending = record.ending

@@ -6,6 +6,7 @@ import logging
 import os
 import time
 from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -129,7 +130,9 @@ class NodeAgent:
         self._reports.node_changed(self._monitor.node)
         for attempt in self._attempts.values():
             self._reports.changed(attempt)
-        return self._reports.take()
+        report = self._reports.take()
+        statuses = [replace(each, keepsake=self._attempts[each.key].keepsake) for each in report.attempts]
+        return replace(report, attempts=statuses)
 
     async def apply(self, session: str, orders: Orders) -> None:
         self._reports.check(session)

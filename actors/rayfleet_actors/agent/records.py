@@ -17,11 +17,14 @@ from typing_extensions import TypedDict
 from rayfleet.errors import FleetError
 from rayfleet.protocol.views import Progress, SliceView, Usage
 from rayfleet.specs.action import ActionSpec
+from rayfleet.storage.snapshots import Snapshot
 from rayfleet.storage.versions import Format, Record
 from rayfleet_actors.agent.launchers.launcher import Binding, Job
 from rayfleet_actors.agent.supervisor.folders import read_record
 from rayfleet_actors.agent.supervisor.logs import log_size
-from rayfleet_actors.protocol.messages import AttemptKey, AttemptStatus, Outcome
+from rayfleet_actors.protocol.data import Input
+from rayfleet_actors.protocol.messages import AttemptKey, AttemptStatus, Launch, Outcome
+from rayfleet_actors.protocol.plain import plain
 
 _RECORD = Format("record of attempt")
 _FIGURES = Format("file of figures")
@@ -84,6 +87,25 @@ class AttemptRecord:
     ending: Ending | None = None
     exit: _NotSpawned | _Exited | None = None
     ended: AttemptStatus | None = None
+    # The first release recorded none of these.
+    replica: bool = False
+    inputs: list[Input] = field(default_factory=list)
+    snapshot: Snapshot | None = None
+    keepsake: str | None = field(default=None, repr=False)
+
+    def launch(self, key: AttemptKey) -> Launch:
+        """Give the order again, without what is only needed to start it."""
+        return Launch(
+            key,
+            self.spec,
+            self.slices,
+            self.cpus,
+            self.whole_cards,
+            replica=self.replica,
+            inputs=self.inputs,
+            snapshot=self.snapshot,
+            keepsake=self.keepsake,
+        )
 
 
 @dataclass(frozen=True)
@@ -106,6 +128,10 @@ def first_facts(job: Job) -> Record:
         "workspace": job.workspace.path,
         "ports": job.ports,
         "facts": job.facts,
+        "replica": launch.replica,
+        "inputs": plain(launch.inputs),
+        "snapshot": plain(launch.snapshot),
+        "keepsake": launch.keepsake,
     }
     return _RECORD.stamp(facts)
 
