@@ -8,22 +8,21 @@ from fastapi import Path, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from typing_extensions import TypedDict
 
-from rayfleet.errors import Conflict, NotFound
-from rayfleet.protocol.views import ENDED_STATES, ActionView
+from rayfleet.errors import Conflict
+from rayfleet.protocol.views import ENDED_STATES
 from rayfleet.protocol.wire import MOST_CODE_BYTES
 from rayfleet.specs.action import UPLOADED_CODE
 from rayfleet_actors.head.api.bodies import limited_body
 from rayfleet_actors.head.api.context import BYTES, LARGEST_NUMBER, Position, Wait, reply, runtime_of
 from rayfleet_actors.head.api.guard import guarded_router, needs
 from rayfleet_actors.head.artifacts.blobs import Blobs, Outputs
-from rayfleet_actors.head.artifacts.logs import Logs
+from rayfleet_actors.head.artifacts.log_reading import first_attempt, start_of_tail
 from rayfleet_actors.head.scheduler.core import Scheduler
 from rayfleet_actors.protocol.messages import CHUNK_BYTES, AttemptKey
 
 router = guarded_router(tags=["files"])
 Digest = Annotated[str, Path(pattern=f"^{UPLOADED_CODE.pattern}$", description="Of the tar.gz")]
 _OCTETS = "application/octet-stream"
-_TAIL_STEP = 2**18
 
 
 class Presence(TypedDict):
@@ -49,14 +48,9 @@ async def logs(
     runtime = runtime_of(request)
     scheduler = runtime.scheduler
     deadline = time.monotonic() + wait
-    view = scheduler.action(id)
-    if attempt is None:
-        attempt = 1 if tail is None else _latest_logged(scheduler.logs, view)
-    elif attempt > view["attempt"]:
-        raise NotFound(f"Action {view['id']} has no attempt {attempt}; its latest is {view['attempt']}.")
-    key = AttemptKey(view["id"], attempt)
+    key = first_attempt(scheduler.logs, scheduler.action(id), attempt, tail)
     if tail is not None:
-        offset = _start_of_tail(scheduler.logs, key, tail)
+        offset = start_of_tail(scheduler.logs, key, tail)
     while True:
         start, data = scheduler.logs.read(key, offset, CHUNK_BYTES)
         following = _what_follows(scheduler, key)
@@ -80,30 +74,6 @@ def _what_follows(scheduler: Scheduler, key: AttemptKey) -> Literal["attempt", "
     if key.number < latest:
         return "attempt"
     return "end" if state in ENDED_STATES else "wait"
-
-
-def _latest_logged(logs: Logs, view: ActionView) -> int:
-    """Choose the attempt to tail. While a retry waits, it is the one that failed."""
-    latest = view["attempt"]
-    return latest if latest == 1 or logs.size(AttemptKey(view["id"], latest)) else latest - 1
-
-
-def _start_of_tail(logs: Logs, key: AttemptKey, lines: int) -> int:
-    """Find the offset at which the log's last lines begin, reading back from its end."""
-    end = size = logs.size(key)
-    while lines and end:
-        start, data = logs.read(key, max(end - _TAIL_STEP, 0), min(end, _TAIL_STEP))
-        data = data[: max(end - start, 0)]
-        if not data:  # rotation has dropped what came before
-            break
-        if end == size:
-            data = data.removesuffix(b"\n")
-        parts = data.rsplit(b"\n", lines)
-        if len(parts) > lines:
-            return start + len(parts[0]) + 1
-        lines -= len(parts) - 1
-        end = start
-    return end
 
 
 @router.get("/v1/actions/{id}/outputs", response_class=Response, responses={200: BYTES})
