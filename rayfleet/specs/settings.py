@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from rayfleet.errors import InvalidInput
 from rayfleet.specs.container import PortSettings
@@ -12,6 +12,7 @@ from rayfleet.specs.kinds import Kinds
 from rayfleet.specs.kubernetes import KubernetesSettings
 from rayfleet.specs.listen import Listen
 from rayfleet.specs.publishing import KafkaSettings, Webhook
+from rayfleet.specs.storage import StorageSettings
 
 _DAY = 86400
 
@@ -26,12 +27,6 @@ def _overrun(value: object) -> object:
 
 def _bare_age(value: object) -> object:
     return value if isinstance(value, Mapping) else {"age": value}
-
-
-def _bucket(url: str) -> str:
-    if not url.startswith(("s3://", "gs://")) or not url[5:].strip("/"):
-        raise InvalidInput("must be like s3://bucket/prefix or gs://bucket/prefix")
-    return url.rstrip("/")
 
 
 Dollars = Annotated[float, BeforeValidator(_dollars), Field(ge=0)]
@@ -67,7 +62,7 @@ class FleetSettings(Spec):
     kinds: Kinds = {}
     docker_socket: bool = False
     code_signer: Text | None = None  # an endpoint that signs an expired `code` link afresh
-    storage: Annotated[Text, AfterValidator(_bucket)] | None = None
+    storage: StorageSettings | None = None
     retention: Annotated[Retention, BeforeValidator(_bare_age)] = Field(default_factory=Retention)
 
     kubernetes: KubernetesSettings | None = None

@@ -1,0 +1,134 @@
+"""What every kind of `Objects` promises, and what is special to each."""
+
+import errno
+import os
+import stat
+
+import httpx
+import pytest
+
+from rayfleet.errors import Conflict, InvalidInput, NoRoom, NotFound, Unavailable
+from rayfleet.specs.storage import StorageSettings
+from rayfleet.storage.bucket_objects import Forbidden, NoSuchBucket
+from rayfleet.storage.connections import Access
+from rayfleet.storage.folder_objects import FolderObjects
+from rayfleet.storage.opening import open_bucket, open_storage
+from rigs import s3
+
+slow = pytest.mark.slow
+
+
+@pytest.fixture(params=["folder", pytest.param("s3", marks=slow)])
+def objects(request, tmp_path):
+    if request.param == "folder":
+        return FolderObjects(tmp_path / "objects")
+    return request.getfixturevalue(f"{request.param}_bucket").objects("some/prefix")
+
+
+def test_an_object_is_read_whole_or_by_range(objects):
+    objects.write("a/b c+%é", b"0123456789")
+    objects.write("empty", b"")
+
+    assert objects.read("a/b c+%é") == b"0123456789"
+    spans = [(2, 3), (7, None), (8, 50), (10, 5), (12, None), (3, 0)]
+    assert [objects.read("a/b c+%é", *span) for span in spans] == [b"234", b"789", b"89", b"", b"", b""]
+    assert objects.read("empty") == objects.read("empty", 0, 9) == b""
+    assert (objects.size("a/b c+%é"), objects.size("empty"), objects.size("absent")) == (10, 0, None)
+    with pytest.raises(NotFound):
+        objects.read("absent")
+
+
+def test_a_large_file_is_stored(objects, tmp_path):
+    file = tmp_path / "large"
+    file.write_bytes(os.urandom(2**20) * 17)
+
+    objects.write("large", file)
+
+    assert objects.read("large") == file.read_bytes()
+
+
+def test_a_name_is_created_only_once(objects):
+    objects.create("lease/1", b"first")
+
+    with pytest.raises(Conflict):
+        objects.create("lease/1", b"second")
+    assert objects.read("lease/1") == b"first"
+
+
+def test_a_listing_has_one_folder_at_any_depth_and_versions_follow_content(objects):
+    for name in ("log/1", "log/deep/2", "logs", "other/3"):
+        objects.write(name, b"one")
+    before = {found.name: found.version for found in objects.listing("log")}
+    objects.write("log/1", b"two")
+    after = {found.name: found.version for found in objects.listing("log/")}
+
+    assert {name: after[name] == before[name] for name in after} == {"log/1": False, "log/deep/2": True}
+    assert len(list(objects.listing(""))) == 4
+    assert list(objects.listing("absent")) == []
+
+
+def test_deleting_passes_over_what_is_absent(objects):
+    for name in "abc":
+        objects.write(name, b"x")
+
+    objects.delete(iter(["a", "absent", "c"]))
+    objects.delete([])
+
+    assert [found.name for found in objects.listing("")] == ["b"]
+
+
+@pytest.mark.parametrize("name", ["../out", "a/../../out", "a//b"])
+def test_a_name_cannot_leave_its_place(objects, name):
+    with pytest.raises(InvalidInput):
+        objects.write(name, b"x")
+
+
+def test_a_folder_is_private_and_a_full_disk_leaves_nothing_half_written(tmp_path, monkeypatch):
+    objects = FolderObjects(tmp_path / "objects")
+    objects.write("a/b", b"old")
+
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(NoRoom):
+        objects.write("a/b", b"new")
+
+    assert objects.read("a/b") == b"old"
+    modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")}
+    assert modes == {"objects": 0o700, ".drafts": 0o700, "a": 0o700, "b": 0o600}
+
+
+@slow
+def test_a_signed_link_serves_its_own_method_and_object_alone(s3_bucket):
+    objects = open_storage(s3_bucket.storage, "one")
+    [put], [get] = objects.sign("PUT", ["a b"], 60), objects.sign("GET", ["a b"], 60)
+
+    assert httpx.put(put, content=b"data").status_code == 200
+    assert httpx.get(get).content == b"data"
+    assert httpx.put(get, content=b"other").status_code == 403
+    assert httpx.get(get.partition("?")[0]).status_code == 403
+    assert s3_bucket.keys() == ["fleet/one/a b"]
+    assert (
+        open_storage(StorageSettings.parse(s3_bucket.setting | {"direct": False}), "one").sign(
+            "GET", ["a"], 9
+        )
+        is None
+    )
+
+
+@slow
+def test_a_refusal_an_absent_bucket_and_an_outage_are_told_apart(s3_bucket):
+    stranger = open_bucket(s3_bucket.url, Access(s3_bucket.endpoint, env=s3.STRANGER_KEYS))
+    absent = open_bucket("s3://absent", Access(env=s3_bucket.env))
+    objects = s3_bucket.objects()
+    objects.write("a", b"x")
+
+    for use in (lambda place: place.read("a"), lambda place: list(place.listing(""))):
+        with pytest.raises(Forbidden):
+            use(stranger)
+        with pytest.raises(NoSuchBucket):
+            use(absent)
+        with s3_bucket.cut_off(), pytest.raises(Unavailable):
+            use(objects)
+    assert objects.read("a") == b"x"
