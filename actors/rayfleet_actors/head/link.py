@@ -4,24 +4,39 @@ import asyncio
 import logging
 import uuid
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
 
+from rayfleet.errors import Unavailable
 from rayfleet_actors.head.scheduler.core import Scheduler
-from rayfleet_actors.protocol.messages import Agent
+from rayfleet_actors.protocol.messages import Agent, AttemptKey, Orders
 
 _POLL_SECONDS = 10
 _ANSWER_SECONDS = 60
 _PAUSE_SECONDS = 0.5
-# Orders to forget are in no hurry, so they wait for a launch to travel with.
+# Orders to forget are in no hurry, so they are gathered for this long.
 _FORGET_SECONDS = 1
 
 logger = logging.getLogger(__name__)
 
 
+async def _at_once() -> None:
+    pass
+
+
 class Link:
-    def __init__(self, scheduler: Scheduler, node: str, connect: Callable[[], Awaitable[Agent]]) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        node: str,
+        connect: Callable[[], Awaitable[Agent]],
+        copied: Callable[[], Awaitable[None]] = _at_once,
+    ) -> None:
         self._scheduler = scheduler
         self._node = node
         self._connect = connect
+        self._copied = copied
+        self._to_forget: list[AttemptKey] = []
         self.agent: Agent | None = None  # while attached
         self.has_orders = asyncio.Event()
 
@@ -47,9 +62,11 @@ class Link:
             report = await agent.attach(session, self._scheduler.log_offsets(self._node))
         self._scheduler.hear(self._node, report, attaching=True)
         self.agent = agent
+        self._to_forget.clear()  # the report has named them again
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._listen(agent, session))
             tasks.create_task(self._send(agent, session))
+            tasks.create_task(self._let_forget(agent, session))
 
     async def _listen(self, agent: Agent, session: str) -> None:
         while True:
@@ -60,9 +77,28 @@ class Link:
     async def _send(self, agent: Agent, session: str) -> None:
         while True:
             self.has_orders.clear()
-            if orders := self._scheduler.take_orders(self._node):
+            orders = self._scheduler.take_orders(self._node) or Orders()
+            self._to_forget += orders.forget
+            urgent = replace(orders, forget=[])
+            if urgent != Orders():
                 async with asyncio.timeout(_ANSWER_SECONDS):
-                    await agent.apply(session, orders)
+                    await agent.apply(session, urgent)
             timer = asyncio.get_running_loop().call_later(_FORGET_SECONDS, self.has_orders.set)
             await self.has_orders.wait()
             timer.cancel()
+
+    async def _let_forget(self, agent: Agent, session: str) -> None:
+        """Let the agent forget endings once the copy has them. Until then, a new head needs the agent's."""
+        while True:
+            await asyncio.sleep(_FORGET_SECONDS)
+            keys = self._to_forget.copy()
+            if keys and await self._is_copied():
+                async with asyncio.timeout(_ANSWER_SECONDS):
+                    await agent.apply(session, Orders(forget=keys))
+                del self._to_forget[: len(keys)]
+
+    async def _is_copied(self) -> bool:
+        with suppress(Unavailable):
+            await self._copied()
+            return True
+        return False
