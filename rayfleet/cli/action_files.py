@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rayfleet.cli.action_flags import flag_of, overlaid
+from rayfleet.client.inputs import named_inputs
 from rayfleet.errors import InvalidInput
 from rayfleet.specs.spelling import field_name, is_remote
 
@@ -50,13 +51,21 @@ class Batch:
             index = path[0]
             inner = path[1:]
         inner = tuple(part for part in inner if part != "[key]")
-        if inner and inner[0] in self._flags and inner[0] != "command":
+        if self._is_in_a_flag(inner):
             keys = (part for part in inner[1:] if isinstance(part, str))
             return f"{' '.join([flag_of(str(inner[0])), *keys])}: {message}"
         if not self._entries:
             return describe_problem(inner, message)
         document, place, _ = self._entries[index]
         return f"{document.where((*place, *inner))}: {describe_problem(inner, message)}"
+
+    def _is_in_a_flag(self, path: "FieldPath") -> bool:
+        if not path or path[0] not in self._flags or path[0] == "command":
+            return False
+        typed = self._flags[str(path[0])]
+        # A flag adds to a file's mapping, so the key tells where the problem stands.
+        from_the_file = self._entries and isinstance(typed, dict) and len(path) > 1 and path[1] not in typed
+        return not from_the_file
 
 
 class Entry(NamedTuple):
@@ -116,6 +125,8 @@ def _anchored(data: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     def code(text: str) -> str:
         return text if is_remote(text) else absolute(text)
 
+    if "inputs" in fields:
+        fields["inputs"] = named_inputs(fields["inputs"], folder)
     if isinstance(fields.get("code"), int | float):
         fields["code"] = str(fields["code"])
     for name, anchor in (("code", code), ("requirements", requirement), ("volumes", volume)):

@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
+from rayfleet.client.inputs import named_inputs
 from rayfleet.errors import InvalidInput
 from rayfleet.specs.spelling import own_variable
 
@@ -37,6 +39,11 @@ FLAGS = {
     "workdir": ("--workdir FOLDER", "Where the command starts. Default: the unpacked code."),
     "env": ("-e --env NAME[=VALUE]...", "A variable; a name alone passes its value here."),
     "secrets": ("--secret --secrets [VARIABLE=]NAME...", "A secret to give as a variable."),
+    "inputs": ("-i --input --inputs [NAME=]SOURCE...", "A folder, file, URL or action:ID to find at ./NAME."),
+    "outputs": ("-o --output --outputs PATH...", "A path or glob to keep from the working folder."),
+    "sync": ("--sync DURATION|off", "How often outputs are saved while it runs. Default: 5m."),
+    "resume_from": ("--resume-from ID", "Start with that action's outputs."),
+    "resumes": ("--resumes/--no-resumes", "It continues from its saved outputs, so it may be moved."),
     "retries": ("--retries N", "Attempts after a failure. Default: 0."),
     "timeout": ("--timeout DURATION", "The longest running time, such as 2h."),
     "stop_grace": ("--stop-grace DURATION", "The time between TERM and KILL. Default: 30s."),
@@ -52,7 +59,7 @@ FLAGS = {
     "project": ("--project NAME", "The project, for quotas, fair share and cost."),
     "labels": ("-l --label --labels KEY=VALUE...", "A label to select it by."),
 }
-_MAPPINGS = ("env", "secrets", "labels", "health_check")
+_MAPPINGS = ("env", "secrets", "inputs", "labels", "health_check")
 _TO_COMMA = str.maketrans("|\n", ",,")
 
 
@@ -122,6 +129,8 @@ def given_fields(flags: Mapping[str, Any], words: Sequence[str]) -> dict[str, An
 
 
 def _as_in_a_file(field: str, value: Any) -> Any:
+    if field == "inputs":
+        return named_inputs(value, Path())
     if field in _MAPPINGS:
         return dict(_pair(field, item) for item in value)
     if field in ("gpu_model", "after"):
@@ -146,7 +155,7 @@ def typed_command(words: Sequence[str]) -> str | list[str]:
 
 
 def overlaid(spec: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Lay flags over a file's fields. They replace those, but add to its variables, secrets and labels."""
+    """Lay flags over a file's fields. They replace those, but add to a mapping such as `env`."""
     merged = {**spec, **fields}
     for name in _MAPPINGS:
         own = spec.get(name)

@@ -22,12 +22,16 @@ from rayfleet.cli.output import (
 from rayfleet.cli.selection import one_action, select, several_actions
 from rayfleet.cli.wording import (
     action_table,
+    age_of,
     command_of,
+    extent_of,
     field_lines,
     field_value,
     gpu_of,
+    loss_of,
     progress_of,
     seconds_of,
+    unsaved_of,
 )
 from rayfleet.errors import NotFound
 from rayfleet.protocol.views import ENDED_STATES, LIVE_STATES, ActionView, AttemptView
@@ -89,7 +93,7 @@ def show(id: str, cluster: str | None, as_json: bool) -> None:
     if as_json:
         print_json(view)
     else:
-        print_fields([*_standing(view), *_use(view), *_history(view), *_request(view)])
+        print_fields([*_standing(view), *_use(view), *_data(view), *_history(view), *_request(view)])
 
 
 @click.command()
@@ -150,7 +154,24 @@ def _use(view: ActionView) -> _Fields:
         readings = (("now", now.get(key)), ("at peak", peak.get(key)))
         yield title, ", ".join(f"{spell(value)} {when}" for when, value in readings if value is not None)
     yield "cost", dollars(view["cost"]) if view["attempts"] else None
-    yield "outputs", f"rayfleet get {view['id']} FOLDER" if view["has_outputs"] else None
+
+
+def _data(view: ActionView) -> _Fields:
+    yield "inputs", [f"{name}: {_source(text)}" for name, text in view["spec"].get("inputs", {}).items()]
+    if saved := view["saved"]:
+        whose = f"by attempt {saved['attempt']}" if saved["attempt"] else "by the action that it resumes from"
+        unasked = ["these are the files that it made, as it kept no outputs"] if saved["unasked"] else []
+        yield "saved", [f"{extent_of(saved)}, {age_of(saved)}, {whose}", *unasked]
+    yield "fetch with", f"rayfleet get {view['id']} FOLDER" if view["has_outputs"] else None
+    if unsaved := unsaved_of(view):
+        ways_out = f"make room with `rayfleet rm`, or run: rayfleet stop --discard-outputs {view['id']}"
+        yield "unsaved", [unsaved, ways_out]
+    losses = ((each["attempt"], each["lost"]) for each in view["attempts"])
+    yield "lost", [f"attempt {number}: {loss_of(lost)}" for number, lost in losses if lost]
+
+
+def _source(text: str) -> str:
+    return f"uploaded ({text[:17]})" if text.startswith("tree:") else text
 
 
 def _history(view: ActionView) -> _Fields:
@@ -173,5 +194,5 @@ def _attempt(attempt: AttemptView) -> str:
 def _request(view: ActionView) -> _Fields:
     yield "service", view["service"]
     for field, value in view["spec"].items():
-        if field not in ("id", "name", "command", "gpu_memory", "gpus"):
+        if field not in ("id", "name", "command", "gpu_memory", "gpus", "inputs"):
             yield field, field_lines(value, "=") if isinstance(value, dict) else field_value(field, value)

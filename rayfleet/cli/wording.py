@@ -5,14 +5,15 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from rayfleet.cli.output import UNKNOWN, counted, duration, size, state, table
-from rayfleet.protocol.views import ENDED_STATES, ActionView
+from rayfleet.cli.output import UNKNOWN, byte_size, counted, dollars, duration, moment, size, state, table
+from rayfleet.protocol.views import ENDED_STATES, ActionView, LossView, SavedView
 from rayfleet.specs.units import format_seconds, parse_seconds
 
 NONE_MATCH = "No action matches. `rayfleet ps -a` lists them."
 _DURATIONS = {
     "timeout",
     "stop_grace",
+    "sync",
     "interval",
     "start_period",
     "window",
@@ -48,6 +49,8 @@ def field_value(name: str, value: object) -> object:
         return value
     if name not in _DURATIONS:
         return f"{value:.10g}"
+    if name == "sync" and not value:
+        return "off"
     short = format_seconds(value)
     return short if parse_seconds(short) == value else f"{value:.10g}s"
 
@@ -105,10 +108,33 @@ def progress_of(view: ActionView) -> str:
     return ", ".join(filter(None, [*step, progress.get("message"), *metrics]))
 
 
+def extent_of(saved: SavedView) -> str:
+    return f"{byte_size(saved['bytes'])} in {counted(saved['files'], 'file')}"
+
+
+def age_of(saved: SavedView) -> str:
+    return f"{duration(time.time() - saved['at'])} ago"
+
+
+def loss_of(lost: LossView) -> str:
+    price = f" ({dollars(lost['cost'])})" if lost["cost"] else ""
+    return f"{duration(lost['seconds'])} of work{price}"
+
+
+def unsaved_of(view: ActionView) -> str | None:
+    if view["unsaved_until"] is None:
+        return None
+    return f"its outputs are not saved; its node is kept for them until {moment(view['unsaved_until'])}"
+
+
+def _trouble(view: ActionView) -> str:
+    return "; ".join(filter(None, (unsaved_of(view), view["reason"])))
+
+
 def standing(views: Sequence[ActionView]) -> str:
     """Say how a wait for these actions is going."""
     if len(views) == 1:
-        detail = views[0]["reason"] or progress_of(views[0])
+        detail = _trouble(views[0]) or progress_of(views[0])
         return f"{views[0]['id']} is {views[0]['state']}." + (f" {detail}" if detail else "")
     states = Counter(view["state"] for view in views)
     counts = ", ".join(f"{count} {name}" for name, count in sorted(states.items()))
@@ -122,6 +148,6 @@ def _used(view: ActionView) -> str:
 
 def _detail(view: ActionView) -> str | None:
     detail = (
-        view["reason"] or progress_of(view) or shortened(command_of(view), 200) or view["spec"].get("image")
+        _trouble(view) or progress_of(view) or shortened(command_of(view), 200) or view["spec"].get("image")
     )
     return detail if view["attempt"] == 1 else f"attempt {view['attempt']}: {detail}"

@@ -32,6 +32,7 @@ _STATUSES: dict[type[errors.FleetError], int] = {
     Forbidden: 403,
     errors.Unauthorized: 401,
     errors.NotFound: 404,
+    errors.NoRoom: 413,
     errors.LimitExceeded: 413,
     errors.Unavailable: 503,
     errors.FleetError: 409,

@@ -3,7 +3,7 @@
 import { get, post } from "./api.js";
 import { chart } from "./chart.js";
 import { badge, byId, h, show } from "./dom.js";
-import { LIVE_STATES, dollars, gpuOf, joined, ranFor, since, sum, titleOf } from "./format.js";
+import { LIVE_STATES, byteSize, counted, dollars, duration, gpuOf, joined, ranFor, since, sum, titleOf } from "./format.js";
 import { Log } from "./log.js";
 
 const dialog = byId("action");
@@ -94,12 +94,40 @@ function facts(action) {
     Labels: pairs(action.labels),
     Ports: action.ports.map((port) => `${port.port} at ${port.address}`).join(", "),
     Progress: progress && joined(progress.step != null && `step ${progress.step}`, progress.message, pairs(progress.metrics)),
+    Inputs: Object.entries(spec.inputs ?? {}).map(inputOf).join(", "),
+    Saved: action.saved && savedOf(action.saved),
+    "Fetch with": action.has_outputs && h("code", {}, `rayfleet get ${action.id} FOLDER`),
+    Lost: joined(...action.attempts.filter((attempt) => attempt.lost).map(lossOf)),
   };
   const given = Object.entries(entries).filter(([, value]) => value || value === 0);
   return [
     h("dl.facts", {}, given.map(([name, value]) => [h("dt", {}, name), h("dd", {}, value)])),
-    [action.advice, ...action.notices].filter(Boolean).map((text) => h("p.advice", {}, text)),
+    [unsavedOf(action), action.advice, ...action.notices].filter(Boolean).map((text) => h("p.advice", {}, text)),
   ];
+}
+
+function inputOf([name, source]) {
+  return `${name}: ${source.startsWith("tree:") ? `uploaded (${source.slice(0, 17)})` : source}`;
+}
+
+function savedOf(saved) {
+  return joined(
+    `${byteSize(saved.bytes)} in ${counted(saved.files, "file")}`,
+    `${since(saved.at)} ago`,
+    saved.attempt ? `by attempt ${saved.attempt}` : "by the action that it resumes from",
+    saved.unasked && "these are the files that it made, as it kept no outputs",
+  );
+}
+
+function lossOf({ attempt, lost }) {
+  return `attempt ${attempt}: ${duration(lost.seconds)} of work${lost.cost ? ` (${dollars(lost.cost)})` : ""}`;
+}
+
+function unsavedOf({ id, unsaved_until }) {
+  if (unsaved_until == null) return null;
+  const until = new Date(unsaved_until * 1000).toLocaleString();
+  const waysOut = `Make room with rayfleet rm, or give them up with rayfleet stop --discard-outputs ${id}.`;
+  return `Its outputs are not saved, and its node is kept for them until ${until}. ${waysOut}`;
 }
 
 function charts(action, samples) {

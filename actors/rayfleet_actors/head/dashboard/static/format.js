@@ -14,6 +14,12 @@ export function size(mib) {
   return mib > 0 && mib < 1024 ? `${Math.round(mib)} MiB` : `${number(mib / 1024)} GiB`;
 }
 
+export function byteSize(bytes) {
+  const units = ["B", "KiB", "MiB", "GiB", "TiB"];
+  const power = Math.min(units.length - 1, Math.floor(Math.log2(Math.max(bytes, 1)) / 10));
+  return `${number(bytes / 1024 ** power)} ${units[power]}`;
+}
+
 export function dollars(amount) {
   if (amount == null) return "unknown";
   if (amount > 0 && amount < 0.0001) return "<$0.0001";
