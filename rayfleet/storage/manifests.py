@@ -3,19 +3,40 @@
 A *tree* is a folder or a single file, as it was stored. Its bytes lie in *objects*, each of which is named by
 its SHA-256 and never changes. A large file is cut into *pieces* of one object each, and small files share an
 object. The *manifest* lists the tree's entries and says where their pieces lie. It is an object itself.
+
+A manifest is stored as gzipped lines of JSON: a header, then a line for each object, then one for each entry.
 """
 
 import gzip
 import hashlib
+import io
 import json
-from collections.abc import Iterable
+import re
+import time
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+from rayfleet.errors import FleetError, InvalidInput, LimitExceeded
+from rayfleet.storage.versions import Format
 
 PIECE_BYTES = 16 * 2**20
 MOST_ENTRIES = 1_000_000
+MOST_OBJECTS = 1_000_000
+MOST_MANIFEST_BYTES = 128 * 2**20  # as it is stored
 WHOLE = "."  # the path of the only entry, in a tree that is a single file
+DIGEST = re.compile(r"[0-9a-f]{64}")
+
+Kind = Literal["file", "folder", "link"]
+
+_FORMAT = Format("manifest")
+_MOST_TEXT_BYTES = 512 * 2**20
+_MOST_LINE_BYTES = 16 * 2**20  # enough for a file of 2 TiB
+_MOST_PATH_BYTES = 4095
+_LINES_BETWEEN_PAUSES = 20
 
 
 class Piece(NamedTuple):
@@ -27,7 +48,7 @@ class Piece(NamedTuple):
 
 class Entry(NamedTuple):
     path: str  # relative, with `/`; a folder comes before what it contains
-    kind: Literal["file", "folder", "link"]
+    kind: Kind
     mode: int = 0o644  # the permission bits
     modified_ns: int = 0  # 0 where times are not kept
     target: str = ""  # of a link
@@ -53,19 +74,18 @@ class Manifest:
     entries: tuple[Entry, ...]
     objects: dict[str, int]  # the size of each that holds a piece
 
-    @cached_property
+    @property
     def tree(self) -> str:
         """The tree's id. It follows from the content alone, wherever the pieces lie."""
-        content = hashlib.sha256()
-        for entry in self.entries:
-            digests = [piece.digest for piece in entry.pieces]
-            content.update(json.dumps([*entry[:-1], digests]).encode())
-        return content.hexdigest()
+        return self.summary.tree
 
     @cached_property
     def summary(self) -> Summary:
-        files = [entry for entry in self.entries if entry.kind != "folder"]
-        return Summary(self.tree, sum(entry.size for entry in files), len(files), self.objects)
+        return _sum_up(self.entries, self.objects)
+
+    @property
+    def is_single_file(self) -> bool:
+        return bool(self.entries) and self.entries[0].path == WHOLE
 
     def with_entries(self, entries: Iterable[Entry]) -> "Manifest":
         """Give a selection or a renaming of this tree's entries."""
@@ -74,16 +94,182 @@ class Manifest:
         return Manifest(chosen, {name: size for name, size in self.objects.items() if name in used})
 
     def dump(self) -> bytes:
-        lines = [{"format": 1, **vars(self.summary)}, *self.entries]
-        return gzip.compress("\n".join(map(json.dumps, lines)).encode(), compresslevel=1, mtime=0)
+        stored = io.BytesIO()
+        with gzip.GzipFile(fileobj=stored, mode="wb", compresslevel=1, mtime=0) as packed:
+            text = io.TextIOWrapper(packed, encoding="ascii", newline="\n")
+            text.writelines(f"{_to_json(row)}\n" for row in self._rows())
+            text.flush()
+        return stored.getvalue()
+
+    def _rows(self) -> Iterator[object]:
+        yield _FORMAT.stamp({**vars(self.summary), "objects": len(self.objects)})
+        numbers = {name: number for number, name in enumerate(sorted(self.objects))}
+        for name in numbers:
+            yield [name, self.objects[name]]
+        for entry in self.entries:
+            pieces = [[digest, numbers[name], offset, size] for digest, name, offset, size in entry.pieces]
+            yield [*entry[:-1], pieces]
 
     @classmethod
     def load(cls, data: bytes) -> "Manifest":
-        header, *rows = map(json.loads, gzip.decompress(data).splitlines())
-        entries = (Entry(*row[:-1])._replace(pieces=tuple(map(Piece._make, row[-1]))) for row in rows)
-        return cls(tuple(entries), header["objects"])
+        """Read and check a stored manifest. Raises InvalidInput or LimitExceeded."""
+        with _explained():
+            reader = _Reader(data)
+            manifest = cls(tuple(reader.entries()), reader.objects)
+            reader.confirm(manifest.summary)
+        return manifest
 
 
 def read_summary(data: bytes) -> Summary:
-    """Check a manifest that someone has uploaded, and sum it up."""
-    return Manifest.load(data).summary
+    """Check a manifest as `load` does, and sum it up, without holding its entries in memory."""
+    with _explained():
+        reader = _Reader(data)
+        summary = _sum_up(reader.entries(), reader.objects)
+        reader.confirm(summary)
+    return summary
+
+
+def digest_of(data: bytes | memoryview) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def check_entries(entries: Iterable[Entry]) -> None:
+    """Raise InvalidInput unless every entry has a place of its own, in a folder of the tree."""
+    layout = _Layout()
+    with _explained():
+        for entry in entries:
+            layout.add(entry)
+
+
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def _sum_up(entries: Iterable[Entry], objects: dict[str, int]) -> Summary:
+    content = hashlib.sha256()
+    size = 0
+    files = 0
+    for entry in entries:
+        pieces = [(piece.digest, piece.size) for piece in entry.pieces]
+        content.update(_to_json([*entry[:-1], pieces]).encode())
+        size += entry.size
+        files += entry.kind != "folder"
+    return Summary(content.hexdigest(), size, files, objects)
+
+
+class _Layout:
+    """The paths met so far. It keeps their hashes, so that long paths take no more memory than short ones."""
+
+    def __init__(self) -> None:
+        self._is_folder: dict[int, bool] = {}
+        self._is_single_file = False
+
+    def add(self, entry: Entry) -> None:
+        path = _name_bytes(entry.path)
+        folder, slash, name = path.rpartition(b"/")
+        if self._is_single_file:
+            raise ValueError("it has more entries after that of a single file")
+        if entry.path == WHOLE and entry.kind == "file" and not self._is_folder:
+            self._is_single_file = True
+        elif name in (b"", b".", b"..") or (slash and not self._is_folder.get(hash(folder))):
+            raise ValueError(f"{entry.path[:200]!r} is not in one of its folders")
+        if hash(path) in self._is_folder:
+            raise ValueError(f"{entry.path[:200]!r} is listed twice")
+        if len(self._is_folder) >= MOST_ENTRIES:
+            raise LimitExceeded(f"A stored folder may have at most {MOST_ENTRIES:,} files and folders.")
+        self._is_folder[hash(path)] = entry.kind == "folder"
+
+
+class _Reader:
+    """Reads a stored manifest line by line, and trusts nothing in it."""
+
+    def __init__(self, data: bytes) -> None:
+        if len(data) > MOST_MANIFEST_BYTES:
+            raise _too_large()
+        self._rows = _rows_of(data)
+        self._header = _FORMAT.upgrade(next(self._rows, None), "of these files")
+        if not _is_within(self._header["objects"], 0, MOST_OBJECTS):
+            raise _too_large()
+        self.objects: dict[str, int] = {}
+        for _ in range(self._header["objects"]):
+            name, size = next(self._rows, ())
+            if not DIGEST.fullmatch(name) or name in self.objects or not _is_within(size, 1, 2**62):
+                raise ValueError("an object has a wrong name or size")
+            self.objects[name] = size
+        self._names = list(self.objects)
+        self._unused = set(self.objects)
+
+    def entries(self) -> Iterator[Entry]:
+        layout = _Layout()
+        for path, kind, mode, modified_ns, target, pieces in self._rows:
+            entry = Entry(path, kind, mode, modified_ns, target, tuple(self._piece(*row) for row in pieces))
+            layout.add(entry)
+            if not _is_well_formed(entry):
+                raise ValueError(f"{path[:200]!r} has a wrong kind, mode, time or target")
+            yield entry
+
+    def _piece(self, digest: str, number: int, offset: int, size: int) -> Piece:
+        if not DIGEST.fullmatch(digest) or not _is_within(number, 0, len(self._names) - 1):
+            raise ValueError("a piece has a wrong digest or object")
+        name = self._names[number]
+        if not _is_within(size, 1, PIECE_BYTES) or not _is_within(offset, 0, self.objects[name] - size):
+            raise ValueError("a piece does not lie within its object")
+        if size == self.objects[name] and digest != name:
+            raise ValueError("a piece fills an object of another digest")
+        self._unused.discard(name)
+        return Piece(digest, name, offset, size)
+
+    def confirm(self, summary: Summary) -> None:
+        if self._unused:
+            raise ValueError("it names an object that holds none of its pieces")
+        for claim in ("tree", "size", "files"):
+            if self._header[claim] != getattr(summary, claim):
+                raise ValueError(f"its `{claim}` does not follow from its entries")
+
+
+def _rows_of(data: bytes) -> Iterator[Any]:
+    text = gzip.GzipFile(fileobj=io.BytesIO(data))
+    count = 0
+    read = 0
+    while line := text.readline(_MOST_LINE_BYTES + 1):
+        count += 1
+        read += len(line)
+        if len(line) > _MOST_LINE_BYTES or read > _MOST_TEXT_BYTES:
+            raise _too_large()
+        if count % _LINES_BETWEEN_PAUSES == 0:
+            time.sleep(0)  # hands the interpreter to a thread that waits, such as the scheduler's
+        yield json.loads(line.decode())
+
+
+def _is_well_formed(entry: Entry) -> bool:
+    if not _is_within(entry.mode, 0, 0o777) or not _is_within(entry.modified_ns, -(2**63), 2**63 - 1):
+        return False
+    if entry.kind == "link":
+        return bool(_name_bytes(entry.target)) and not entry.pieces
+    return entry.target == "" and (entry.kind == "file" or (entry.kind == "folder" and not entry.pieces))
+
+
+def _is_within(number: object, least: int, most: int) -> bool:
+    return type(number) is int and least <= number <= most
+
+
+def _name_bytes(text: str) -> bytes:
+    name = text.encode(errors="surrogateescape")
+    if b"\0" in name or len(name) > _MOST_PATH_BYTES:
+        raise ValueError(f"{text[:200]!r} cannot be a path")
+    return name
+
+
+def _too_large() -> LimitExceeded:
+    return LimitExceeded("The list of these files is too large to store. Split them among several folders.")
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except FleetError:
+        raise
+    except (ValueError, OSError, EOFError, zlib.error) as error:
+        raise InvalidInput(f"The list of stored files is not valid: {error}.") from None
+    except (TypeError, KeyError, AttributeError, RecursionError):
+        raise InvalidInput("The list of stored files is not valid: a line has the wrong shape.") from None

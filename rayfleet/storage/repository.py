@@ -1,7 +1,9 @@
 """Where trees are sent to and fetched from. Every call blocks, and may be made from several threads."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
+
+MOST_IN_CALL = 1000  # objects, in one call of a desk
 
 
 class Source(Protocol):
@@ -12,6 +14,14 @@ class Source(Protocol):
 
     def get(self, object: str, offset: int = 0, size: int | None = None) -> bytes:
         """Read an object, or a part of it. Raises NotFound if it is not there."""
+
+
+@runtime_checkable
+class Expecting(Protocol):
+    """A source that works better if it is told what is coming."""
+
+    def expect(self, objects: Sequence[str]) -> None:
+        """Learn which objects are about to be read, in their order."""
 
 
 class Repository(Source, Protocol):
