@@ -1,9 +1,11 @@
 """What the process launcher and the Docker launcher have in common."""
 
+import os
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from rayfleet.storage.manifests import Manifest
 from rayfleet_actors.agent.tracker import Container
 from rayfleet_actors.agent.workspace.workspaces import Workspace
 from rayfleet_actors.protocol.messages import Launch, Outcome, StreamData
@@ -29,6 +31,25 @@ class Job:
     ports: list[Binding] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict, repr=False)
     facts: dict[str, Any] = field(default_factory=dict)  # the launcher's own, kept in the record
+    restored: Manifest | None = field(default=None, repr=False)  # the snapshot that this agent put in place
+
+    @property
+    def working_folder(self) -> str | None:
+        """The folder on the node that has its inputs, and in which its `outputs` are matched.
+
+        It is None where the action runs in a folder that is not the node's own.
+        """
+        inside = self.facts.get("working_folder")
+        return None if inside is None else os.path.normpath(f"{self.workspace.work}/{inside}")
+
+    @property
+    def owns_working_folder(self) -> bool:
+        return "working_folder" in self.facts
+
+    @property
+    def places(self) -> list[str]:
+        """The absolute paths at which the action's folders have been, this attempt's first."""
+        return list(self.facts.get("places", ()))
 
     @property
     def known_as(self) -> str:
