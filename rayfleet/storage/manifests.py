@@ -191,7 +191,7 @@ class _Reader:
             raise _too_large()
         self.objects: dict[str, int] = {}
         for _ in range(self._header["objects"]):
-            name, size = next(self._rows, ())
+            name, size = next(self._rows, ("", 0))
             if not DIGEST.fullmatch(name) or name in self.objects or not _is_within(size, 1, 2**62):
                 raise ValueError("an object has a wrong name or size")
             self.objects[name] = size

@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
 MOST_IN_CALL = 1000  # objects, in one call of a desk
+RENEW_SECONDS = 240.0  # a transfer names its objects this often, so that the head does not collect them
+FILES_PATH = "/files/"  # of the file server's URLs
+FILES_PROTOCOL = "rayfleet-files"  # the ALPN name by which a connection over TLS asks for the file server
 
 
 class Source(Protocol):

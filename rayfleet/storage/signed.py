@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import urlsplit
 
 from rayfleet.errors import FleetError, NoRoom, NotFound, Unavailable
-from rayfleet.storage.repository import MOST_IN_CALL, Desk
+from rayfleet.storage.repository import MOST_IN_CALL, RENEW_SECONDS, Desk
 from rayfleet.storage.transfers import Cancelled, IsCancelled
 
 if TYPE_CHECKING:
@@ -22,6 +22,9 @@ _SLICE_BYTES = 2**20  # httpx copies what is left of a body after each write to 
 _MOST_REFUSALS = 3
 _Result = TypeVar("_Result")
 
+# Takes a method, a target, headers, a body and a time-out. Gives a status, headers and a body.
+SendToHead = Callable[[str, str, dict[str, str], bytes, float], tuple[int, Mapping[str, str], bytes]]
+
 
 class _Refused(FleetError):
     """The server did not accept a URL or its bytes. A fresh URL may fare better."""
@@ -30,8 +33,8 @@ class _Refused(FleetError):
 class SignedRepository:
     """Gets URLs from a desk, and uses them. It sends no credentials but the URL itself.
 
-    A URL with no host is one of the head's file server. It goes to `head`, which gives a client with the
-    head's address as its base. Any other goes to a client of the repository's own, which trusts `tls`.
+    A URL with no host is one of the head's file server. It is given to `head`, which raises Unavailable if
+    nothing answers. Any other goes to a client of the repository's own, which trusts `tls`.
     What fails with Unavailable is tried again for `patience` seconds. Close it after use.
     """
 
@@ -39,7 +42,7 @@ class SignedRepository:
         self,
         desk: Desk,
         *,
-        head: "Callable[[], httpx.Client] | None" = None,
+        head: SendToHead | None = None,
         tls: ssl.SSLContext | None = None,
         patience: float = 120.0,
         cancelled: IsCancelled | None = None,
@@ -52,6 +55,7 @@ class SignedRepository:
         self._clients: dict[bool, httpx.Client] = {}  # by whether they use TLS
         self._put_urls: dict[str, str] = {}
         self._get_urls: dict[str, str] = {}
+        self._located_since = time.monotonic()
         self._expected: dict[str, None] = {}  # in their order
         self._locating = threading.Lock()
         self._connecting = threading.Lock()
@@ -96,7 +100,7 @@ class SignedRepository:
         # A URL is used once, so every further try has a fresh one.
         url = self._put_urls.pop(name, None) or self._desk.offer_objects({name: len(data)}).get(name)
         if url is not None:
-            self._request("PUT", url, {"content-length": str(len(data))}, _slices(data))
+            self._request("PUT", url, {"content-length": str(len(data))}, data)
 
     def _get(self, name: str, offset: int, size: int | None) -> bytes:
         headers = {"accept-encoding": "identity"}
@@ -114,6 +118,9 @@ class SignedRepository:
 
     def _locate(self, name: str) -> str:
         with self._locating:
+            if time.monotonic() - self._located_since > RENEW_SECONDS:
+                self._get_urls.clear()
+                self._located_since = time.monotonic()
             url = self._get_urls.get(name)
             if url is None:
                 unlocated = (other for other in self._expected if other not in self._get_urls)
@@ -125,42 +132,44 @@ class SignedRepository:
             return url
 
     def _request(
-        self, method: str, url: str, headers: dict[str, str], content: Iterator[bytes] | None = None
+        self, method: str, url: str, headers: dict[str, str], body: bytes = b""
     ) -> tuple[int, bytes]:
+        server = urlsplit(url).netloc
+        try:
+            if not server and self._head:
+                status, _, data = self._head(method, url, headers, body, _SILENCE_SECONDS)
+            else:
+                status, data = self._send(method, url, headers, body)
+        except Unavailable as error:
+            raise Unavailable(_without_queries(str(error))) from None
+        if status not in range(200, 300):
+            raise _failure(server or "The head", status, data)
+        return status, data
+
+    def _send(self, method: str, url: str, headers: dict[str, str], body: bytes) -> tuple[int, bytes]:
         import httpx
 
-        server = urlsplit(url).netloc or "The head"
         client = self._client_for(url)
-        request = client.build_request(
-            method, url, headers=headers, content=content, timeout=_SILENCE_SECONDS
-        )
-        request.headers.pop("authorization", None)
+        content = _slices(body) if body else None
         try:
-            response = client.send(request, stream=True, auth=None, follow_redirects=False)
-            try:
+            with client.stream(method, url, headers=headers, content=content) as response:
                 # Not `read`, which would keep the bytes in a cycle until the collector runs.
-                data = b"".join(response.iter_bytes())
-            finally:
-                response.close()
+                return response.status_code, b"".join(response.iter_raw())
         except httpx.HTTPError as error:
-            cause = _without_queries(str(error) or type(error).__name__)
-            raise Unavailable(f"{server} did not answer a transfer: {cause}.") from None
-        if not response.is_success:
-            raise _failure(server, response.status_code, data)
-        return response.status_code, data
+            cause = str(error) or type(error).__name__
+            raise Unavailable(f"A transfer with {urlsplit(url).netloc} broke off: {cause}.") from None
 
     def _client_for(self, url: str) -> "httpx.Client":
         import httpx
 
-        parts = urlsplit(url)
-        if not parts.netloc and self._head:
-            return self._head()
-        is_secure = parts.scheme == "https"
+        is_secure = url.startswith("https:")
         with self._connecting:
             if is_secure not in self._clients:
                 # Plain HTTP stays within the cluster, so it needs neither a proxy nor certificates.
                 trusted = (self._tls or True) if is_secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-                self._clients[is_secure] = httpx.Client(verify=trusted, trust_env=is_secure)
+                self._clients[is_secure] = httpx.Client(
+                    verify=trusted, trust_env=is_secure, timeout=_SILENCE_SECONDS
+                )
             return self._clients[is_secure]
 
     def _patiently(self, call: Callable[..., _Result], *arguments: object) -> _Result:

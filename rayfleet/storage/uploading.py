@@ -2,11 +2,11 @@
 
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import BinaryIO
 
-from rayfleet.errors import Conflict, FleetError
+from rayfleet.errors import Conflict, FleetError, NotFound
 from rayfleet.storage import packing
 from rayfleet.storage.downloading import read_manifest
 from rayfleet.storage.manifests import PIECE_BYTES, Entry, Manifest, Piece, check_entries, digest_of
@@ -65,6 +65,17 @@ def upload(
     return manifest
 
 
+def describe(
+    scan: Scan,
+    *,
+    base: Manifest | Remembered | None = None,
+    progress: OnProgress | None = None,
+    cancelled: IsCancelled | None = None,
+) -> Manifest:
+    """Give the manifest that an upload would make, and send nothing. It can be that upload's base."""
+    return upload(scan, _Discarding(), base=base, commit=False, progress=progress, cancelled=cancelled)
+
+
 def commit_tree(manifest: Manifest, repository: Repository) -> None:
     """Make a tree of what was uploaded. After a Conflict, upload again: some of it has been collected."""
     if repository.find(manifest.tree) is None:
@@ -92,6 +103,25 @@ def _open_source(file: Found) -> BinaryIO:
         os.close(descriptor)
         raise FileChanged(file.source)
     return open(descriptor, "rb", buffering=0)
+
+
+class _Discarding:
+    """A repository that wants no object, and has no tree."""
+
+    def find(self, tree: str) -> None:
+        return None
+
+    def get(self, object: str, offset: int = 0, size: int | None = None) -> bytes:
+        raise NotFound(f"There is no object {object}.")
+
+    def missing(self, sizes: Mapping[str, int]) -> set[str]:
+        return set()
+
+    def put(self, object: str, data: bytes) -> None:
+        pass
+
+    def commit(self, manifest: str) -> None:
+        pass
 
 
 class _Upload:
@@ -182,7 +212,7 @@ class _Upload:
         return self._manifest()
 
     def _send_pack(self, cuts: list[Cut]) -> None:
-        data = b"".join(self._held.pop(cut.digest, None) or self._read(cut) for cut in cuts)
+        data = b"".join(self._held.pop(cut.digest, b"") or self._read(cut) for cut in cuts)
         name = digest_of(data)
         self._send({name: data}, len(data))
         self._objects[name] = len(data)
