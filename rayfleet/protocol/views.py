@@ -18,6 +18,8 @@ WaitingCode = Literal[
     "dependency",  # an action in its `after` has yet to succeed
     "group",  # another member of its group is not ready
     "retry_pause",  # the pause before its next attempt
+    "taking_over",  # a restored head waits for its workers to report
+    "shutting_down",  # `down` is under way
     # The planner's, which `rayfleet.planning.model.WaitCode` explains.
     "no_room",
     "node_starting",

@@ -17,7 +17,7 @@ from pydantic import (
 
 from rayfleet.errors import InvalidInput
 from rayfleet.specs.container import check_port, check_volume
-from rayfleet.specs.data import DEFAULT_SYNC, InputName, OutputPattern, SyncInterval
+from rayfleet.specs.data import DEFAULT_SYNC, Inputs, Outputs, SyncInterval, check_apart, is_known_source
 from rayfleet.specs.fields import AnyCase, InvalidFields, Mib, Seconds, Spec, Text, Texts, one_or_many
 from rayfleet.specs.stored import ReadBack
 from rayfleet.specs.units import format_mib, parse_mib, read_mib
@@ -198,8 +198,8 @@ class ActionSpec(Spec):
     env: Annotated[dict[Variable, Text], BeforeValidator(_pairs), _schema("object", "array")] = {}
     secrets: Annotated[dict[Variable, Id], BeforeValidator(_secrets), _schema("object", "array")] = {}
 
-    inputs: Annotated[dict[InputName, Text], BeforeValidator(_pairs), _schema("object", "array")] = {}
-    outputs: Annotated[list[OutputPattern], _Many] = []
+    inputs: Inputs = {}
+    outputs: Outputs = []
     sync: SyncInterval = DEFAULT_SYNC
     resume_from: Label | None = None
     resumes: bool = False
@@ -231,8 +231,10 @@ class ActionSpec(Spec):
             raise InvalidInput("gpu_memory_guess is the first size for gpu_memory: auto; set that too")
         if self.id is not None and self.id in self.after:
             raise InvalidInput("after names the action's own id; remove it")
+        if self.inputs:
+            check_apart(self.inputs, self.outputs)
         if len(json.dumps(self.dump())) > MOST_SPEC_BYTES:
-            raise InvalidInput(f"the action is over {MOST_SPEC_BYTES // 1024} KiB; send large data as code")
+            raise InvalidInput(f"the action is over {MOST_SPEC_BYTES // 1024} KiB; give large data as inputs")
         return self
 
     @property
@@ -244,6 +246,11 @@ class ActionSpec(Spec):
         problems = self._image_problems() | self._card_problems()
         if self.code and not (UPLOADED_CODE.fullmatch(self.code) or CODE_URL.fullmatch(self.code)):
             problems["code"] = "a folder must be sent by the SDK or CLI; from elsewhere give an archive's URL"
+        if local := [name for name, source in self.inputs.items() if not is_known_source(source)]:
+            problems["inputs"] = (
+                f"{local[0]!r} is a path, which must be sent by the SDK or CLI; "
+                "from elsewhere give an s3://, gs:// or https:// URL, or action:NAME"
+            )
         if problems:
             raise InvalidFields([((name,), message) for name, message in problems.items()])
 

@@ -19,9 +19,14 @@ _LABEL_VALUE = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9._]{0,61}[A-Za-z0-9])?")
 
 _OWN_PLACEMENT = "Kubernetes chooses the node; remove it"
 _OWN_ORDER = "Kubernetes orders its own queue; remove it, and see provider.fleet.kubernetes.queue"
+_NO_OUTPUTS = "a pod keeps no outputs; remove it, and write to a volume or a bucket"
 _NOT_OFFERED = {
     "code": "a pod cannot fetch it from the head; put the code in the image",
     "requirements": "nothing is installed in a pod; put them in the image",
+    "inputs": "a pod cannot fetch them from the head; mount them with volumes",
+    "outputs": _NO_OUTPUTS,
+    "sync": _NO_OUTPUTS,
+    "resume_from": _NO_OUTPUTS,
     "split": "cards are not added up there; give gpus, and gpu_memory for each",
     "group": "its members could not start together there; remove it",
     "network": "a pod has its own network; remove it",

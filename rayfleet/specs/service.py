@@ -25,6 +25,7 @@ _NOT_FOR_REPLICAS = {
     "timeout": "replicas run for as long as they are needed (see autoscaling.inactivity_ttl)",
     "after": "replicas start whenever they are needed",
     "group": "replicas come and go one by one",
+    "resume_from": "replicas start afresh (give an action's outputs as inputs)",
 }
 
 

@@ -23,15 +23,13 @@ IDLE_SECONDS = 12
 
 
 class Nothing:
-    """No secrets, code or outputs."""
+    """No secrets or code."""
 
     def missing(self, names):
         return list(names)
 
     def has_code(self, digest):
         return False
-
-    has_outputs = has_code
 
 
 @dataclass

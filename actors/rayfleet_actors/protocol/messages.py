@@ -19,6 +19,7 @@ from rayfleet.specs.settings import FleetSettings
 from rayfleet.storage.snapshots import Snapshot
 from rayfleet_actors.protocol.checks import Check
 from rayfleet_actors.protocol.data import Input
+from rayfleet_actors.protocol.sources import SourcePage
 from rayfleet_actors.protocol.versions import AGENT_ABILITIES, PROTOCOL, Greeting
 
 CHUNK_BYTES = 4 * 2**20  # the most file or log data in one message
@@ -243,6 +244,15 @@ class Head(Protocol):
         """Make a committed tree the action's outputs. When this returns, that outlives the head's process
         and, with a bucket, the head. A snapshot that is older than the saved one is passed over.
         """
+
+    async def list_source(self, url: str, keys: dict[str, str], cursor: str | None) -> SourcePage:
+        """List a page of an s3:// or gs:// source. `keys` are the action's own variables for its bucket.
+
+        A cursor is good once. After Unavailable, begin again without one.
+        """
+
+    async def sign_source(self, url: str, keys: dict[str, str], names: list[str]) -> list[str] | None:
+        """Give a link to each of a source's files, or None if the head cannot sign any."""
 
     # The first release's agents call these.
 

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rayfleet.planning.planner import Planner
+from rayfleet.protocol.views import WaitingCode
 from rayfleet_actors.head.config import FleetConfig
 from rayfleet_actors.head.scheduler.decisions import Decisions
 from rayfleet_actors.head.store.database import Store
 from rayfleet_actors.head.store.history import History
 from rayfleet_actors.head.store.records import Action, Attempt
+from rayfleet_actors.head.store.references import References
 from rayfleet_actors.protocol.messages import AttemptKey, NodeStatus, Orders
 
 
@@ -50,6 +52,8 @@ class Books:
         self.store = store
         self.now = clock
         self.history = History(store)
+        self.references = References(store)
+        self.pauses: dict[WaitingCode, str] = {}  # why nothing is placed or rented at present
         self.planner = Planner(config.catalog, config.max_workers, config.settings)
         self.contacts: dict[str, Contact] = {}  # by machine or pool
         self.changes = Changes()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
-from rayfleet.errors import NotFound, StoreError
+from rayfleet.errors import Conflict, NotFound, StoreError
 from rayfleet.protocol.exchange import CloudReport, MachineOrders
 from rayfleet.protocol.views import (
     ENDED_STATES,
@@ -28,8 +28,10 @@ from rayfleet.protocol.views import (
 )
 from rayfleet_actors.head.artifacts.logs import Logs
 from rayfleet_actors.head.config import FleetConfig
-from rayfleet_actors.head.scheduler.actions.intake import Origin
-from rayfleet_actors.head.scheduler.actions.launches import BlobStore, SecretStore
+from rayfleet_actors.head.scheduler.actions.downstream import stopped_because_of
+from rayfleet_actors.head.scheduler.actions.inputs import StartingData
+from rayfleet_actors.head.scheduler.actions.intake import CodeStore, Origin, Restart
+from rayfleet_actors.head.scheduler.actions.launches import SecretStore
 from rayfleet_actors.head.scheduler.actions.reasons import Reason
 from rayfleet_actors.head.scheduler.books import Books, Changes
 from rayfleet_actors.head.scheduler.cluster import AgentWish, ClaimWish, ClusterView
@@ -45,6 +47,8 @@ from rayfleet_actors.head.store.records import Action, Leaving, NodeRecord
 from rayfleet_actors.protocol.messages import AttemptKey, Orders, Report, StaleSession, Submitter
 
 LEASE_SECONDS = 10
+SHUTDOWN_SECONDS = 180  # unless it is renewed, so that a `down` that died leaves a cluster that works
+_SHUTTING_DOWN = "The cluster is being shut down."
 _NOWHERE = Submitter()
 
 
@@ -59,7 +63,7 @@ class Scheduler:
         store: Store,
         logs: Logs,
         secrets: SecretStore,
-        blobs: BlobStore,
+        code: CodeStore,
         clock: Callable[[], float] = time.time,
         new_id: Callable[[], str] = _random_id,
     ) -> None:
@@ -69,17 +73,23 @@ class Scheduler:
         self.on_change: Callable[[Changes], None] = lambda changes: None
         self.size_of_url: Callable[[str], int] = lambda url: 0  # of an input, in bytes, if it was looked up
         self._secrets = secrets
-        self._blobs = blobs
+        self._code = code
         self._clock = clock
         self._new_id = new_id
         self._nodes_set_aside: set[NodeRecord] = set()  # kept here, as a rollback rebuilds the parts
+        self._shutting_down_until: float | None = None
         self._load()
 
     def _load(self) -> None:
         books = Books(self.config, self.store, self._clock)
-        self._parts = Parts(books, self.logs, self._secrets, self._blobs, self._new_id)
+        self._parts = Parts(books, self.logs, self._secrets, self._code, self._size_of, self._new_id)
+        if self._shutting_down_until is not None:
+            books.pauses["shutting_down"] = _SHUTTING_DOWN
         self._books = books
         self._stale = False  # while it is true, memory may differ from the store
+
+    def _size_of(self, url: str) -> int:
+        return self.size_of_url(url)
 
     @contextmanager
     def atomically(self) -> Iterator[None]:
@@ -119,11 +129,15 @@ class Scheduler:
     ) -> list[str]:
         """Accept a batch and give its ids. All of it is stored when this returns, or none."""
         parts = self._parts
+        if service is None:  # a replica may wait, as its service would take a refusal for a crash
+            self._refuse_if_shutting_down()
         batch = parts.intake.batch(specs, Origin(user, submitter, service, lease))
         with self.atomically():
-            for action, spec in batch.new:
+            for action, spec, _ in batch.new:
                 parts.actions.add(action, spec)
-            for action, _ in batch.new:
+            for id, data in batch.data.items():
+                parts.inputs.store(id, data)
+            for action, _, _ in batch.new:
                 parts.lifecycle.admit(action)
                 if lease:
                     parts.leases.grant(action.id, LEASE_SECONDS)
@@ -133,21 +147,51 @@ class Scheduler:
         batch = self._parts.intake.batch(specs, Origin(None, _NOWHERE), uploaded=False)
         return preview(self._books, self._parts.actions, self._parts.queue, batch)
 
-    def stop(self, id: str, reason: str = "stopped on request", code: EndingCode = "stop_requested") -> None:
+    def stop(
+        self,
+        id: str,
+        reason: str = "stopped on request",
+        code: EndingCode = "stop_requested",
+        discard_outputs: bool = False,
+    ) -> None:
+        """Stop an action. With `discard_outputs`, its node is not kept for outputs that cannot be saved."""
         action = self._find(id)
         with self.atomically():
             self._parts.lifecycle.interrupt(action, "stop", Reason(code, reason))
+            if discard_outputs:
+                self._parts.lifecycle.give_up_outputs(action)
 
     def restart(
-        self, id: str, changes: Mapping[str, Any] | None = None, same_container: bool = False
-    ) -> None:
+        self,
+        id: str,
+        changes: Mapping[str, Any] | None = None,
+        same_container: bool = False,
+        downstream: bool = False,
+        user: str | None = None,
+    ) -> list[str]:
+        """Restart an action, and give the ids of those restarted.
+
+        With `downstream` they include what was stopped because of it: all of that, or only this `user`'s.
+        """
         parts = self._parts
+        self._refuse_if_shutting_down()
         action = self._find(id)
-        spec_json = parts.intake.spec_for_restart(action, changes or {}, same_container)
+        restarts = [parts.intake.restart(action, changes or {}, same_container)]
+        if downstream:
+            dependents = stopped_because_of(action, parts.actions, self._books.history, user)
+            restarts += [parts.intake.restart(dependent, {}, False) for dependent in dependents]
         with self.atomically():
-            parts.queue.withdraw(action)
-            parts.actions.replace_spec(action, spec_json, same_container, changed=bool(changes))
-            parts.lifecycle.restart(action)
+            for restart in restarts:
+                self._restart(restart)
+        return [restart.action.id for restart in restarts]
+
+    def _restart(self, restart: Restart) -> None:
+        parts = self._parts
+        action = restart.action
+        parts.queue.withdraw(action)
+        parts.inputs.store(action.id, StartingData(restart.inputs))
+        parts.actions.replace_spec(action, restart.spec_json, restart.same_container, restart.changed)
+        parts.lifecycle.restart(action)
 
     def renew(self, id: str) -> None:
         self._parts.leases.renew(id, LEASE_SECONDS)
@@ -155,6 +199,7 @@ class Scheduler:
     def add_node(
         self, type: str, name: str | None = None, keep_for: float | None = None, idle: float | None = None
     ) -> str:
+        self._refuse_if_shutting_down()
         draft = self._parts.node_requests.check_addition(type, name, keep_for, idle)
         with self.atomically():
             self._parts.nodes.add(draft, "added", purpose=f"on request, as {draft.name}")
@@ -169,6 +214,34 @@ class Scheduler:
         with self.atomically():
             self._books.announce(type, subject, data)
 
+    # The end of a head, and the start of its successor.
+
+    def shut_down(self) -> None:
+        """Stop every live action, and take no more. Call it again within SHUTDOWN_SECONDS, or it lapses."""
+        reason = Reason("cluster_shut_down", "the cluster was shut down")
+        with self.atomically():
+            self._books.pauses["shutting_down"] = _SHUTTING_DOWN
+            self._parts.lifecycle.stop_all(reason)
+        self._shutting_down_until = self._clock() + SHUTDOWN_SECONDS
+
+    def reopen(self) -> None:
+        """Take work again, after a shutdown that was given up."""
+        self._shutting_down_until = None
+        self._books.pauses.pop("shutting_down", None)
+
+    def _refuse_if_shutting_down(self) -> None:
+        if self._shutting_down_until is not None:
+            raise Conflict(f"{_SHUTTING_DOWN} Try again after the next `rayfleet up`.")
+
+    def take_over(self) -> None:
+        """Begin to take over the workers of the head from whose copy the store was restored."""
+        with self.atomically():
+            self._parts.takeover.begin()
+
+    @property
+    def is_taking_over(self) -> bool:
+        return self._parts.takeover.is_going_on
+
     # What users read.
 
     def _find(self, reference: str) -> Action:
@@ -179,9 +252,8 @@ class Scheduler:
         return action
 
     def _view(self, action: Action) -> ActionView:
-        some_attempt_ended = action.number > 1 or action.ended_at is not None
-        has_outputs = some_attempt_ended and self._blobs.has_outputs(action.id)
-        view = action_view(action, self._books.history, self._clock(), has_outputs)
+        snapshot = self._books.references.snapshot(action.id)
+        view = action_view(action, self._books.history, self._clock(), snapshot)
         if action.state == "pending":
             view["reason_code"], view["reason"] = self._parts.queue.explain(action)
         return view
@@ -254,8 +326,11 @@ class Scheduler:
     def tick(self, view: ClusterView, cloud: CloudReport | None) -> None:
         """Take a fresh look at the cluster and act on it. The runtime calls this about once a second."""
         parts = self._parts
+        if self._shutting_down_until is not None and self._clock() > self._shutting_down_until:
+            self.reopen()
         with self.atomically():
             parts.seen.take(view, cloud)
+            parts.takeover.follow()
             parts.supply.follow(self._nodes_set_aside)
             parts.purchasing.describe_market()
             if cloud:
@@ -296,6 +371,7 @@ class Scheduler:
             raise StaleSession(f"The scheduler is not attached to node {node}.")
         with self.atomically():
             if attaching:
+                parts.takeover.adopt(node, report)
                 parts.reports.attach(node, report)
             else:
                 parts.reports.absorb(node, report)
@@ -317,4 +393,4 @@ class Scheduler:
             raise StaleSession(f"The scheduler is not attached to node {node}.")
         orders = contact.orders
         contact.orders = Orders()
-        return orders if orders.launch or orders.stop or orders.forget else None
+        return orders if orders.launch or orders.stop or orders.forget or orders.discard else None

@@ -206,6 +206,13 @@ class History:
             (state, text, limit),
         )
 
+    def stopped_by_others(self) -> Iterator[Action]:
+        """Load the actions that were stopped because of one that they depend on."""
+        code = json_field("actions.record", "reason_code")
+        sql = f"{_WITH_PRESENT_ATTEMPT} WHERE state = 'stopped' AND {code} IN (?, ?) ORDER BY seq"
+        for row in self._store.rows(sql, ("dependency_failed", "dependency_stopped")):
+            yield self._load_action(*row)
+
     def group(self, group_id: str) -> list[str]:
         return self._ids("SELECT id FROM actions WHERE group_id = ? ORDER BY seq", (group_id,))
 

@@ -16,6 +16,7 @@ from rayfleet.planning.model import ALL_CARDS, Need
 from rayfleet.planning.needs import need_of
 from rayfleet.protocol.views import (
     EndingCode,
+    LossView,
     PortView,
     Progress,
     ReasonCode,
@@ -37,7 +38,9 @@ IN_SERVICE: tuple[Phase, ...] = ("joining", "ready", "draining")  # it has a cla
 _UNREADABLE = "its stored record cannot be read"
 
 # These are only shown, so a bad value in one of them is dropped and costs no attempt.
-_FOR_DISPLAY = frozenset({"reason", "reason_code", "peak", "ports", "progress", "notices", "cause", "detail"})
+_FOR_DISPLAY = frozenset(
+    {"reason", "reason_code", "peak", "ports", "progress", "notices", "lost", "cause", "detail"}
+)
 _LONGEST_COMPLAINT = 300
 
 _Record = TypeVar("_Record")
@@ -69,6 +72,9 @@ class Attempt:
     healthy: bool | None = None
     progress: Progress | None = None
     notices: list[str] = field(default_factory=list)
+    lost: LossView | None = None
+    unsaved_until: float | None = None  # while its node is kept for outputs that cannot be saved
+    discard: bool = False  # its owner gives up such outputs
     unreadable: str | None = None  # the stored text that this stands in for; its slices are unknown
     # The agent repeats these, so they are not stored with the rest.
     usage: Usage = field(default_factory=Usage)

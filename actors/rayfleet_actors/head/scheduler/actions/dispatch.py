@@ -6,6 +6,7 @@ from itertools import count
 from rayfleet.errors import Conflict, NotFound
 from rayfleet.planning.model import Placement, Slice
 from rayfleet.protocol.views import SliceView
+from rayfleet_actors.head.scheduler.actions.inputs import InputGone
 from rayfleet_actors.head.scheduler.actions.launches import Launches, group_variables
 from rayfleet_actors.head.scheduler.actions.lifecycle import Lifecycle
 from rayfleet_actors.head.scheduler.actions.owner import Actions
@@ -43,6 +44,8 @@ class Dispatch:
     def place(self) -> None:
         """Start all that can start now. Every transaction ends with this."""
         self._lifecycle.settle()
+        if self._books.pauses:
+            return
         self._rule_out_the_impossible()
         round = self._books.planner.place(self._books.now())
         placed = [self._place_on_node(placement) for placement in round.placements]
@@ -131,6 +134,8 @@ class Dispatch:
             return
         try:
             launch = self._launches.make(action, attempt)
+        except InputGone as error:
+            self._lifecycle.interrupt(action, "fail", Reason("input_gone", str(error)))
         except (NotFound, Conflict) as error:
             self._lifecycle.interrupt(action, "fail", Reason("secret_unavailable", str(error)))
         else:

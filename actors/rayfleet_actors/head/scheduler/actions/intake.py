@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from rayfleet.errors import ActionTooLarge, Conflict, InvalidInput, LimitExceeded
 from rayfleet.protocol.wire import MOST_BATCH
@@ -12,12 +12,14 @@ from rayfleet.specs import kubernetes
 from rayfleet.specs.action import MOST_SPEC_BYTES, UPLOADED_CODE, ActionSpec
 from rayfleet.specs.fields import FieldPath, InvalidFields
 from rayfleet.specs.kinds import apply_kind
-from rayfleet_actors.head.scheduler.actions.launches import SIZING_BYTES, BlobStore, SecretStore
+from rayfleet_actors.head.scheduler.actions.inputs import Inputs, StartingData
+from rayfleet_actors.head.scheduler.actions.launches import SIZING_BYTES, SecretStore
 from rayfleet_actors.head.scheduler.actions.links import Entry, link, units_of, wrong
 from rayfleet_actors.head.scheduler.actions.owner import Actions
 from rayfleet_actors.head.scheduler.actions.queue import Queue, request_for
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.store.records import Action
+from rayfleet_actors.head.store.references import InputRow
 from rayfleet_actors.protocol.messages import Submitter
 
 MOST_LIVE = 200_000
@@ -26,7 +28,11 @@ _LEASE_FIELDS = {
     *("gpu_memory", "gpus", "split", "gpu_model", "node", "spot", "cpus", "memory"),
     *("priority", "id", "name", "project", "labels"),
 }
-_FIXED_FIELDS = ("id", "after", "group", "kind", "pool")
+_FIXED_FIELDS = ("id", "after", "group", "kind", "pool", "resume_from")
+
+
+class CodeStore(Protocol):
+    def has_code(self, digest: str) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,16 @@ class Origin:
 class Batch:
     ids: list[str]  # one for each spec, in order
     new: list[Entry]  # less those that were accepted before
+    data: dict[str, StartingData]  # by id, of those that have any
+
+
+@dataclass(frozen=True)
+class Restart:
+    action: Action
+    spec_json: str
+    inputs: list[InputRow]
+    changed: bool
+    same_container: bool
 
 
 class Intake:
@@ -48,20 +64,22 @@ class Intake:
         self,
         books: Books,
         actions: Actions,
+        inputs: Inputs,
         queue: Queue,
         secrets: SecretStore,
-        blobs: BlobStore,
+        code: CodeStore,
         new_id: Callable[[], str],
     ) -> None:
         self._books = books
         self._actions = actions
+        self._inputs = inputs
         self._queue = queue
         self._secrets = secrets
-        self._blobs = blobs
+        self._code = code
         self._new_id = new_id
 
     def batch(self, specs: Sequence[object], origin: Origin, uploaded: bool = True) -> Batch:
-        """Check a batch whole. Without `uploaded`, as in a dry run, its code need not be on the head."""
+        """Check a batch whole. Without `uploaded`, as in a dry run, its files need not be on the head."""
         if len(specs) > MOST_BATCH:
             raise LimitExceeded(f"A batch takes at most {MOST_BATCH} actions; send several.")
         now = self._books.now()
@@ -80,10 +98,22 @@ class Intake:
         if new and len(self._actions.live) + len(new) > MOST_LIVE:
             raise LimitExceeded(f"The queue takes at most {MOST_LIVE} actions; wait for some to end.")
         entries = link(list(new.values()), self._books.history, self._new_id)
+        data = self._starting_data(entries, ids, uploaded)
         for members in units_of(entries).values():
             _check_group_size(members)
             self._check_fit(members, say_which=len(ids) > 1)
-        return Batch(ids, entries)
+        return Batch(ids, entries, data)
+
+    def _starting_data(self, entries: list[Entry], ids: list[str], uploaded: bool) -> dict[str, StartingData]:
+        data = {}
+        for action, spec, sources in entries:
+            if not (spec.inputs or spec.resume_from):
+                continue
+            try:
+                data[action.id] = self._inputs.check(spec, sources, uploaded)
+            except InvalidFields as error:
+                raise _placed_at(error, (ids.index(action.id),) if len(ids) > 1 else ()) from None
+        return data
 
     def _is_repeat(self, id: str, fingerprint: str, new: Mapping[str, Entry]) -> bool:
         earlier = new[id].action if id in new else self._actions.find(id)
@@ -91,14 +121,15 @@ class Intake:
             raise Conflict(f"id: {id!r} already names an action with another spec; choose another id.")
         return earlier is not None
 
-    def spec_for_restart(self, action: Action, changes: Mapping[str, Any], same_container: bool) -> str:
-        """Check a restart, and give the action's spec, as it is stored, with these fields replaced."""
+    def restart(self, action: Action, changes: Mapping[str, Any], same_container: bool) -> Restart:
+        """Check the restart of an action with these fields replaced."""
         _check_restartable(action, changes, same_container)
         spec = self._changed(action, changes) if changes else self._refreshed(action.spec)
         self._check_means(spec, uploaded=True)
+        inputs = self._inputs.check_restart(action, spec)
         members = self._actions.members(action)
         self._check_fit([Entry(one, spec if one.id == action.id else one.spec) for one in members])
-        return _stored(spec)
+        return Restart(action, _stored(spec), inputs, bool(changes), same_container)
 
     def _refreshed(self, stored: ActionSpec) -> ActionSpec:
         """Apply a stored spec's kind as it is now. The rules for new input cannot refuse such a spec."""
@@ -123,7 +154,7 @@ class Intake:
             spec = apply_kind(spec, kinds) if origin.service else self._runnable(spec)
             self._check_means(spec, uploaded)
         except InvalidFields as error:
-            raise InvalidFields([((*at, *path), message) for path, message in error.problems]) from None
+            raise _placed_at(error, at) from None
         return spec
 
     def _runnable(self, spec: ActionSpec) -> ActionSpec:
@@ -131,7 +162,7 @@ class Intake:
         spec = apply_kind(spec, self._books.config.settings.kinds)
         spec.check_runnable()
         if spec.gpu_memory == "auto" and len(_stored(spec)) > MOST_SPEC_BYTES - SIZING_BYTES:
-            raise wrong("gpu_memory", "the action is too large to take a size; send large data as code")
+            raise wrong("gpu_memory", "the action is too large to take a size; give large data as inputs")
         return spec
 
     def _check_means(self, spec: ActionSpec, uploaded: bool) -> None:
@@ -144,7 +175,7 @@ class Intake:
                 "secrets", f"there is no secret {missing[0]!r}; run `rayfleet secret set {missing[0]}`"
             )
         code = spec.code if uploaded else None
-        if code and UPLOADED_CODE.fullmatch(code) and not self._blobs.has_code(code):
+        if code and UPLOADED_CODE.fullmatch(code) and not self._code.has_code(code):
             raise wrong("code", "that folder is not on the head; submit it again with the SDK or CLI")
 
     def _check_pool(self, spec: ActionSpec, pool: str) -> None:
@@ -157,11 +188,11 @@ class Intake:
     def _check_fit(self, members: Sequence[Entry], say_which: bool = False) -> None:
         """Refuse an action, or a group, that no node on offer could ever take."""
         first = members[0]
-        if any(spec.pool for _, spec in members):
+        if any(member.spec.pool for member in members):
             if first.spec.group:
                 raise wrong("group", "is not offered in a pool; remove group or pool")
             return
-        requests = [request_for(action, spec, self._queue.need(action, spec)) for action, spec in members]
+        requests = [request_for(action, spec, self._queue.need(action, spec)) for action, spec, _ in members]
         try:
             self._books.planner.check(*requests)
         except ActionTooLarge as error:
@@ -169,6 +200,10 @@ class Intake:
                 raise
             which = first.spec.group or first.spec.name or first.action.id
             raise ActionTooLarge(f"{which}: {error}") from None
+
+
+def _placed_at(error: InvalidFields, at: FieldPath) -> InvalidFields:
+    return InvalidFields([((*at, *path), message) for path, message in error.problems])
 
 
 def _new_action(id: str, spec: ActionSpec, fingerprint: str, now: float, origin: Origin) -> Action:

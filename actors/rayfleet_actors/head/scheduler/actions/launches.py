@@ -6,7 +6,10 @@ from typing import Protocol
 from rayfleet.planning.model import ALL_CARDS, Need
 from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.kinds import generate_secrets
-from rayfleet_actors.head.config import FleetConfig
+from rayfleet.storage.snapshots import Snapshot
+from rayfleet_actors.head.scheduler.actions.inputs import Inputs
+from rayfleet_actors.head.scheduler.books import Books
+from rayfleet_actors.head.store.keepsakes import Keepsake
 from rayfleet_actors.head.store.records import Action, Attempt
 from rayfleet_actors.protocol.messages import Launch, Submitter
 
@@ -18,20 +21,19 @@ class SecretStore(Protocol):
     def values(self, names: Iterable[str]) -> dict[str, str]: ...
 
 
-class BlobStore(Protocol):
-    def has_code(self, digest: str) -> bool: ...
-    def has_outputs(self, action: str) -> bool: ...
-
-
 class Launches:
-    def __init__(self, config: FleetConfig, secrets: SecretStore, blobs: BlobStore) -> None:
-        self._config = config
+    def __init__(self, books: Books, secrets: SecretStore, inputs: Inputs) -> None:
+        self._config = books.config
+        self._references = books.references
         self._secrets = secrets
-        self._blobs = blobs
+        self._inputs = inputs
 
     def make(self, action: Action, attempt: Attempt) -> Launch:
-        """Make the order. Raises NotFound or Conflict if one of its secrets cannot be had."""
+        """Make the order. Raises NotFound or Conflict if one of its secrets or inputs cannot be had."""
         spec = action.spec
+        inputs = self._inputs.settle(action)
+        may_have_outputs = action.number > 1 or spec.resume_from
+        snapshot = self._references.snapshot(action.id) if may_have_outputs else None
         return Launch(
             action.key,
             sized(spec, attempt.need),
@@ -41,10 +43,18 @@ class Launches:
             env={name: value for name, value in attempt.env.items() if name not in spec.env},
             secrets=self._secret_variables(spec),
             submitter=Submitter(action.folder, action.path),
-            restore_outputs=action.number > 1 and self._blobs.has_outputs(action.id),
+            restore_outputs=snapshot is not None,
             same_container=action.same_container,
             replica=action.service is not None,
+            inputs=inputs,
+            snapshot=snapshot,
+            keepsake=self._keepsake(action, snapshot),
         )
+
+    def _keepsake(self, action: Action, snapshot: Snapshot | None) -> str | None:
+        if self._config.settings.storage is None:  # then there is no copy to restore a head from
+            return None
+        return Keepsake(action, self._inputs.rows(action), snapshot).dump()
 
     def _secret_variables(self, spec: ActionSpec) -> dict[str, str]:
         values = self._secrets.values(spec.secrets.values()) if spec.secrets else {}

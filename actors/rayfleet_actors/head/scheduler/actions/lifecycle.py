@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from rayfleet.planning.placement import sizing
 from rayfleet.protocol.views import EndingCode
 from rayfleet.specs.units import format_mib
+from rayfleet_actors.head.scheduler.actions.inputs import Inputs, describe_no_outputs
 from rayfleet_actors.head.scheduler.actions.owner import Actions
 from rayfleet_actors.head.scheduler.actions.queue import Queue
 from rayfleet_actors.head.scheduler.actions.reasons import (
@@ -23,13 +24,15 @@ _STEADY_SECONDS = 60  # an attempt that lasted this long is followed by the next
 _LONGEST_PAUSE = 60
 # An interruption replaces an earlier one only if it is at least as strong.
 _STRENGTH: Mapping[Intent | None, int] = {None: 0, "requeue": 1, "fail": 2, "stop": 3, "restart": 3}
-_LOSSES: Collection[EndingCode] = ("attempt_lost", "node_lost", "gpu_lost")
+# A stop counts among these only if its aim is not on record, as after the loss of the head that ordered it.
+_LOSSES: Collection[EndingCode] = ("attempt_lost", "node_lost", "gpu_lost", "stop_requested")
 
 
 class Lifecycle:
-    def __init__(self, books: Books, actions: Actions, queue: Queue) -> None:
+    def __init__(self, books: Books, actions: Actions, inputs: Inputs, queue: Queue) -> None:
         self._books = books
         self._actions = actions
+        self._inputs = inputs
         self._queue = queue
         self._ended: deque[Action] = deque()  # whose dependents and groups have yet to hear of it
 
@@ -74,6 +77,18 @@ class Lifecycle:
             else:
                 self._books.orders(attempt.node).stop.append(action.key)
 
+    def stop_all(self, reason: Reason) -> None:
+        """Stop every live action that is not being stopped for good already."""
+        for action in list(self._actions.live.values()):
+            if not (action.placed and action.placed.intent == "stop"):
+                self.interrupt(action, "stop", reason)
+
+    def give_up_outputs(self, action: Action) -> None:
+        """Let a placed action end even if its outputs cannot be saved."""
+        if action.placed:
+            self._actions.give_up_outputs(action)
+            self._books.orders(action.placed.node).discard.append(action.key)
+
     def restart(self, action: Action) -> None:
         """Start it and its group afresh, whatever state each is in."""
         reason = Reason("restart_requested", "restarted on request")
@@ -104,10 +119,13 @@ class Lifecycle:
 
     def lose(self, action: Action, reason: Reason) -> None:
         """End an attempt of which its agent will never tell."""
+        self._actions.count_loss(action)
         self._finish(action, reason, exit_code=None)
 
     def finish(self, action: Action, status: AttemptStatus) -> None:
         """End an attempt as its agent has reported."""
+        if status.outputs_lost:
+            self._actions.count_loss(action)
         self._finish(action, reason_of(status), status.exit_code)
 
     def _finish(self, action: Action, reason: Reason, exit_code: int | None) -> None:
@@ -195,10 +213,13 @@ class Lifecycle:
         self._actions.queue_again(action, trigger, reason.code, reason.sentence)
         self.admit(action)
         if had_succeeded:
-            # Those that its success had let through must wait for it again.
-            for other in list(self._actions.live.values()):
-                if action.id in other.after and other.state == "pending":
-                    self.readmit(other)
+            self.hold_back_dependents(action)
+
+    def hold_back_dependents(self, action: Action) -> None:
+        """Make those that its success had let through wait for it again."""
+        for other in list(self._actions.live.values()):
+            if action.id in other.after and other.state == "pending":
+                self.readmit(other)
 
     def _end(self, action: Action, trigger: Trigger, reason: Reason) -> None:
         if action.state == "pending":
@@ -212,10 +233,17 @@ class Lifecycle:
             ended = self._ended.popleft()
             if ended.id in self._actions.live:  # its group has revived it
                 continue
+            if ended.state == "succeeded":
+                self._fail_readers_of_nothing(ended)
             for dependent in self._queue.after_end(ended):
                 self.interrupt(dependent, "stop", blame_dependency(ended))
             if ended.state != "succeeded" and ended.group_id:
                 self._stop_group(ended)
+
+    def _fail_readers_of_nothing(self, source: Action) -> None:
+        """Fail at once, before a node is rented for them, those whose input has turned out not to exist."""
+        for reader in self._inputs.left_without(source, self._queue.dependents_of(source)):
+            self.interrupt(reader, "fail", Reason("input_gone", describe_no_outputs(source.id)))
 
     def _stop_group(self, ended: Action) -> None:
         for member in self._actions.members(ended):

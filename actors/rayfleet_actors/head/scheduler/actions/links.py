@@ -1,4 +1,4 @@
-"""Ties the actions of one batch together: it forms their groups, and resolves each `after` to ids."""
+"""Ties the actions of one batch together: it forms their groups, and finds what each depends on."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from rayfleet.errors import NotFound
 from rayfleet.specs.action import ActionSpec
-from rayfleet.specs.fields import InvalidFields
+from rayfleet.specs.data import source_actions
+from rayfleet.specs.fields import FieldPath, InvalidFields
 from rayfleet_actors.head.store.history import History
 from rayfleet_actors.head.store.records import Action
 
@@ -20,6 +21,7 @@ class Entry(NamedTuple):
 
     action: Action
     spec: ActionSpec
+    sources: Mapping[str, Sequence[str]] = {}  # by input: the ids of the actions whose outputs it is
 
 
 def link(entries: Sequence[Entry], history: History, new_id: Callable[[], str]) -> list[Entry]:
@@ -27,13 +29,25 @@ def link(entries: Sequence[Entry], history: History, new_id: Callable[[], str]) 
     group_ids: dict[str, str] = defaultdict(lambda: f"group/{new_id()}")
     references = _References(entries, history)
     linked = []
-    for action, spec in entries:
-        if spec.group or spec.after:
+    for entry in entries:
+        spec = entry.spec
+        if spec.group or spec.after or spec.inputs:
             group_id = group_ids[spec.group] if spec.group else None
-            action = replace(action, group_id=group_id, after=references.resolve(spec.after))
-        linked.append(Entry(action, spec))
+            entry = _linked(entry, group_id, references)
+        linked.append(entry)
     _refuse_circles(linked)
     return linked
+
+
+def _linked(entry: Entry, group_id: str | None, references: "_References") -> Entry:
+    """Resolve what it depends on. To read an action's outputs is to wait for it."""
+    action, spec, _ = entry
+    after = [id for reference in spec.after for id in references.meant(reference, ("after",))]
+    sources = {}
+    for name, reference in source_actions(spec.inputs).items():
+        sources[name] = references.meant(reference, ("inputs", name), but=action.id)
+        after += sources[name]
+    return Entry(replace(action, group_id=group_id, after=tuple(dict.fromkeys(after))), spec, sources)
 
 
 def units_of(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
@@ -49,28 +63,26 @@ def wrong(field: str, message: str) -> InvalidFields:
 
 
 class _References:
-    """Looks up the words in `after`: among the batch's ids, then its names, then the history."""
+    """Looks up the words that name an action: among the batch's ids, then its names, then the history."""
 
     def __init__(self, entries: Sequence[Entry], history: History) -> None:
         self._history = history
-        self._ids = {action.id for action, _ in entries}
+        self._ids = {entry.action.id for entry in entries}
         self._named: dict[str | None, list[str]] = defaultdict(list)
-        for action, spec in entries:
-            self._named[spec.name].append(action.id)
+        for entry in entries:
+            self._named[entry.spec.name].append(entry.action.id)
 
-    def resolve(self, references: Sequence[str]) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(id for reference in references for id in self._meant(reference)))
-
-    def _meant(self, reference: str) -> list[str]:
+    def meant(self, reference: str, field: FieldPath, but: str | None = None) -> list[str]:
+        """Give the ids that a word means. Leaving one out lets an action read its namesake's earlier run."""
         if reference in self._ids:
             return [reference]
-        if reference in self._named:
-            return self._named[reference]
+        if named := [id for id in self._named.get(reference, ()) if id != but]:
+            return named
         try:
             return [self._history.resolve(reference)]
         except NotFound:
             message = f"there is no action {reference!r}; submit it first, or in the same batch"
-            raise wrong("after", message) from None
+            raise InvalidFields([(field, message)]) from None
 
 
 def _unit_of(action: Action) -> str:
@@ -78,9 +90,9 @@ def _unit_of(action: Action) -> str:
 
 
 def _refuse_circles(entries: Sequence[Entry]) -> None:
-    unit_by_id = {action.id: _unit_of(action) for action, _ in entries}
+    unit_by_id = {entry.action.id: _unit_of(entry.action) for entry in entries}
     waits_for: dict[str, set[str]] = defaultdict(set)
-    for action, _ in entries:
+    for action, _, _ in entries:
         if action.after:
             waits_for[_unit_of(action)].update(unit_by_id[id] for id in action.after if id in unit_by_id)
     try:

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 from types import MappingProxyType
 
-from rayfleet.protocol.views import ENDED_STATES, EndingCode, ReasonCode, SampleView
+from rayfleet.planning.pricing.cost import attempt_cost
+from rayfleet.protocol.views import ENDED_STATES, EndingCode, LossView, ReasonCode, SampleView
 from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.units import format_mib
 from rayfleet_actors.head.scheduler.actions.transitions import Trigger, next_state
@@ -63,6 +64,20 @@ class Actions:
             self._books.decisions.note(
                 f"placed action {action.id} (attempt {action.number}) on {attempt.node}: {_holding(attempt)}"
             )
+
+    def adopt(self, action: Action, known: Action | None) -> None:
+        """Take in an action as it was when an earlier head launched it. It replaces the `known` record."""
+        attempt = action.attempt
+        assert attempt is not None
+        if known:
+            _assign(action, seq=known.seq, state=known.state)
+            self._books.history.save_spec(action)
+        else:
+            _assign(action, seq=self._books.history.insert(action, action.spec))
+            self._group.cache_clear()
+        self._move(action, "adopted")
+        self._books.contact(attempt.node).actions[action.id] = action
+        self._books.decisions.note(f"adopted action {action.id} (attempt {action.number}) on {attempt.node}")
 
     def start(self, action: Action, at: float) -> None:
         attempt = _present_attempt(action)
@@ -136,6 +151,8 @@ class Actions:
         attempt = _present_attempt(action)
         if status.container != attempt.container or status.ports != attempt.ports:
             self._save(action)
+        if status.unsaved_until and not attempt.unsaved_until:
+            self._announce_unsaved(action, status)
         _assign(
             attempt,
             container=status.container,
@@ -143,6 +160,7 @@ class Actions:
             healthy=status.healthy,
             progress=status.progress or attempt.progress,
             notices=notices,
+            unsaved_until=status.unsaved_until,
             usage=status.usage,
             used_by_card=status.used_by_card,
             peak=status.peak or attempt.peak,
@@ -151,10 +169,40 @@ class Actions:
             _add_sample(attempt.samples, SampleView(at=self._books.now(), usage=status.usage))
         self._books.changes.actions.add(action.id)
 
+    def _announce_unsaved(self, action: Action, status: AttemptStatus) -> None:
+        node = _present_attempt(action).node
+        data = {
+            "attempt": action.number,
+            "node": node,
+            "until": status.unsaved_until,
+            "reason": status.reason,
+        }
+        self._books.announce("action.unsaved", action.id, data)
+        self._books.decisions.note(f"keeping {node} for the outputs of action {action.id}: {status.reason}")
+        self._save(action)
+
     def show_activity(self, action: Action, activity: str | None) -> None:
         """Show what its agent is busy with, such as a pull, unless the action is being stopped."""
-        if _present_attempt(action).intent is None:
+        attempt = _present_attempt(action)
+        if attempt.intent is None or attempt.unsaved_until:
             _assign(action, reason=activity)
+
+    def give_up_outputs(self, action: Action) -> None:
+        """Record that its node is not to be kept for outputs that cannot be saved."""
+        _assign(_present_attempt(action), discard=True)
+        self._save(action)
+        self._books.decisions.note(f"giving up any unsaved outputs of action {action.id}, on request")
+
+    def count_loss(self, action: Action) -> None:
+        """Record the work that its attempt has done since it last saved its outputs."""
+        attempt = _present_attempt(action)
+        if attempt.started_at is None or action.lease:
+            return
+        saved = self._books.references.snapshot(action.id)
+        safe_until = saved.taken_at if saved and saved.attempt == attempt.number else attempt.started_at
+        seconds = max(self._books.now() - safe_until, 0.0)
+        cost = attempt_cost(attempt.price, attempt.share, seconds)
+        _assign(attempt, lost=LossView(seconds=seconds, cost=cost))
 
     def interrupt(self, action: Action, intent: Intent, code: EndingCode, reason: str) -> None:
         """Record that its attempt is to be stopped, and what follows then."""
@@ -172,6 +220,7 @@ class Actions:
         attempt = _present_attempt(action)
         now = books.now()
         _assign(attempt, intent=intent, reason_code=code, reason=reason, exit_code=exit_code, ended_at=now)
+        _assign(attempt, unsaved_until=None)
         _assign(action, same_container=action.same_container and intent == "restart")
         books.history.save_attempt(action.id, attempt)
         books.planner.release(action.id, now)

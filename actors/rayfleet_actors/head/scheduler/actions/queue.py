@@ -80,6 +80,10 @@ class Queue:
             if not self._learning[profile]:
                 del self._learning[profile]
 
+    def dependents_of(self, action: Action) -> list[Action]:
+        """List the pending actions that wait for it."""
+        return list(self._dependents.get(action.id, {}).values())
+
     def after_end(self, ended: Action) -> list[Action]:
         """Let its dependents go on if it succeeded. Otherwise they are returned, to be stopped."""
         dependents = list(self._dependents.pop(ended.id, {}).values())
@@ -101,6 +105,8 @@ class Queue:
     def explain(self, action: Action) -> tuple[ReasonCode, str]:
         """Say what a pending action waits for, as a code and a sentence."""
         now = self._books.now()
+        if self._books.pauses:
+            return next(iter(self._books.pauses.items()))
         if action.id in self.planned:
             waiting = self._books.planner.explain(action.id, now)
             return waiting.code, waiting.sentence

@@ -49,6 +49,8 @@ class Reports:
             self._lifecycle.lose(action, Reason("attempt_lost", f"node {node} no longer knows of it"))
         elif attempt.intent:
             self._books.orders(node).stop.append(action.key)
+            if attempt.discard:
+                self._books.orders(node).discard.append(action.key)
         elif not known and lacking:
             reason = Reason("node_outdated", f"the agent of node {node} lacks {', '.join(lacking)}")
             self._lifecycle.interrupt(action, "requeue", reason)

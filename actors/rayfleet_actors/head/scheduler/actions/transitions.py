@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from rayfleet.protocol.views import ENDED_STATES, State
+from rayfleet.protocol.views import ENDED_STATES, LIVE_STATES, State
 from rayfleet_actors.head.scheduler.errors import IllegalTransition
 
 Trigger = Literal[
@@ -17,6 +17,7 @@ Trigger = Literal[
     "cancelled",
     "ruled_out",
     "revived",
+    "adopted",
 ]
 
 
@@ -48,6 +49,8 @@ TRANSITIONS: Mapping[Trigger, Transition] = {
     "ruled_out": Transition(["pending"], "failed"),
     # A user restarts it after its end, or its group starts again.
     "revived": Transition(ENDED_STATES, "pending"),
+    # A restored head hears from an agent of an attempt that is newer than its store.
+    "adopted": Transition([*LIVE_STATES, *ENDED_STATES], "starting"),
 }
 
 

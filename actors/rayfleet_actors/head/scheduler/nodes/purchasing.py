@@ -71,7 +71,7 @@ class Purchasing:
 
     def purchase(self) -> None:
         """Ask the planner what to rent and to give back, and do it."""
-        if any(self._is_reconnecting(node) for node in self._nodes):
+        if self._books.pauses or any(self._is_reconnecting(node) for node in self._nodes):
             return
         purchase = self._books.planner.purchase(self._books.now())
         for key in purchase.withdraw:

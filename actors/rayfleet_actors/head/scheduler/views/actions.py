@@ -4,7 +4,8 @@ import json
 from typing import Any
 
 from rayfleet.planning.placement import sizing
-from rayfleet.protocol.views import ActionView, AttemptView, Usage
+from rayfleet.protocol.views import ActionView, AttemptView, SavedView, Usage
+from rayfleet.storage.snapshots import Snapshot
 from rayfleet_actors.head.store.history import History
 from rayfleet_actors.head.store.records import Action, Attempt
 
@@ -13,7 +14,7 @@ _JUDGED_AFTER = 300  # seconds of running, before which a peak says little
 _OPENINGS = {"succeeded": "It", "failed": "It", "stopped": "It was"}
 
 
-def action_view(action: Action, history: History, now: float, has_outputs: bool) -> ActionView:
+def action_view(action: Action, history: History, now: float, snapshot: Snapshot | None) -> ActionView:
     """Show an action as it is recorded. What a pending one waits for now is the queue's to add."""
     spec = _spec_as_given(action)
     attempts = _latest_attempts(action, history)
@@ -45,8 +46,8 @@ def action_view(action: Action, history: History, now: float, has_outputs: bool)
         ports=[],
         healthy=None,
         progress=None,
-        has_outputs=has_outputs,
-        saved=None,
+        has_outputs=snapshot is not None and snapshot.files > 0,
+        saved=_saved_view(snapshot) if snapshot else None,
         unsaved_until=None,
         attempts=[_attempt_view(attempt) for attempt in attempts],
         spec=spec,
@@ -94,6 +95,7 @@ def _add_attempt(view: ActionView, action: Action, attempt: Attempt) -> None:
         view["usage"] = attempt.usage
         view["ports"] = attempt.ports
         view["healthy"] = attempt.healthy
+        view["unsaved_until"] = attempt.unsaved_until
 
 
 def _advice(action: Action, attempt: Attempt, now: float) -> str | None:
@@ -103,6 +105,17 @@ def _advice(action: Action, attempt: Attempt, now: float) -> str | None:
         return None
     held_mib = max(slice["memory_mib"] for slice in attempt.slices)
     return sizing.advice(held_mib, attempt.peak.get("card_memory_mib"))
+
+
+def _saved_view(snapshot: Snapshot) -> SavedView:
+    return SavedView(
+        tree=snapshot.tree,
+        at=snapshot.taken_at,
+        attempt=snapshot.attempt,
+        bytes=snapshot.size,
+        files=snapshot.files,
+        unasked=snapshot.unasked,
+    )
 
 
 def _attempt_view(attempt: Attempt) -> AttemptView:
@@ -116,5 +129,5 @@ def _attempt_view(attempt: Attempt) -> AttemptView:
         exit_code=attempt.exit_code,
         reason=attempt.reason,
         reason_code=attempt.reason_code or (None if attempt.ended_at is None else "unknown"),
-        lost=None,
+        lost=attempt.lost,
     )

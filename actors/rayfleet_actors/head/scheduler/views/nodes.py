@@ -57,9 +57,15 @@ def _claimed_state(node: NodeRecord, nodes: Nodes, seen: Sightings) -> tuple[Nod
         return "unreachable", nodes.why_closed(node)
     if node.phase == "joining":
         return "starting", sentence_for(node)
-    if node.phase == "draining":
-        return "draining", nodes.why_closed(node)
-    return "ready", nodes.why_closed(node)
+    reason = _why_kept(nodes.contact(node)) or nodes.why_closed(node)
+    return "draining" if node.phase == "draining" else "ready", reason
+
+
+def _why_kept(contact: Contact) -> str | None:
+    for action, attempt in contact.attempts():
+        if attempt.unsaved_until:
+            return f"kept for outputs that cannot be saved; see `rayfleet why {action.id}`"
+    return None
 
 
 def _unclaimed_state(view: NodeView, seen: Sightings, awaited: bool) -> tuple[NodeState, str | None]:

@@ -6,6 +6,7 @@ from collections import Counter
 from rayfleet.planning.model import Claim
 from rayfleet.planning.planner import Planner
 from rayfleet.protocol.views import DryRunView
+from rayfleet.specs.data import source_actions
 from rayfleet_actors.head.scheduler.actions.intake import Batch
 from rayfleet_actors.head.scheduler.actions.links import Entry, units_of
 from rayfleet_actors.head.scheduler.actions.owner import Actions
@@ -22,7 +23,8 @@ def preview(books: Books, actions: Actions, queue: Queue, batch: Batch) -> DryRu
         if entry.spec.pool:
             in_pools += 1
         elif _is_blocked(entry.action, actions):
-            waiting.append(f"Waiting for {', '.join(entry.spec.after[:3])} to succeed; not in these figures.")
+            awaited = [*entry.spec.after, *source_actions(entry.spec.inputs).values()]
+            waiting.append(f"Waiting for {', '.join(awaited[:3])} to succeed; not in these figures.")
         else:
             ready.append(entry)
     now = books.now()
@@ -46,8 +48,8 @@ def _is_blocked(action: Action, actions: Actions) -> bool:
 def _enqueue(planner: Planner, queue: Queue, entries: list[Entry]) -> list[str]:
     ids: list[str] = []
     for members in units_of(entries).values():
-        planner.enqueue(*(request_for(action, spec, queue.need(action, spec)) for action, spec in members))
-        ids += (action.id for action, _ in members)
+        planner.enqueue(*(request_for(action, spec, queue.need(action, spec)) for action, spec, _ in members))
+        ids += (member.action.id for member in members)
     return ids
 
 

@@ -1,0 +1,153 @@
+"""A head that was restored from the copy takes over the workers, and what they know that the copy does not.
+
+The copy lacks the last moments of the old head. An action that it shows as waiting may already run, so
+nothing is placed or rented until every worker has reported.
+"""
+
+from rayfleet_actors.head.scheduler.actions.dispatch import Dispatch
+from rayfleet_actors.head.scheduler.actions.inputs import Inputs, StartingData
+from rayfleet_actors.head.scheduler.actions.lifecycle import Lifecycle
+from rayfleet_actors.head.scheduler.actions.owner import Actions
+from rayfleet_actors.head.scheduler.actions.queue import Queue
+from rayfleet_actors.head.scheduler.actions.reasons import Reason
+from rayfleet_actors.head.scheduler.books import Books
+from rayfleet_actors.head.scheduler.nodes.owner import Nodes
+from rayfleet_actors.head.scheduler.nodes.sightings import Sightings
+from rayfleet_actors.head.store.keepsakes import Keepsake
+from rayfleet_actors.head.store.records import Action
+from rayfleet_actors.protocol.messages import AttemptStatus, Report
+
+_KEY = "taking_over_since"
+_MOST_NAMED = 3
+
+
+class Takeover:
+    def __init__(
+        self,
+        books: Books,
+        actions: Actions,
+        inputs: Inputs,
+        queue: Queue,
+        lifecycle: Lifecycle,
+        dispatch: Dispatch,
+        nodes: Nodes,
+        seen: Sightings,
+    ) -> None:
+        self._books = books
+        self._actions = actions
+        self._inputs = inputs
+        self._queue = queue
+        self._lifecycle = lifecycle
+        self._dispatch = dispatch
+        self._nodes = nodes
+        self._seen = seen
+        self._meta = books.store.shelf("meta")
+        self._since = self._meta.number(_KEY)
+        self._heard: set[str] = set()  # the machines that have reported
+        if self.is_going_on:
+            self._pause_for([])
+
+    @property
+    def is_going_on(self) -> bool:
+        return self._since is not None
+
+    def begin(self) -> None:
+        self._since = self._books.now()
+        self._meta.put(_KEY, self._since)
+        self._pause_for([])
+        self._books.decisions.note("taking over the workers of an earlier head")
+
+    def follow(self) -> None:
+        """Claim the workers that the copy has not heard of, and end the takeover once all have reported."""
+        if self._since is None:
+            return
+        cloud = self._seen.cloud
+        is_listed = cloud is not None and cloud.listed_at >= self._since
+        if is_listed:
+            self._claim_unknown_workers()
+        silent = self._silent_workers()
+        is_overdue = self._books.now() - self._since > self._books.config.settings.join_timeout
+        if is_overdue or (is_listed and not silent):
+            self._end()
+        else:
+            self._pause_for(silent)
+
+    def _claim_unknown_workers(self) -> None:
+        for machine in self._seen.machines.values():
+            type = self._books.config.catalog.get(machine.type)
+            is_worker = type is not None and type.claimable and not machine.head
+            if is_worker and not machine.stopped and not self._nodes.on(machine.id):
+                self._nodes.adopt(machine.type, machine.id, machine.private_ip)
+
+    def _silent_workers(self) -> list[str]:
+        serving = (node.machine for node in self._nodes if node.in_service)
+        return sorted(id for id in serving if id in self._seen.machines and id not in self._heard)
+
+    def _pause_for(self, silent: list[str]) -> None:
+        sentence = "This head has replaced a lost one, and starts nothing until the workers have reported."
+        if silent:
+            sentence += (
+                f" It waits for {', '.join(silent[:_MOST_NAMED])}; "
+                "`rayfleet nodes delete` gives up on one that will not return."
+            )
+        self._books.pauses["taking_over"] = sentence
+
+    def _end(self) -> None:
+        self._since = None
+        self._meta.delete(_KEY)
+        del self._books.pauses["taking_over"]
+        for action in list(self._actions.live.values()):
+            if action.group_id and action.placed:
+                self._mend_group(action)
+        self._books.decisions.note("took over the workers of an earlier head")
+
+    def _mend_group(self, action: Action) -> None:
+        """Do not leave a member waiting for others whose launch was lost with the old head."""
+        assert action.placed
+        members = self._actions.members(action)
+        if len(members) < int(action.placed.env.get("RAYFLEET_GROUP_SIZE", 0)):
+            sentence = "the rest of its group was lost with the old head; submit the group again"
+            self._lifecycle.interrupt(action, "fail", Reason("group_member_failed", sentence))
+        elif any(member.state == "pending" for member in members):
+            sentence = "the old head was lost while its group was starting"
+            self._lifecycle.interrupt(action, "requeue", Reason("group_restarted", sentence))
+
+    def adopt(self, node: str, report: Report) -> None:
+        """Take in the attempts of an agent's first report that are newer than the store."""
+        if not self.is_going_on:
+            return
+        self._heard.add(node)
+        for status in sorted(report.attempts, key=lambda status: status.key):
+            known = self._actions.find(status.key.action)
+            keepsake = self._read(status) if _is_newer(status, known) else None
+            if keepsake:
+                self._adopt(keepsake, known)
+
+    def _read(self, status: AttemptStatus) -> Keepsake | None:
+        if status.keepsake is None:
+            return None
+        try:
+            return Keepsake.load(status.keepsake)
+        except ValueError as error:
+            self._books.decisions.note(f"cannot adopt action {status.key.action}: {error}")
+            return None
+
+    def _adopt(self, keepsake: Keepsake, known: Action | None) -> None:
+        action = keepsake.action
+        assert action.attempt
+        if known and known.placed:
+            reason = "its end was lost with the old head"
+            self._actions.close_attempt(known, None, "unknown", reason, exit_code=None)
+        elif known:
+            self._queue.withdraw(known)
+        self._actions.adopt(action, known)
+        self._dispatch.restore(action, action.attempt)
+        self._inputs.store(action.id, StartingData(keepsake.inputs, keepsake.snapshot))
+        if known and known.state == "succeeded":
+            self._lifecycle.hold_back_dependents(action)
+
+
+def _is_newer(status: AttemptStatus, known: Action | None) -> bool:
+    if known is None or known.number < status.key.number:
+        return True
+    return known.number == status.key.number and known.state == "pending"
