@@ -5,21 +5,28 @@ import hashlib
 import io
 import itertools
 import random
+import re
 import socket
 import tarfile
+import tempfile
 import threading
 from collections import defaultdict
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import psutil
 import uvloop
 
-from rayfleet.errors import NotFound, Unavailable
+from rayfleet.errors import Conflict, FleetError, NotFound, Unavailable
 from rayfleet.protocol.catalog import CardOffer, NodeType
 from rayfleet.protocol.views import SliceView
 from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.settings import FleetSettings
+from rayfleet.storage.manifests import Manifest
+from rayfleet.storage.scanning import scan
+from rayfleet.storage.snapshots import merged
+from rayfleet.storage.uploading import upload
 from rayfleet_actors.agent.node import NodeAgent
 from rayfleet_actors.agent.teardown import teardown
 from rayfleet_actors.protocol.messages import (
@@ -30,6 +37,7 @@ from rayfleet_actors.protocol.messages import (
     StaleSession,
     StreamTarget,
 )
+from rigs.repository import MemoryRepository, write_files
 from rigs.waiting import until
 
 SIMULATED = NodeType("test", 8, 16384, (CardOffer("T4", 16384),) * 2, simulated=True)
@@ -56,17 +64,96 @@ def tar_of(files):
 
 
 class MemoryHead:
+    """The head's calls, over a repository in memory whose bytes travel by HTTP."""
+
     def __init__(self):
         self.code, self.outputs, self._drafts = {}, {}, {}
+        self.repository = MemoryRepository()
+        self.snapshots = {}  # the latest of each action
+        self.saved = defaultdict(list)  # all of each action
         self.down = False
         self.refusals = self.code_reads = 0
+        self.before_put = lambda: None
+        self._serving = ExitStack()
+        self._url = None
+
+    def close(self):
+        self._serving.close()
 
     def upload(self, files):
+        """Store files as code."""
         data = tar_of(files)
-        self.code[digest := f"sha256:{hashlib.sha256(data).hexdigest()}"] = data
-        return digest
+        digest = hashlib.sha256(data).hexdigest()
+        self.code[f"sha256:{digest}"] = self.repository.objects[digest] = data
+        return f"sha256:{digest}"
+
+    def store(self, files):
+        """Store a folder, or a mapping of names to contents, and give the tree."""
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = write_files(Path(scratch), files) if isinstance(files, dict) else files
+            return upload(scan(folder), self.repository).tree
+
+    def manifest_of(self, snapshot):
+        return Manifest.load(self.repository.objects[self.repository.trees[snapshot.tree]])
+
+    def files_in(self, snapshot):
+        """The contents of a snapshot's files, as `get` lays them out."""
+        objects = self.repository.objects
+        return {
+            entry.path: b"".join(objects[each.object][each.offset :][: each.size] for each in entry.pieces)
+            for entry in merged(self.manifest_of(snapshot)).entries
+            if entry.kind == "file"
+        }
+
+    def _url_of(self, name):
+        self._url = self._url or self._serving.enter_context(web_server(self._serve))
+        return f"{self._url}/{name}"
+
+    def _serve(self, request):
+        name = request.path[1:]
+        try:
+            if request.command == "PUT":
+                self.before_put()
+                self.repository.put(name, request.body)
+                return 200, b""
+            if span := re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers.get("Range", "")):
+                size = int(span[2]) + 1 - int(span[1]) if span[2] else None
+                return 206, self.repository.get(name, int(span[1]), size)
+            return 200, self.repository.get(name)
+        except FleetError as error:
+            return {NotFound: 404, Unavailable: 503}.get(type(error), 400), str(error).encode()
+
+    async def find_tree(self, tree):
+        self._check_up()
+        return self.repository.find(tree)
+
+    async def offer_objects(self, sizes):
+        self._check_up()
+        return {name: self._url_of(name) for name in self.repository.missing(sizes)}
+
+    async def locate_objects(self, objects):
+        self._check_up()
+        if not self.repository.objects.keys() >= set(objects):
+            raise NotFound("No such object.")
+        self.code_reads += sum(f"sha256:{name}" in self.code for name in objects)
+        return {name: self._url_of(name) for name in objects}
+
+    async def commit_tree(self, manifest):
+        self._check_up()
+        self.repository.commit(manifest)
+
+    async def save_snapshot(self, key, snapshot):
+        self._check_up()
+        if snapshot.tree not in self.repository.trees:
+            raise Conflict("No such tree.")
+        before = self.snapshots.get(key.action)
+        if not before or (snapshot.attempt, snapshot.sequence) > (before.attempt, before.sequence):
+            self.snapshots[key.action] = snapshot
+            self.saved[key.action].append(snapshot)
 
     def files_of(self, action):
+        if action in self.snapshots:
+            return self.files_in(self.snapshots[action])
         with tarfile.open(fileobj=io.BytesIO(self.outputs[action])) as archive:
             return {each.name: archive.extractfile(each).read() for each in archive if each.isreg()}
 
@@ -118,6 +205,7 @@ class Node:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
+        self.head.close()
         assert teardown(self.state) == []
 
     def call(self, coroutine):
@@ -155,8 +243,16 @@ class Node:
         return SliceView(uuid=self.status.cards[card].uuid, index=card, memory_mib=mib)
 
     def order(self, command=None, *, key=None, secrets=None, **fields):
-        """A Launch. Keywords are its own fields or the action's; `secrets` holds the values."""
+        """A Launch. Keywords are its own fields or the action's; `secrets` holds the values.
+
+        `inputs` is a list of Input.
+        """
         own = {"slices": []} | {name: fields.pop(name) for name in _LAUNCH_FIELDS if name in fields}
+        if isinstance(fields.get("inputs"), list):
+            own["inputs"] = fields["inputs"]
+            fields["inputs"] = {
+                each.name: each.url or f"tree:{each.tree or '0' * 64}" for each in own["inputs"]
+            }
         spec = ActionSpec.parse({"command": command, **self.defaults, **fields})
         key = key or AttemptKey(f"action-{next(self._numbers)}", 1)
         return Launch(key, spec, cpus=spec.cpus or 1, secrets=secrets or {}, **own)

@@ -1,25 +1,121 @@
-"""Code and outputs, to and from the head. A scheduler that is restarting is waited for."""
+"""Lets the storage engine's blocking threads call the head, which answers on the agent's loop."""
 
 import asyncio
 import hashlib
 import os
 import tempfile
 import threading
-from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import partial
 from typing import IO, TypeVar
 
 import tenacity
 
 from rayfleet.errors import StoreError, Unavailable
+from rayfleet.storage.repository import Repository
+from rayfleet.storage.signed import SignedRepository
+from rayfleet.storage.transfers import Cancelled
 from rayfleet_actors.agent.errors import LaunchFailed
 from rayfleet_actors.agent.workspace.archives import in_thread, pack, unpack
 from rayfleet_actors.agent.workspace.cache import Cache
 from rayfleet_actors.protocol.messages import CHUNK_BYTES, AttemptKey, Head
 
 _STORE_TRIES = 8
+_PATIENCE = 120.0  # with a bucket, a file server or a store that fails while the scheduler answers
+_GLANCE_SECONDS = 0.1
 _T = TypeVar("_T")
+
+
+async def on_own_thread(work: Callable[[threading.Event], _T]) -> _T:
+    """Do long work without taking one of the few threads that sampling needs.
+
+    If cancelled, this sets the work's event and waits for it, so that nothing is written afterwards.
+    """
+    cancelled = threading.Event()
+    thread = ThreadPoolExecutor(1, "transfer")
+    future = asyncio.wrap_future(thread.submit(work, cancelled))
+    thread.shutdown(wait=False)
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        cancelled.set()
+        with suppress(Exception):
+            await future
+        raise
+
+
+async def transfer(
+    head: Head, work: Callable[[Repository, threading.Event], _T], *, patience: float | None = None
+) -> _T:
+    """Do work with the fleet's repository, as `on_own_thread` does.
+
+    A scheduler that is away is waited for: for ever, or for `patience` seconds at each call.
+    """
+    loop = asyncio.get_running_loop()
+
+    def with_repository(cancelled: threading.Event) -> _T:
+        desk = _Desk(head, loop, cancelled, waits_for_scheduler=patience is None)
+        seconds = _PATIENCE if patience is None else patience
+        with SignedRepository(desk, patience=seconds, cancelled=cancelled.is_set) as repository:
+            return work(repository, cancelled)
+
+    return await on_own_thread(with_repository)
+
+
+class _Desk:
+    """Implements `repository.Desk`, for any thread but the loop's."""
+
+    def __init__(
+        self,
+        head: Head,
+        loop: asyncio.AbstractEventLoop,
+        cancelled: threading.Event,
+        waits_for_scheduler: bool,
+    ) -> None:
+        self._head = head
+        self._loop = loop
+        self._cancelled = cancelled
+        self._waits_for_scheduler = waits_for_scheduler
+
+    def find_tree(self, tree: str) -> str | None:
+        return self._ask(partial(self._head.find_tree, tree))
+
+    def offer_objects(self, sizes: Mapping[str, int]) -> dict[str, str]:
+        return self._ask(partial(self._head.offer_objects, dict(sizes)))
+
+    def locate_objects(self, objects: Sequence[str]) -> dict[str, str]:
+        return self._ask(partial(self._head.locate_objects, list(objects)))
+
+    def commit_tree(self, manifest: str) -> None:
+        self._ask(partial(self._head.commit_tree, manifest))
+
+    def _ask(self, call: Callable[[], Awaitable[_T]]) -> _T:
+        asking = patiently(call, None if self._waits_for_scheduler else 0)
+        answer = asyncio.run_coroutine_threadsafe(asking, self._loop)
+        while not self._cancelled.is_set():
+            if wait([answer], _GLANCE_SECONDS).done:
+                return answer.result()
+        answer.cancel()
+        raise Cancelled("The transfer was cancelled.")
+
+
+async def patiently(call: Callable[[], Awaitable[_T]], seconds: float | None) -> _T:
+    """Repeat a call while the scheduler is away, for so long or for ever."""
+
+    async def once() -> _T:  # tenacity awaits only what is declared async
+        return await call()
+
+    retrying = tenacity.AsyncRetrying(
+        # A head whose disk is full stays so, and waiting for ever would keep this node rented.
+        retry=tenacity.retry_if_exception_type(Unavailable)
+        & tenacity.retry_if_not_exception_type(StoreError),
+        wait=tenacity.wait_exponential(multiplier=0.1, max=5),
+        stop=tenacity.stop_never if seconds is None else tenacity.stop_after_delay(seconds),
+        reraise=True,
+    )
+    return await retrying(once)
 
 
 async def _patiently(call: Callable[[], Awaitable[_T]]) -> _T:
