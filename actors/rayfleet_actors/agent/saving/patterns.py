@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
+# The folder in which a snapshot has what a kill left half written. It is not restored, and never saved again.
+SET_ASIDE = "outputs/rayfleet-interrupted"
 _ANY_DEPTH = "**"
 
 
