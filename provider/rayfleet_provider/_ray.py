@@ -1,12 +1,20 @@
 """What the provider uses of Ray. Its commands are imported late, as the autoscaler needs none of them."""
 
 import logging
-from typing import Any
+import traceback
+from typing import Any, Literal
 
 from ray.autoscaler.node_launch_exception import NodeLaunchException
 from ray.autoscaler.node_provider import NodeProvider
 
-__all__ = ["NodeLaunchException", "NodeProvider", "bootstrap", "hurry_teardown", "hush_legacy_warning"]
+__all__ = [
+    "NodeLaunchException",
+    "NodeProvider",
+    "bootstrap",
+    "hurry_teardown",
+    "hush_legacy_warning",
+    "teardown_under_way",
+]
 
 
 def bootstrap(cluster: dict[str, Any]) -> dict[str, Any]:
@@ -28,3 +36,12 @@ def hurry_teardown() -> None:
     from ray.autoscaler._private import commands
 
     commands.POLL_INTERVAL = 0.1
+
+
+def teardown_under_way() -> Literal["cluster", "workers"] | None:
+    """Say what the `ray down` that has called us is ending, if one has. Ray does not tell a provider."""
+    for frame, _ in traceback.walk_stack(None):
+        is_rays = frame.f_globals.get("__name__") == "ray.autoscaler._private.commands"
+        if is_rays and frame.f_code.co_name == "teardown_cluster":
+            return "workers" if frame.f_locals["workers_only"] else "cluster"
+    return None

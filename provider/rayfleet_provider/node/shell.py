@@ -2,6 +2,7 @@
 
 import shlex
 import subprocess
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -9,9 +10,10 @@ from typing import IO, Any
 from rayfleet.formats.connection import SshAccess
 from rayfleet.formats.text import decode
 from rayfleet_provider import tags
-from rayfleet_provider.errors import CloudError, Unreachable
+from rayfleet_provider.errors import Unreachable
 from rayfleet_provider.node.commands import ADDRESS_VARIABLE
 from rayfleet_provider.node.processes import mark_of, marking
+from rayfleet_provider.node.streaming import Command, failure, not_installed, stream
 from rayfleet_provider.values import Config, Instance
 
 # Keys that `ray up` adds to the file's `provider`, which is all of the file that Ray gives a provider.
@@ -20,7 +22,6 @@ ON_HEAD = "on_head"  # true in the head's copy
 
 # Shell text. Inside Ray's container the variable names the host's folder, mounted at the same path.
 NODES_FOLDER = "${RAYFLEET_NODES:-$HOME/.rayfleet/nodes}"
-_SSH_FAILED = 255
 
 
 @dataclass(frozen=True)
@@ -60,11 +61,9 @@ def execute(
     except subprocess.TimeoutExpired:
         raise Unreachable(f"{where} did not answer within {timeout:g} s") from None
     except FileNotFoundError:
-        raise CloudError(f"Cannot reach {where}: {command[0]} is not installed; install it") from None
+        raise not_installed(where, command[0]) from None
     if done.returncode:
-        cause = decode(done.stderr).strip()[-600:] or f"exit code {done.returncode}"
-        kind = Unreachable if done.returncode == _SSH_FAILED else CloudError
-        raise kind(f"{where}: {cause}")
+        raise failure(where, done.returncode, done.stderr)
     return decode(done.stdout or b"")
 
 
@@ -128,11 +127,21 @@ class NodeShell:
         stdout: IO[bytes] | None = None,
     ) -> str:
         """Run bash where Ray runs. Unlike Ray's runners this has a deadline and passes bytes unchanged."""
+        arguments, where, options = self._command(script)
+        return execute(arguments, where, timeout=timeout, stdin=stdin, stdout=stdout, **options)
+
+    def stream(
+        self, script: str, *, silence: float, feed: Iterable[bytes] = ()
+    ) -> Generator[bytes, None, None]:
+        """Run bash for as long as it takes, unless no byte moves for `silence` seconds. Yields its output."""
+        return stream(self._command(script), silence, feed)
+
+    def _command(self, script: str) -> Command:
         inside = [self.engine, "exec", "-i", self.container] if self.container else []
         ssh = self.ssh
         assert ssh is not None
-        command = [*ssh.command(), shlex.join([*inside, "bash", "-c", self.preamble() + script])]
-        return execute(command, ssh.host, timeout=timeout, stdin=stdin, stdout=stdout)
+        remote = shlex.join([*inside, "bash", "-c", self.preamble() + script])
+        return Command([*ssh.command(), remote], ssh.host, {})
 
     def end(self) -> None:
         """End all that the node runs, on a machine that lives on. One never set up has nothing to end."""

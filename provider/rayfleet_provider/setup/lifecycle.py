@@ -16,6 +16,7 @@ from rayfleet.errors import FleetError
 from rayfleet.formats import connection
 from rayfleet.formats.documents import read_document
 from rayfleet.protocol.catalog import CardOffer
+from rayfleet.protocol.notices import WARNING
 from rayfleet.specs.cluster import PROVIDER_MODULE
 from rayfleet.specs.units import format_mib
 from rayfleet.storage.files import replace_file
@@ -116,8 +117,8 @@ def _follow(output: Iterable[str], progress: Progress | None) -> tuple[list[str]
     warnings = []
     for raw in output:
         line = _LOG_PREFIX.sub("", _COLOUR.sub("", raw)).rstrip()
-        if notices.PREFIX in line:
-            warnings.append(line.partition(notices.PREFIX)[2])
+        if WARNING in line:
+            warnings.append(line.partition(WARNING)[2])
         elif line:
             last_lines.append(line)
             if progress:

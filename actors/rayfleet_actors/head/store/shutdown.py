@@ -1,9 +1,16 @@
 """Records in a store that its cluster was shut down, so that nothing runs or is rented again."""
 
 import json
+import sqlite3
+from contextlib import closing
+from pathlib import Path
 
-from rayfleet_actors.head.store.database import Store
+from rayfleet_actors.head.store import upgrade
+from rayfleet_actors.head.store.database import STORE_FILE, Store
 from rayfleet_actors.head.store.rows import LABELS, json_field
+
+# The shelf that names, by their times, the backups from which a store has grown.
+ANCESTORS = "ancestors"
 
 _WHY = {"reason": "the cluster was shut down", "reason_code": "cluster_shut_down"}
 
@@ -33,3 +40,14 @@ def record_shutdown(store: Store, now: float) -> None:
         store.write("UPDATE rentals SET open = 0, seen_at = ? WHERE open", (now,))
         # Or the next `ray up` would rent machines that nobody has asked it for.
         store.write("DELETE FROM shelves WHERE shelf IN ('nodes', 'services')")
+        # The backup and the bucket's copy are given the same time, so it holds whichever was restored.
+        store.shelf(ANCESTORS).put(repr(now), True)
+
+
+def count_placed(head: Path) -> int | None:
+    """Count the attempts that may have a process, in a store that no scheduler serves. None if unreadable."""
+    try:
+        with closing(upgrade.connect(head / STORE_FILE)) as db:
+            return int(db.execute("SELECT count(*) FROM attempts WHERE ended_at IS NULL").fetchone()[0])
+    except sqlite3.Error:
+        return None

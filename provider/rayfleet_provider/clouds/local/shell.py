@@ -5,14 +5,14 @@ import shlex
 import site
 import sys
 from pathlib import Path
-from typing import IO
 
 from rayfleet.storage.files import private_folder, replace_file
 from rayfleet_provider.cloud import Config, Instance
 from rayfleet_provider.clouds.local import ports
 from rayfleet_provider.errors import Denied
 from rayfleet_provider.node.commands import START_OPTIONS_VARIABLE, ray_script
-from rayfleet_provider.node.shell import NodeShell, Ports, execute
+from rayfleet_provider.node.shell import NodeShell, Ports
+from rayfleet_provider.node.streaming import Command
 
 LOOPBACK = "127.0.0.1"
 
@@ -95,6 +95,7 @@ class LocalShell(NodeShell):
             "PYTHONUSERBASE": site.getuserbase(),
             "RAYFLEET_HOME": str(self._root.parent.parent),
             "RAYFLEET_USER_HOME": str(user_home),
+            "RAYFLEET_WORKSPACE_HOME": str(self._root),  # so that an action has one path on all the nodes
             "RAY_TMPDIR": str(self.temp),
             "RAY_ADDRESS": f"{LOOPBACK}:{given['ray']}",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's one-machine mode, in which it stays on loopback
@@ -134,17 +135,9 @@ class LocalShell(NodeShell):
                 replace_file(file, script.encode())
                 file.chmod(0o700)
 
-    def run(
-        self,
-        script: str,
-        *,
-        timeout: float = 60,
-        stdin: IO[bytes] | None = None,
-        stdout: IO[bytes] | None = None,
-    ) -> str:
-        command = ["bash", "-c", self.preamble() + script]
+    def _command(self, script: str) -> Command:
         options = {"env": self.environment(), "cwd": self.home, "start_new_session": True}
-        return execute(command, self.instance.id, timeout=timeout, stdin=stdin, stdout=stdout, **options)
+        return Command(["bash", "-c", self.preamble() + script], self.instance.id, options)
 
     def start_keeper(self) -> int:
         """Start a process that does nothing, and stands for the machine being on."""

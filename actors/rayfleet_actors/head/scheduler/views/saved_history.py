@@ -8,6 +8,7 @@ from rayfleet_actors.head.scheduler.views.actions import action_view
 from rayfleet_actors.head.store.billing import cost_view
 from rayfleet_actors.head.store.database import Store
 from rayfleet_actors.head.store.history import History
+from rayfleet_actors.head.store.references import References
 
 
 class SavedHistory:
@@ -29,4 +30,5 @@ class SavedHistory:
     ) -> list[ActionView]:
         ids = self._history.select(states, labels or {}, {"name": name, "project": project}, limit, after)
         found = filter(None, map(self._history.get, ids))
-        return [action_view(action, self._history, time.time(), has_outputs=False) for action in found]
+        snapshot_of = References(self._store).snapshot
+        return [action_view(action, self._history, time.time(), snapshot_of(action.id)) for action in found]
