@@ -43,7 +43,7 @@ class Kind(ActionSpec):
 
     @model_validator(mode="after")
     def _fits_many_actions(self) -> Self:
-        for name in ("id", "after"):
+        for name in ("id", "after", "resume_from"):
             if getattr(self, name):
                 raise InvalidInput(f"{name} belongs to one action, not to a kind; remove it")
         return self

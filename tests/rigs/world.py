@@ -5,7 +5,7 @@ Time is a number and nothing runs in the background, so a test or the simulation
 
 import itertools
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rayfleet.protocol.exchange import CloudReport, Machine, MachineOrders, Shortage
@@ -60,6 +60,8 @@ class Vm:
     statuses: dict = field(default_factory=dict)
     unreported: dict = field(default_factory=dict)
     forgotten: set = field(default_factory=set)
+    keepsakes: dict = field(default_factory=dict)
+    discarded: set = field(default_factory=set)
 
     @property
     def in_ray(self):
@@ -78,6 +80,8 @@ class Vm:
 
     def report(self, everything=False):
         statuses = list((self.statuses if everything else self.unreported).values())
+        if everything:
+            statuses = [replace(status, keepsake=self.keepsakes.get(status.key)) for status in statuses]
         self.unreported = {}
         node = NodeStatus(
             self.type.cpus,
@@ -100,6 +104,7 @@ class World:
         self.real_card_mib = {}  # by type, where the catalog is wrong
         self.new_agents_abilities = AGENT_ABILITIES
         self.cloud_down_until = 0.0
+        self.copy = None
         self.report, self.machine_orders = None, MachineOrders()
         self.starts, self.launched, self.successes = Counter(), Counter(), set()
         self._numbers = itertools.count(1)
@@ -122,6 +127,17 @@ class World:
         for vm in self.workers():
             vm.ray_id, vm.session, vm.launched_at = None, None, self.now
         self.restart_scheduler()
+
+    def copy_store(self):
+        """Bring the bucket's copy up to date."""
+        self.copy = self.store.db.serialize()
+
+    def lose_head(self):
+        """Replace the head by one that has only the copy."""
+        self.store.db.deserialize(self.copy)
+        self.report = None
+        self.restart_head()
+        self.scheduler.take_over()
 
     def workers(self):
         return [vm for vm in self.vms.values() if not vm.type.head]
@@ -270,6 +286,8 @@ class World:
     def send(self, node, deliver=None):
         try:
             if node in self.links and (orders := self.scheduler.take_orders(node)):
+                if orders.forget and self.copy:  # as a link does, it first waits for the copy
+                    self.copy_store()
                 (deliver or self.apply)(node, self.links[node][1], orders)
         except StaleSession:
             self.break_link(node)
@@ -280,12 +298,14 @@ class World:
             if launch.key not in vm.statuses and launch.key not in vm.forgotten:
                 self.starts[launch.key] += 1
                 vm.processes[launch.key] = Process(launch)
+                vm.keepsakes[launch.key] = launch.keepsake
                 vm.note(AttemptStatus(launch.key, "running", started_at=self.now))
         for key in orders.stop:
             if key in vm.processes:
                 vm.processes[key].stopping = True
             elif key not in vm.statuses and key not in vm.forgotten:
                 vm.end(key, "stopped", None)
+        vm.discarded.update(orders.discard)
         for key in orders.forget:
             assert key not in vm.processes, f"{key} was forgotten while it ran"
             vm.statuses.pop(key, None)

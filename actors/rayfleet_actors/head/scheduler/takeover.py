@@ -135,16 +135,25 @@ class Takeover:
     def _adopt(self, keepsake: Keepsake, known: Action | None) -> None:
         action = keepsake.action
         assert action.attempt
-        if known and known.placed:
-            reason = "its end was lost with the old head"
-            self._actions.close_attempt(known, None, "unknown", reason, exit_code=None)
-        elif known:
-            self._queue.withdraw(known)
+        had_succeeded = known is not None and known.state == "succeeded"
+        if known:
+            self._make_pending(known)
         self._actions.adopt(action, known)
         self._dispatch.restore(action, action.attempt)
         self._inputs.store(action.id, StartingData(keepsake.inputs, keepsake.snapshot))
-        if known and known.state == "succeeded":
+        if had_succeeded:
             self._lifecycle.hold_back_dependents(action)
+
+    def _make_pending(self, known: Action) -> None:
+        """Catch up with what must have happened before a later attempt began."""
+        if known.state == "pending":
+            self._queue.withdraw(known)
+        elif known.placed:
+            reason = Reason("attempt_lost", "how it ended was lost with the old head")
+            self._actions.close_attempt(known, None, *reason, exit_code=None)
+            self._actions.queue_again(known, "requeued", *reason)
+        else:
+            self._actions.queue_again(known, "revived", "restart_requested", "restarted under the old head")
 
 
 def _is_newer(status: AttemptStatus, known: Action | None) -> bool:

@@ -66,18 +66,18 @@ class Actions:
             )
 
     def adopt(self, action: Action, known: Action | None) -> None:
-        """Take in an action as it was when an earlier head launched it. It replaces the `known` record."""
+        """Take in an action as it was when an earlier head launched it. It replaces a pending record."""
         attempt = action.attempt
         assert attempt is not None
+        self._books.decisions.note(f"adopting action {action.id} from {attempt.node}")
         if known:
             _assign(action, seq=known.seq, state=known.state)
             self._books.history.save_spec(action)
         else:
-            _assign(action, seq=self._books.history.insert(action, action.spec))
+            _assign(action, state="pending", attempt=None, reason_code="submitted")
+            self.add(action, action.spec)
             self._group.cache_clear()
-        self._move(action, "adopted")
-        self._books.contact(attempt.node).actions[action.id] = action
-        self._books.decisions.note(f"adopted action {action.id} (attempt {action.number}) on {attempt.node}")
+        self.place(action, attempt)
 
     def start(self, action: Action, at: float) -> None:
         attempt = _present_attempt(action)

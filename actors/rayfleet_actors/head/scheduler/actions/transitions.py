@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from rayfleet.protocol.views import ENDED_STATES, LIVE_STATES, State
+from rayfleet.protocol.views import ENDED_STATES, State
 from rayfleet_actors.head.scheduler.errors import IllegalTransition
 
 Trigger = Literal[
@@ -17,7 +17,6 @@ Trigger = Literal[
     "cancelled",
     "ruled_out",
     "revived",
-    "adopted",
 ]
 
 
@@ -31,7 +30,7 @@ _PLACED: tuple[State, ...] = ("starting", "running")
 
 # An action is born pending. It leaves the placed states only once its attempt's resources are free.
 TRANSITIONS: Mapping[Trigger, Transition] = {
-    # The planner has found room for it, or it goes to a pool.
+    # The planner has found room for it, it goes to a pool, or a restored head finds it on a node.
     "placed": Transition(["pending"], "starting"),
     # Its agent says that its command runs. A lease runs none, so it starts at once.
     "started": Transition(["starting"], "running"),
@@ -49,8 +48,6 @@ TRANSITIONS: Mapping[Trigger, Transition] = {
     "ruled_out": Transition(["pending"], "failed"),
     # A user restarts it after its end, or its group starts again.
     "revived": Transition(ENDED_STATES, "pending"),
-    # A restored head hears from an agent of an attempt that is newer than its store.
-    "adopted": Transition([*LIVE_STATES, *ENDED_STATES], "starting"),
 }
 
 

@@ -115,6 +115,7 @@ def _saved_view(snapshot: Snapshot) -> SavedView:
         bytes=snapshot.size,
         files=snapshot.files,
         unasked=snapshot.unasked,
+        places=snapshot.places,
     )
 
 

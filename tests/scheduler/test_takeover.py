@@ -1,0 +1,124 @@
+"""A head that is restored from an older copy takes over what its workers know."""
+
+import pytest
+
+from rayfleet.errors import NotFound
+from rigs.world import World
+
+SLICE = {"gpu_memory": "4GiB"}
+
+
+@pytest.fixture
+def world():
+    world = World(fleet={"storage": "s3://team/fleet", "join_timeout": 100})
+    world.run(1)
+    world.copy_store()
+    return world
+
+
+def state(world, id):
+    return world.scheduler.state(id)
+
+
+def test_an_action_and_a_node_that_the_copy_never_heard_of_are_adopted(world):
+    (id,) = world.submit({**SLICE, "name": "late", "labels": {"run": "7"}}, user="ada")
+    world.run()
+    before = world.scheduler.action(id)
+
+    world.lose_head()
+    with pytest.raises(NotFound):
+        world.scheduler.action(id)
+    world.run()
+
+    after = world.scheduler.action("late")
+    for field in ("id", "state", "attempt", "node", "gpus", "user", "labels", "spec", "submitted_at"):
+        assert after[field] == before[field]
+    assert world.starts.total() == 1
+    world.finish(id)
+    assert state(world, id) == ("succeeded", 1)
+
+
+def test_an_adopted_action_holds_its_slice(world):
+    (first,) = world.submit({"gpu_memory": "12GiB"})
+    world.run()
+    world.lose_head()
+    (second,) = world.submit({"gpu_memory": "12GiB"})
+    world.run(40)
+
+    assert world.launch_of(first).slices[0]["uuid"] != world.launch_of(second).slices[0]["uuid"]
+
+
+def test_what_the_copy_shows_as_waiting_is_not_started_a_second_time(world):
+    (id,) = world.submit(SLICE)
+    world.copy_store()
+    world.run()
+    (vm,) = world.workers()
+    vm.cut_off = True
+
+    world.lose_head()
+    world.run(30)
+    view = world.scheduler.action(id)
+    assert view["reason_code"] == "taking_over" and vm.id in view["reason"]
+
+    vm.cut_off = False
+    world.run()
+    assert state(world, id) == ("running", 1)
+    assert world.starts.total() == 1 and world.launched.total() == 1
+
+
+def test_the_takeover_outlasts_a_restart_of_the_scheduler_but_not_join_timeout(world):
+    world.submit(SLICE)
+    world.run()
+    world.workers()[0].cut_off = True
+    world.lose_head()
+    world.restart_scheduler()
+    world.run(50)
+    assert world.scheduler.is_taking_over
+
+    world.run(60)
+    assert not world.scheduler.is_taking_over
+
+
+def test_an_attempt_that_ended_unheard_of_is_recorded_with_its_result(world):
+    (id,) = world.submit(SLICE)
+    world.run()
+    world.lose_head()
+    world.exit(*world.processes()[0], code=3)
+    world.run()
+
+    assert state(world, id) == ("failed", 1)
+    assert world.scheduler.action(id)["exit_code"] == 3
+
+
+def test_a_later_attempt_replaces_the_one_in_the_copy(world):
+    (id,) = world.submit(SLICE)
+    world.run()
+    world.copy_store()
+    world.destroy(world.workers()[0])
+    world.run(40)
+    assert state(world, id) == ("running", 2)
+
+    world.lose_head()
+    world.run()
+    assert state(world, id) == ("running", 2)
+    assert world.starts.total() == 2
+
+
+def test_a_group_that_lost_a_member_with_the_head_does_not_wait_for_it_for_ever(world):
+    ids = world.submit(*[{"gpu_memory": "12GiB", "group": "ring", "node": "small"}] * 2)
+    world.run()
+    world.destroy(world.workers()[0])
+    ((_, survivor),) = world.processes()
+
+    world.lose_head()
+    world.run()
+    view = world.scheduler.action(survivor.action)
+    assert survivor.action in ids
+    assert view["state"] == "failed" and "submit the group again" in view["reason"]
+
+
+def test_without_a_bucket_no_keepsake_is_sent():
+    world = World()
+    (id,) = world.submit(SLICE)
+    world.run()
+    assert world.launch_of(id).keepsake is None
