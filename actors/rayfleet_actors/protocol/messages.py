@@ -19,7 +19,7 @@ from rayfleet.specs.settings import FleetSettings
 from rayfleet.storage.snapshots import Snapshot
 from rayfleet_actors.protocol.checks import Check
 from rayfleet_actors.protocol.data import Input
-from rayfleet_actors.protocol.sources import SourcePage
+from rayfleet_actors.protocol.sources import RemoteFile, SourcePage
 from rayfleet_actors.protocol.versions import AGENT_ABILITIES, PROTOCOL, Greeting
 
 CHUNK_BYTES = 4 * 2**20  # the most file or log data in one message
@@ -253,6 +253,11 @@ class Head(Protocol):
 
     async def sign_source(self, url: str, keys: dict[str, str], names: list[str]) -> list[str] | None:
         """Give a link to each of a source's files, or None if the head cannot sign any."""
+
+    async def read_source(
+        self, url: str, keys: dict[str, str], file: RemoteFile, offset: int, size: int
+    ) -> bytes:
+        """Read a part of a file that cannot be signed. Raises Conflict if it changed after its listing."""
 
     # The first release's agents call these.
 
