@@ -196,7 +196,7 @@ def test_a_supplied_certificate_is_checked_by_its_issuer(tmp_path, monkeypatch):
 def test_a_stranger_who_connects_and_asks_nothing_is_dropped(tmp_path, monkeypatch):
     port = free_port()
     with fleet_without_capacity(tmp_path, listen=f"127.0.0.1:{port}") as rig:
-        monkeypatch.setattr("rayfleet_actors.head.api.listeners._FIRST_REQUEST_WITHIN", 0.2)
+        monkeypatch.setattr("rayfleet_actors.head.artifacts.serving.connections._FIRST_REQUEST_WITHIN", 0.2)
         trust = ssl.create_default_context(cafile=rig.runtime.state / "keys/tls.crt")
         plain = socket.create_connection(("127.0.0.1", port), timeout=60)
         with trust.wrap_socket(plain, server_hostname="localhost") as peer:

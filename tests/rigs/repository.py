@@ -1,11 +1,13 @@
 """A repository of trees in memory, which counts the bytes that travel and can be made to break."""
 
+import random
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from rayfleet.errors import Conflict, InvalidInput, NoRoom, NotFound, Unavailable
 from rayfleet.storage.manifests import digest_of, read_summary
+from rayfleet.storage.objects import Objects
 
 
 class MemoryRepository:
@@ -85,3 +87,37 @@ def files_in(folder: Path) -> dict[str, bytes]:
     """Read every file in a folder, but for those behind links."""
     files = (path for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+class ServedDesk:
+    """A desk for a file server, or for anything else that signs URLs, with a catalog in memory."""
+
+    def __init__(self, objects: Objects, sign: Callable[[str, str, int | None], str]) -> None:
+        self.objects = objects
+        self.sign = sign
+        self.trees: dict[str, str] = {}
+        self.calls: list[tuple[str, int]] = []  # each with its number of objects
+
+    def find_tree(self, tree: str) -> str | None:
+        self.calls.append(("find", 1))
+        return self.trees.get(tree)
+
+    def offer_objects(self, sizes: Mapping[str, int]) -> dict[str, str]:
+        self.calls.append(("offer", len(sizes)))
+        absent = (name for name in sizes if self.objects.size(f"objects/{name}") is None)
+        return {name: self.sign("PUT", name, sizes[name]) for name in absent}
+
+    def locate_objects(self, objects: Sequence[str]) -> dict[str, str]:
+        self.calls.append(("locate", len(objects)))
+        return {name: self.sign("GET", name, None) for name in objects}
+
+    def commit_tree(self, manifest: str) -> None:
+        self.calls.append(("commit", 1))
+        summary = read_summary(self.objects.read(f"objects/{manifest}"))
+        if any(self.objects.size(f"objects/{name}") != size for name, size in summary.objects.items()):
+            raise Conflict("An object of the tree is not there.")
+        self.trees.setdefault(summary.tree, manifest)
+
+
+def noise(size: int, seed: int = 0) -> bytes:
+    return random.Random(seed).randbytes(size)

@@ -1,102 +1,92 @@
-"""Serves an ASGI application on the running event loop, with uvicorn."""
+"""The API's ports. A connection that is for the file server is passed to its loop before a byte is read."""
 
 import asyncio
 import socket
 import ssl
-from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
-import uvicorn
-from starlette.types import ASGIApp
-from uvicorn.protocols.http.h11_impl import H11Protocol
-from uvicorn.server import ServerState
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rayfleet.errors import Unavailable
+from rayfleet.storage.repository import FILES_PATH, FILES_PROTOCOL
+from rayfleet_actors.head.artifacts.serving import FileServer
+from rayfleet_actors.head.artifacts.serving.connections import LOOPBACK as LOOPBACK
+from rayfleet_actors.head.artifacts.serving.connections import Connections, listening, until_readable
 
-LOOPBACK = "127.0.0.1"
-_IDLE_CONNECTION_KEPT = 120
-_FIRST_REQUEST_WITHIN = 30
-# A client whose machine vanishes sends no FIN. These notice within a minute, and so end its lease.
-_KEEP_ALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 4}
-
-
-class _PublicProtocol(H11Protocol):
-    """HTTP for the port that strangers can reach: h11 limits the size of headers, and this their time."""
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self.loop.call_later(_FIRST_REQUEST_WITHIN, self._drop_if_silent)
-
-    def _drop_if_silent(self) -> None:
-        if not self.cycle:
-            self.transport.abort()
+_FIRST_BYTES_WITHIN = 5
+_FILE_REQUESTS = (f"GET {FILES_PATH}".encode(), f"PUT {FILES_PATH}".encode())
+_TLS_HANDSHAKE = b"\x16"
+_TLS_HEADER_BYTES = 5
+_MOST_TLS_RECORD_BYTES = 2**14
 
 
 class Listeners:
-    """The ports of one application.
+    """The ports of one application, served on the running event loop."""
 
-    It uses uvicorn's protocols without its Server, which takes over signals and polls all the time.
-    """
-
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, files: FileServer | None = None) -> None:
         self._app = app
-        self._state = ServerState()
+        self._files = files
+        self._connections = Connections(self._answer)
         self._sockets: list[tuple[socket.socket, ssl.SSLContext | None]] = []
-        self._servers: list[asyncio.Server] = []
 
     def bind(self, host: str, port: int, tls: ssl.SSLContext | None = None) -> None:
         """Take a port, or raise Unavailable. Its connections wait until `serve`."""
-        self._sockets.append((_bound(host, port), tls))
+        try:
+            self._sockets.append((listening(host, port), tls))
+        except OSError as error:
+            raise Unavailable(
+                f"The API cannot listen on {host} port {port}: {error.strerror}. Free it, or choose another."
+            ) from None
 
     async def serve(self) -> None:
         """Start answering on every port that was bound."""
-        loop = asyncio.get_running_loop()
         for listener, tls in self._sockets:
-            protocol = self._protocol(public=tls is not None)
-            self._servers.append(await loop.create_server(protocol, sock=listener, ssl=tls, backlog=1024))
-
-    def _protocol(self, public: bool) -> Callable[[], asyncio.Protocol]:
-        config = uvicorn.Config(
-            self._app,
-            http=_PublicProtocol if public else "httptools",
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            timeout_keep_alive=_IDLE_CONNECTION_KEPT,
-        )
-        config.load()
-        factory: Callable[..., asyncio.Protocol] = config.http_protocol_class
-        return partial(factory, config=config, server_state=self._state, app_state={})
+            self._connections.accept_from(listener, partial(self._take, tls=tls))
 
     async def close(self) -> None:
-        """Free the ports, and drop long polls as a crash would: clients take up again where they were."""
-        for server in self._servers:
-            server.close()
-        for listener, _ in self._sockets:  # some may never have been served
+        """Drop every connection, and free the ports."""
+        await self._connections.close()
+        for listener, _ in self._sockets:
             listener.close()
-        await asyncio.sleep(0)  # for connections that were just accepted
-        for connection in list(self._state.connections):
-            connection.transport.abort()
-        await asyncio.sleep(0)
-        for task in self._state.tasks:
-            task.cancel()
-        await asyncio.gather(*self._state.tasks, return_exceptions=True)
+
+    async def _take(self, connection: socket.socket, tls: ssl.SSLContext | None) -> None:
+        if self._files and await _is_for_files(connection, is_tls=tls is not None):
+            with suppress(Unavailable):
+                self._files.adopt(connection, tls)
+                return
+        await self._connections.serve(connection, tls)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # A proxy in front of `fleet.listen` does not ask for the file server by name, and is served here.
+        if self._files and scope["path"].startswith(FILES_PATH):
+            await self._files.app(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
 
 
-def _bound(host: str, port: int) -> socket.socket:
-    """Make a listening socket. The connections that it accepts inherit its options."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+async def _is_for_files(connection: socket.socket, is_tls: bool) -> bool:
+    """Tell from the request's first line, or under TLS from the protocols that the greeting offers."""
+    with suppress(OSError):  # which a time-out is, too
+        async with asyncio.timeout(_FIRST_BYTES_WITHIN):
+            if not is_tls:
+                return await _peek(connection, len(_FILE_REQUESTS[0])) in _FILE_REQUESTS
+            header = await _peek(connection, _TLS_HEADER_BYTES)
+            size = int.from_bytes(header[3:])
+            if header.startswith(_TLS_HANDSHAKE) and size <= _MOST_TLS_RECORD_BYTES:
+                offer = bytes([len(FILES_PROTOCOL)]) + FILES_PROTOCOL.encode()
+                return offer in await _peek(connection, _TLS_HEADER_BYTES + size)
+    return False
+
+
+async def _peek(connection: socket.socket, size: int) -> bytes:
+    """Give a connection's first bytes, and leave them unread. There are fewer only if it has ended."""
+    with suppress(BlockingIOError):
+        if len(first := connection.recv(size, socket.MSG_PEEK)) == size:
+            return first
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)
     try:
-        listener = socket.create_server((host, port), family=family)
-    except OSError as error:
-        raise Unavailable(
-            f"The API cannot listen on {host} port {port}: {error.strerror}. Free it, or choose another."
-        ) from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in _KEEP_ALIVE.items():
-        if hasattr(socket, name):
-            listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-    return listener
+        await until_readable(connection)
+    finally:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
+    return connection.recv(size, socket.MSG_PEEK)

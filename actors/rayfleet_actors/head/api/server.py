@@ -28,10 +28,16 @@ class Api:
         metrics = Metrics(runtime)
         self._app.state.metrics = metrics
         runtime.spawn(metrics.follow_events())
-        self._listeners = Listeners(self._app)
+        self._files = getattr(runtime, "files", None)
+        self._listeners = Listeners(self._app, self._files)
 
-    async def listen(self, port: int) -> None:
-        """Answer on this port of loopback, and where `fleet.listen` says."""
+    async def listen(self, port: int, node_address: str = LOOPBACK) -> None:
+        """Answer on this port of loopback, and where `fleet.listen` says.
+
+        Nodes are sent to the file server at `node_address`, which is the head's own within the cluster.
+        """
+        if self._files:
+            self._files.host = node_address
         public = self._runtime.config.settings.listen
         certificate = self._runtime.certificate
         if public and certificate:
@@ -46,6 +52,7 @@ class Api:
         given.update((name.lower(), value) for name, value in headers.items())
         scope = {
             "type": "http",
+            "through_ray": True,  # so its sender is in the cluster, and can reach the file server's own port
             "method": method,
             "path": unquote(path),
             "query_string": query.encode(),
