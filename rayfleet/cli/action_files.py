@@ -103,12 +103,17 @@ def _fields_of(data: object) -> dict[str, Any]:
     return data
 
 
-def _anchored(data: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """Copy an action's fields, with the paths on this machine made absolute from `folder`."""
+def _respelt(data: Mapping[str, Any]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for key, value in data.items():
         name = field_name(key)
         fields[key if name in data or name in fields else name] = value
+    return fields
+
+
+def _anchored(data: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Copy an action's fields, with the paths on this machine made absolute from `folder`."""
+    fields = _respelt(data)
 
     def absolute(path: str) -> str:
         return os.path.abspath(folder / os.path.expanduser(path))

@@ -16,7 +16,7 @@ from rayfleet.cli.following import await_actions, noting_requeues, print_log
 from rayfleet.cli.options import cluster_option, connect, json_option
 from rayfleet.cli.output import counted, dollars, duration, print_fields, print_json, say, size
 from rayfleet.cli.progress import Progress
-from rayfleet.cli.wording import place_of, seconds_of
+from rayfleet.cli.wording import extent_of, place_of, seconds_of
 from rayfleet.protocol.views import ActionView, DryRunView
 
 # All that follows the command's first word is its own.
@@ -117,7 +117,7 @@ def _batch(files: Sequence[str], flags: dict[str, Any], words: Sequence[str]) ->
     _note_late_flag(words, batch)
     if not batch.specs:
         raise InvalidInput(f"{', '.join(files)} lists no action; add one.")
-    if files or "code" in fields:  # a mistake should not wait for an upload
+    if files or fields.keys() & {"code", "inputs"}:  # a mistake should not wait for an upload
         batch.check()
     return batch
 
@@ -143,8 +143,8 @@ def _connect(cluster: str | None, batch: Batch) -> Fleet:
 
 def _submit(fleet: Fleet, batch: Batch) -> list[Action]:
     uploading = any(spec.get("code") for spec in batch.specs)
-    with batch.located(), Progress("Sending the code" if uploading else "Submitting"):
-        return fleet.submit_many(batch.specs)
+    with batch.located(), Progress("Sending the code" if uploading else "Submitting") as progress:
+        return fleet.submit_many(batch.specs, progress=progress.transfer)
 
 
 def _follow(fleet: Fleet, action: Action) -> ActionView:
@@ -172,7 +172,10 @@ def _summarize(view: ActionView) -> None:
     if view["advice"]:
         say(view["advice"])
     if view["has_outputs"]:
-        say(f"Fetch its outputs with: rayfleet get {view['id']} FOLDER")
+        saved = view["saved"]
+        what = "the files that it made" if saved and saved["unasked"] else "its outputs"
+        extent = f" ({extent_of(saved)})" if saved else ""
+        say(f"Fetch {what}{extent} with: rayfleet get {view['id']} FOLDER")
 
 
 def _print_plan(plan: DryRunView, count: int) -> None:

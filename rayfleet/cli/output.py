@@ -61,14 +61,6 @@ def size(mib: float | None) -> str:
     return f"{mib:.0f}MiB" if 0 < mib < 1024 else f"{round(mib / 1024, 1):g}GiB"
 
 
-def byte_size(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if round(count, 1) < 1024:
-            return f"{round(count, 1):g}{unit}"
-        count /= 1024
-    return f"{round(count, 1):g}TiB"
-
-
 def dollars(amount: float | None) -> str:
     if amount is None:
         return "unknown"

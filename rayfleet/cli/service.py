@@ -72,8 +72,10 @@ def deploy(
         _plans(services, entries, force)  # so that a mistake in the last leaves the first as it was
     deployed = []
     for document, place, spec in entries:
-        with _located(document, place), Progress(f"Deploying {document.source}"):
-            deployed.append(services.deploy(spec, force=force, new_token=new_token))
+        with _located(document, place), Progress(f"Deploying {document.source}") as progress:
+            deployed.append(
+                services.deploy(spec, force=force, new_token=new_token, progress=progress.transfer)
+            )
     if wait or timeout is not None:
         _wait_for_all(deployed, timeout)
     _print_addresses([each.info for each in deployed], as_json)

@@ -5,7 +5,8 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from rayfleet.cli.output import UNKNOWN, byte_size, counted, dollars, duration, moment, size, state, table
+from rayfleet.cli.output import UNKNOWN, counted, dollars, duration, moment, size, state, table
+from rayfleet.client.transfers import byte_size
 from rayfleet.protocol.views import ENDED_STATES, ActionView, LossView, SavedView
 from rayfleet.specs.units import format_seconds, parse_seconds
 
@@ -109,6 +110,8 @@ def progress_of(view: ActionView) -> str:
 
 
 def extent_of(saved: SavedView) -> str:
+    if saved["bytes"] and not saved["files"]:  # the first release did not count them
+        return byte_size(saved["bytes"])
     return f"{byte_size(saved['bytes'])} in {counted(saved['files'], 'file')}"
 
 

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, overload
 
 from rayfleet.client.logs import lines_of, read_log
-from rayfleet.client.older_heads import complete_action
+from rayfleet.client.older_heads import complete_action, require_newer_head
 from rayfleet.client.session import POLL, Deadline, Session
-from rayfleet.errors import WaitTimeout
+from rayfleet.errors import Conflict, WaitTimeout
 from rayfleet.protocol.views import ENDED_STATES, ActionView, ReasonCode, SampleView, SliceView, State, Usage
 from rayfleet.protocol.wire import MOST_BATCH
+from rayfleet.specs.spelling import field_name
 from rayfleet.specs.units import format_seconds
 
 if TYPE_CHECKING:
@@ -19,11 +20,13 @@ if TYPE_CHECKING:
     from typing import BinaryIO
 
     from rayfleet.client.streams import PortForward
+    from rayfleet.client.transfers import OnTransfer
 
     Duration = float | str | timedelta
 
 T = TypeVar("T")
 _FRESH_FOR = 0.5
+_TIES = ("id", "after", "group", "resume_from")
 
 
 class _Field(Generic[T]):
@@ -89,8 +92,7 @@ class Action(_Fields):
         """Every field of `rayfleet show --json`."""
         view = self._view
         if view is None or not 0 <= time.time() - self._seen_at < _FRESH_FOR:
-            view = complete_action(self._session.json("GET", self._path))
-            self._keep(view)
+            view = self._look()
         return view
 
     def wait(self, timeout: "Duration | None" = None, *, until: str = "ended") -> Result:
@@ -111,24 +113,66 @@ class Action(_Fields):
         """Yield the log as it was written, without waiting for the end of a line."""
         return read_log(self._session, self._path, follow, attempt, tail)
 
-    def download(self, folder: str | os.PathLike[str]) -> list[Path]:
-        """Fetch its outputs into the folder. Returns the files, which replace any already there."""
-        from rayfleet.client.outputs import download
+    def download(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        only: str | Iterable[str] = (),
+        progress: "OnTransfer | None" = None,
+    ) -> list[Path]:
+        """Fetch its latest saved outputs into the folder, or those that match a glob of `only`.
 
-        return download(self._session, self._path, Path(folder).expanduser())
+        Returns the files, which replace any of the same names. What is already right does not travel again.
+        """
+        from rayfleet.client.outputs import cluster_origin, download, why_no_outputs
 
-    def stop(self) -> None:
-        """Ask it to stop, and return at once; `wait()` for the end. One that has ended stays as it is."""
-        self._keep(complete_action(self._session.json("POST", f"{self._path}/stop")))
+        globs = [only] if isinstance(only, str | os.PathLike) else only
+        with cluster_origin(self._session, lambda _: self._look()) as origin:
+            target = Path(folder).expanduser()
+            fetched = download(origin, self._look(), target, list(map(os.fspath, globs)), progress)
+        if not fetched.view["has_outputs"] and fetched.view["state"] not in ENDED_STATES:
+            raise Conflict(why_no_outputs(fetched.view))
+        return fetched.files
 
-    def restart(self, *, same_container: bool = False, **changes: Any) -> None:
-        """Begin a new attempt, with these fields changed."""
-        from rayfleet.client.submission import prepare
+    def stop(self, *, discard_outputs: bool = False) -> None:
+        """Ask it to stop, and return at once; `wait()` for the end. One that has ended stays as it is.
 
-        [changed] = prepare(self._session, [changes], with_ids=False)
-        body = {"changes": changed, "same_container": same_container}
+        `discard_outputs` gives up those that the storage cannot take, so that its node is not kept for them.
+        """
+        body = None
+        if discard_outputs:
+            require_newer_head(self._session, "discarding outputs")
+            body = {"discard_outputs": True}
+        self._keep(complete_action(self._session.json("POST", f"{self._path}/stop", body)))
+
+    def restart(
+        self,
+        *,
+        same_container: bool = False,
+        downstream: bool = False,
+        progress: "OnTransfer | None" = None,
+        **changes: Any,
+    ) -> "list[Action]":
+        """Begin a new attempt, with these fields changed.
+
+        `downstream` also restarts the actions that were stopped because of it, and returns those.
+        """
+        from rayfleet.client.submission import Draft
+
+        body: dict[str, object] = {"same_container": same_container}
+        if downstream:
+            require_newer_head(self._session, "restarting downstream")
+            body["downstream"] = True
+        draft = Draft(self._session, [changes], with_ids=False, progress=progress)
+        [body["changes"]] = draft.upload(check=self._check_changes)
         view = self._session.json("POST", f"{self._path}/restart", body, repeatable=False)
+        others = view.pop("downstream", ())
         self._keep(complete_action(view))
+        return [Action(self._session, id) for id in others]
+
+    def delete(self) -> None:
+        """Delete it with its logs and outputs, for good. It must have ended."""
+        delete_actions(self._session, [self.id])
 
     def why(self) -> str:
         """Say what it waits for, or why it ended."""
@@ -157,6 +201,18 @@ class Action(_Fields):
 
         return PortForward(self._session, self._path, port, local_port)
 
+    def _check_changes(self, changes: list[dict[str, Any]]) -> None:
+        """Try the changed action as a new one, without the fields that tie it to others."""
+        from rayfleet.client.submission import plan
+
+        kept = {name: value for name, value in self.view["spec"].items() if name not in _TIES}
+        plan(self._session, [kept | {field_name(key): value for key, value in changes[0].items()}])
+
+    def _look(self) -> ActionView:
+        view = complete_action(self._session.json("GET", self._path))
+        self._keep(view)
+        return view
+
     def _keep(self, view: ActionView | None) -> None:
         self._view = view
         self._seen_at = time.time()
@@ -172,6 +228,11 @@ class Action(_Fields):
 
     def __repr__(self) -> str:
         return f"Action({self.id!r})"
+
+
+def delete_actions(session: Session, names: Sequence[str]) -> list[str]:
+    require_newer_head(session, "deleting actions")
+    return list(session.json("POST", "/v1/delete", {"ids": names}, repeatable=False)["ids"])
 
 
 def wait_for(

@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
-from rayfleet.client.action import Action, Result, wait_for
+from rayfleet.client.action import Action, Result, delete_actions, wait_for
 from rayfleet.client.http import Endpoint, HttpTransport
 from rayfleet.client.locate import find_transport
 from rayfleet.client.older_heads import complete_action, complete_cluster, complete_node
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from rayfleet.client.action import Duration
     from rayfleet.client.lease import Lease
     from rayfleet.client.services import Services
+    from rayfleet.client.transfers import OnTransfer
 
 
 def connect(
@@ -58,28 +59,37 @@ class Fleet:
         self._about = complete_cluster(about)
         self._session = session
 
-    def submit(self, command: str | Sequence[object] | None = None, **fields: Any) -> Action:
-        """Queue an action, whose fields are the keywords. It is stored by the time this returns."""
+    def submit(
+        self,
+        command: str | Sequence[object] | None = None,
+        *,
+        progress: "OnTransfer | None" = None,
+        **fields: Any,
+    ) -> Action:
+        """Queue an action, whose fields are the keywords. It is stored by the time this returns.
+
+        `progress`, such as `print`, is told how the upload of its local inputs is going.
+        """
         from rayfleet.client.submission import submit
 
         if isinstance(command, Mapping):
             raise InvalidInput("submit takes an action's fields as keywords; write submit(**fields).")
-        [id] = submit(self._session, "/v1/actions", [fields | {"command": command}])
+        [id] = submit(self._session, "/v1/actions", [fields | {"command": command}], progress)
         return Action(self._session, id)
 
-    def submit_many(self, specs: Iterable[Mapping[str, Any]]) -> list[Action]:
+    def submit_many(
+        self, specs: Iterable[Mapping[str, Any]], *, progress: "OnTransfer | None" = None
+    ) -> list[Action]:
         """Queue several actions. All are accepted, or none."""
         from rayfleet.client.submission import submit
 
-        return [Action(self._session, id) for id in submit(self._session, "/v1/actions", specs)]
+        return [Action(self._session, id) for id in submit(self._session, "/v1/actions", specs, progress)]
 
     def dry_run(self, specs: Iterable[Mapping[str, Any]]) -> DryRunView:
-        """Say what submitting these would launch and cost."""
-        from rayfleet.client.submission import prepare
+        """Say what submitting these would launch and cost. Nothing is uploaded."""
+        from rayfleet.client.submission import Draft, plan
 
-        body = {"actions": prepare(self._session, specs, with_ids=False, upload=False)}
-        view: DryRunView = self._session.json("POST", "/v1/dry-run", body)
-        return view
+        return Draft(self._session, specs, with_ids=False).preview(partial(plan, self._session))
 
     def reserve(self, *, timeout: "Duration | None" = None, **fields: Any) -> "Lease":
         """Wait, for `timeout` at most, for room such as `gpu_memory="4GiB"`, and hold it."""
@@ -124,9 +134,11 @@ class Fleet:
         progress: Callable[[list[Result]], object] | None = None,
     ) -> list[Result]:
         """Wait for several actions, as `Action.wait` does. `progress` gets them all about once a second."""
-        each = [actions] if isinstance(actions, str | Action) else actions
-        names = [item if isinstance(item, str) else item.id for item in each]
-        return [Result(view) for view in wait_for(self._session, names, timeout, until, progress)]
+        return [Result(view) for view in wait_for(self._session, _names(actions), timeout, until, progress)]
+
+    def delete(self, actions: Iterable[Action | Result | str]) -> list[str]:
+        """Delete ended actions with their logs and outputs, for good. All go, or none. Returns their ids."""
+        return delete_actions(self._session, _names(actions))
 
     def counts(self) -> dict[State, int]:
         """Count the actions in each state."""
@@ -251,6 +263,11 @@ class Fleet:
         if not isinstance(transport, HttpTransport):
             raise InvalidInput("The API has no address on this node; run this on the head or your machine.")
         return transport.locator.locate()
+
+
+def _names(actions: Iterable[Action | Result | str]) -> list[str]:
+    each = [actions] if isinstance(actions, str | Action | Result) else actions
+    return [item if isinstance(item, str) else item.id for item in each]
 
 
 def _label_pairs(labels: Mapping[str, object] | None) -> list[str]:

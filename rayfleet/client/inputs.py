@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from rayfleet.errors import InvalidInput
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+]*://")
-_STORED = re.compile(r"action:|tree:[0-9a-f]{64}$")
+_STORED = re.compile(r"action:|(tree|snapshot):[0-9a-f]{64}$")
 
 
 def local_path(source: object) -> Path | None:

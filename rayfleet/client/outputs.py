@@ -1,46 +1,139 @@
-"""Fetches an action's outputs. Whatever their archive contains, nothing lands outside the folder."""
+"""Fetches an action's saved outputs. Whatever they contain, nothing lands outside the folder."""
 
-import tempfile
+import os
+import stat
 import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from rayfleet.client.output_archives import fetch_archive, unpack_archive
 from rayfleet.client.session import Session
-from rayfleet.errors import FleetError, InvalidInput
-from rayfleet.storage.archives import DamagedArchive, Rules, unpack
+from rayfleet.client.storage import keeping, open_repository
+from rayfleet.client.transfers import Meter, OnTransfer, TransferProgress
+from rayfleet.errors import Conflict, FleetError, InvalidInput, NotFound
+from rayfleet.protocol.views import LIVE_STATES, ActionView, SavedView
+from rayfleet.storage import downloading, selection
+from rayfleet.storage.manifests import Manifest
+from rayfleet.storage.repository import Source
+from rayfleet.storage.snapshots import merged
 
 
-def download(session: Session, action_path: str, folder: Path) -> list[Path]:
-    """Save the action's outputs in the folder, and return their paths."""
-    left_out: list[str] = []
+class NoMatch(NotFound):
+    """There are outputs, but none that the patterns choose."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where outputs come from: a cluster, or the history that `down` has saved."""
+
+    source: Source
+    view: Callable[[str], ActionView]  # as the action is now
+    # Opens an action's outputs as the tar that the first release stored. A folder has room for it.
+    archive: Callable[[str, Path], AbstractContextManager[IO[bytes] | None]]
+
+
+@dataclass(frozen=True)
+class Fetched:
+    view: ActionView  # its `saved` is what was fetched
+    files: list[Path]
+
+
+@contextmanager
+def cluster_origin(session: Session, view: Callable[[str], ActionView]) -> Iterator[Origin]:
+    with open_repository(session) as repository:
+        yield Origin(repository, view, lambda id, folder: fetch_archive(session, id, folder))
+
+
+def why_no_outputs(view: ActionView) -> str:
+    if view["state"] not in LIVE_STATES:
+        return f"{view['id']} left no outputs. It wrote nothing to $RAYFLEET_OUTPUT_DIR or its `outputs`."
+    return (
+        f"{view['id']} is {view['state']}, and has saved no outputs yet. "
+        "They are saved as its `sync` says, and when an attempt ends."
+    )
+
+
+def download(
+    origin: Origin, view: ActionView, folder: Path, only: Sequence[str], progress: OnTransfer | None
+) -> Fetched:
+    """Put the action's latest outputs in the folder, or those of them that `only` chooses."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder) as archive:  # there, as the usual place may be too small
-            if not _fetch(session, action_path, archive):
-                return []
-            files = unpack(archive, folder, Rules(keep_times=False, left_out=left_out.append))
+        view, manifest = _latest(origin, view)
+        if manifest and view["saved"]:
+            chosen = _chosen(merged(manifest, view["saved"].get("places", ())), only, view["id"])
+            files = _from_tree(origin.source, view["id"], view["saved"], chosen, folder, progress)
+        else:
+            files = _from_archive(origin, view["id"], folder, only) if view["has_outputs"] else []
     except OSError as error:
         raise InvalidInput(
             f"Cannot write {error.filename or folder}: {error.strerror}. Choose another folder."
         ) from None
-    except DamagedArchive as error:
-        raise FleetError(f"The saved outputs are damaged ({error}); restart the action.") from None
-    for name in left_out:
-        warnings.warn(f"An output was left out: {name!r} is not a file inside the folder", stacklevel=3)
+    return Fetched(view, files)
+
+
+def _latest(origin: Origin, view: ActionView) -> tuple[ActionView, Manifest | None]:
+    """Read the manifest of the action's outputs, unless they are no tree."""
+    while saved := view["saved"]:
+        try:
+            return view, downloading.read_manifest(origin.source, saved["tree"])
+        except FleetError as error:
+            if saved["bytes"] and not saved["files"]:  # the first release's, which could not be imported
+                break
+            if not isinstance(error, NotFound):
+                raise
+            view = origin.view(view["id"])  # a newer snapshot may have just replaced it
+            if view["saved"] and view["saved"]["tree"] == saved["tree"]:
+                raise
+    return view, None
+
+
+def _chosen(manifest: Manifest, only: Sequence[str], id: str) -> Manifest:
+    chosen = selection.only(manifest, only)
+    if only and manifest.entries and not chosen.entries:
+        names = [entry.path for entry in manifest.entries if entry.kind != "folder"]
+        examples = f" It has such as {', '.join(names[:3])}." if names else ""
+        raise NoMatch(f"No output of {id} matches {' or '.join(map(repr, only))}.{examples}")
+    return chosen
+
+
+def _from_tree(
+    source: Source, id: str, saved: SavedView, manifest: Manifest, folder: Path, progress: OnTransfer | None
+) -> list[Path]:
+    _refuse_to_displace(manifest, folder)
+    meter = Meter(TransferProgress("Fetching", f"the outputs of {id}", 0, manifest.summary.size), progress)
+    with keeping(source) as trees:
+        trees.append(saved["tree"])
+        result = downloading.download(manifest, source, folder, progress=lambda now: meter.note(id, now.done))
+    left_out = set(result.left_out)
+    _warn_of(result.left_out)
+    made = (entry for entry in manifest.entries if entry.kind != "folder" and entry.path not in left_out)
+    return [folder / entry.path for entry in made]
+
+
+def _refuse_to_displace(manifest: Manifest, folder: Path) -> None:
+    """A newer version of a file replaces it. A folder is no version of the user's file with its name."""
+    for entry in manifest.entries:
+        path = folder / entry.path
+        if entry.kind == "folder" and os.path.lexists(path) and stat.S_ISREG(path.lstat().st_mode):
+            raise Conflict(
+                f"{path} is a file, where a folder belongs. Move it away, or choose another place."
+            )
+
+
+def _from_archive(origin: Origin, id: str, folder: Path, only: Sequence[str]) -> list[Path]:
+    folder.mkdir(parents=True, exist_ok=True)
+    with origin.archive(id, folder) as archive:
+        if archive is None:
+            return []
+        choose = (lambda listed: _chosen(listed, only, id)) if only else None
+        files, left_out = unpack_archive(archive, folder, choose)
+    _warn_of(left_out)
     return files
 
 
-def _fetch(session: Session, action_path: str, archive: IO[bytes]) -> bool:
-    """Download the archive in parts, so that an outage costs only one. Returns whether there is any."""
-    version = None
-    while True:
-        reply = session.send("GET", f"{action_path}/outputs", query={"offset": archive.tell()})
-        if reply.status == 204:
-            return False
-        if version not in (None, reply.headers["etag"]):  # a later attempt has replaced them
-            archive.truncate(archive.seek(0))
-        else:
-            archive.write(reply.body)
-            if not reply.body or archive.tell() >= int(reply.headers["rayfleet-size"]):
-                return archive.tell() > 0
-        version = reply.headers["etag"]
+def _warn_of(left_out: Sequence[str]) -> None:
+    for name in left_out:
+        warnings.warn(f"An output was left out: {name!r} is not a file inside the folder", stacklevel=5)

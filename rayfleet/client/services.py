@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -13,6 +13,8 @@ from rayfleet.protocol.service_views import ServicePlanView, ServiceView
 
 if TYPE_CHECKING:
     from rayfleet.client.action import Duration
+    from rayfleet.client.submission import Actions, Draft
+    from rayfleet.client.transfers import OnTransfer
 
 _PATH = "/v1/services"
 
@@ -34,13 +36,15 @@ class Services:
         *,
         force: bool = False,
         new_token: bool = False,
+        progress: "OnTransfer | None" = None,
         **fields: Any,
     ) -> "Service":
         """Create or update a service from a service file's fields. Its address takes requests from now on.
 
         `force` makes a new version even if nothing changed; `new_token` replaces the service's token.
         """
-        body = self._request(spec, fields, upload=True) | {"force": force, "new_token": new_token}
+        [service] = self._draft(spec, fields, progress).upload(check=partial(self._plan, force=force))
+        body = _request(service, force) | {"new_token": new_token}
         view = self._session.json("POST", _PATH, body, repeatable=not force)
         return Service(self._session, view, deployed=True)
 
@@ -48,9 +52,7 @@ class Services:
         self, spec: Mapping[str, Any] | None = None, *, force: bool = False, **fields: Any
     ) -> ServicePlanView:
         """Say what deploying would change and launch; on Kubernetes, give its manifests."""
-        body = self._request(spec, fields, upload=False) | {"force": force}
-        plan: ServicePlanView = self._session.json("POST", "/v1/dry-run/service", body)
-        return plan
+        return self._draft(spec, fields, None).exact_preview(partial(self._plan, force=force))
 
     def get(self, name: str) -> "Service":
         return Service(self._session, self._session.json("GET", f"{_PATH}/{segment(name)}"))
@@ -58,13 +60,24 @@ class Services:
     def list(self) -> "list[Service]":
         return [Service(self._session, view) for view in self._session.json("GET", _PATH)]
 
-    def _request(self, spec: object, fields: dict[str, Any], upload: bool) -> dict[str, Any]:
-        from rayfleet.client.submission import prepare, submitter
+    def _draft(self, spec: object, fields: dict[str, Any], progress: "OnTransfer | None") -> "Draft":
+        from rayfleet.client.submission import Draft
 
         if not isinstance(spec, Mapping | None):
             raise InvalidInput(f"A service is a dict of its fields, or keywords, not {spec!r:.60}.")
-        [service] = prepare(self._session, [{**(spec or {}), **fields}], with_ids=False, upload=upload)
-        return {"service": service, "submitter": submitter()}
+        return Draft(self._session, [{**(spec or {}), **fields}], with_ids=False, progress=progress)
+
+    def _plan(self, services: "Actions", force: bool) -> ServicePlanView:
+        plan: ServicePlanView = self._session.json(
+            "POST", "/v1/dry-run/service", _request(services[0], force)
+        )
+        return plan
+
+
+def _request(service: dict[str, Any], force: bool) -> dict[str, Any]:
+    from rayfleet.client.submission import submitter
+
+    return {"service": service, "submitter": submitter(), "force": force}
 
 
 class Service:

@@ -1,25 +1,45 @@
 """Turns what a user wrote into what the scheduler takes, as only this machine can read its files."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from rayfleet.client.inputs import local_path, named_inputs
+from rayfleet.client.older_heads import require_newer_head
 from rayfleet.client.session import Session
-from rayfleet.errors import InvalidInput, LimitExceeded
+from rayfleet.client.transfers import OnTransfer
+from rayfleet.errors import Conflict, InvalidInput, LimitExceeded
+from rayfleet.protocol.views import DryRunView
 from rayfleet.protocol.wire import MOST_BATCH
 from rayfleet.specs.spelling import field_name, is_remote, own_variable
 
+if TYPE_CHECKING:
+    from rayfleet.client.local_inputs import LocalInputs
+
+Actions = list[dict[str, Any]]
+_Answer = TypeVar("_Answer")
+
+_DATA_FIELDS = {"inputs", "outputs", "sync", "resume_from", "resumes"}
 _ID_LETTERS = "abcdefghjkmnpqrstuvwxyz"
 _ID_SIGNS = _ID_LETTERS + "123456789"
 
 
-def submit(session: Session, path: str, specs: Iterable[Mapping[str, Any]]) -> list[str]:
-    actions = prepare(session, specs, with_ids=True)
+def submit(
+    session: Session, path: str, specs: Iterable[Mapping[str, Any]], progress: OnTransfer | None = None
+) -> list[str]:
+    draft = Draft(session, specs, with_ids=True, progress=progress)
+    actions = draft.upload(check=partial(plan, session))
     if not actions:
         return []
     return list(session.json("POST", path, {"actions": actions, "submitter": submitter()})["ids"])
+
+
+def plan(session: Session, actions: Actions) -> DryRunView:
+    view: DryRunView = session.json("POST", "/v1/dry-run", {"actions": actions})
+    return view
 
 
 def submitter() -> dict[str, str]:
@@ -31,42 +51,102 @@ def submitter() -> dict[str, str]:
     return {name: text for name, text in given.items() if text and text.isprintable()}  # JSON is Unicode
 
 
-def prepare(
-    session: Session, specs: Iterable[Any], *, with_ids: bool, upload: bool = True
-) -> list[dict[str, Any]]:
-    """Upload `code`, read `requirements` files and fill in `env`. The scheduler checks the rest.
+class Draft:
+    """Actions with their `requirements` files read, `env` filled in, and local inputs listed.
 
-    With an id chosen here, a request that has to be repeated is still one action.
+    Nothing is sent until `upload`. With an id chosen here, a request that is repeated is still one action.
     """
-    if isinstance(specs, Mapping | str) or not isinstance(specs, Iterable):
-        raise InvalidInput("Give a list of actions, each a dict of its fields.")
-    actions = [_fields(spec) for spec in specs]
-    if len(actions) > MOST_BATCH:
-        raise LimitExceeded(f"A batch takes at most {MOST_BATCH} actions, not {len(actions)}; split it.")
-    digests: dict[str, str] = {}
-    for fields in actions:
-        _resolve_files(fields, session if upload else None, digests)
-        _resolve_env(fields)
-        if hasattr(fields.get("after"), "id"):
-            fields["after"] = [fields["after"]]
-        if with_ids and fields.get("id") is None:
-            fields["id"] = _new_id()
-    return actions
+
+    def __init__(
+        self, session: Session, specs: Iterable[Any], *, with_ids: bool, progress: OnTransfer | None = None
+    ) -> None:
+        if isinstance(specs, Mapping | str) or not isinstance(specs, Iterable):
+            raise InvalidInput("Give a list of actions, each a dict of its fields.")
+        self._session = session
+        self._progress = progress
+        self._actions = [_fields(spec) for spec in specs]
+        self._inputs: LocalInputs | None = None
+        count = len(self._actions)
+        if count > MOST_BATCH:
+            raise LimitExceeded(f"A batch takes at most {MOST_BATCH} actions, not {count}; split it.")
+        if newer := _DATA_FIELDS & {field_name(key) for fields in self._actions for key in fields}:
+            require_newer_head(session, f"`{min(newer)}`")
+        for index, fields in enumerate(self._actions):
+            _complete(fields, with_ids)
+            self._list_inputs(fields, at=(index,) if count > 1 else ())
+
+    def preview(self, ask: Callable[[Actions], _Answer]) -> _Answer:
+        """Put a question to the cluster about the actions as they will be once their files are uploaded."""
+        codes = self._codes(None)
+        if self._inputs is None:
+            return ask(self._filled(codes, {}))
+        with suppress(Conflict):  # only an input's content can show that a reused id is the same action
+            return ask(self._filled(codes, self._inputs.stand_ins()))
+        return self.exact_preview(ask)
+
+    def exact_preview(self, ask: Callable[[Actions], _Answer]) -> _Answer:
+        """As `preview`, for an answer that depends on the inputs' content. So they have to be read."""
+        return ask(self._filled(self._codes(None), self._inputs.identify() if self._inputs else {}))
+
+    def upload(self, check: Callable[[Actions], object]) -> Actions:
+        """Send the files, and give the actions that name them. Inputs are large, so `check` comes first."""
+        if self._inputs is None:
+            return self._filled(self._codes(self._session), {})
+        self.preview(check)
+        with self._inputs.sent(self._session) as trees:
+            return self._filled(self._codes(self._session), trees)
+
+    def _list_inputs(self, fields: dict[str, Any], at: tuple[int, ...]) -> None:
+        for name, path in _local_inputs(fields).items():
+            from rayfleet.client.local_inputs import LocalInputs
+
+            self._inputs = self._inputs or LocalInputs(self._progress)
+            try:
+                self._inputs.add(path)
+            except InvalidInput as error:
+                from rayfleet.specs.fields import InvalidFields
+
+                raise InvalidFields([((*at, "inputs", str(name)), str(error))]) from None
+
+    def _codes(self, session: Session | None) -> dict[Path, str]:
+        """Give the digest of each local `code`. With a session, it is uploaded too."""
+        folders = dict.fromkeys(filter(None, (_local(fields.get("code")) for fields in self._actions)))
+        if not folders:
+            return {}
+        from rayfleet.client.code import send_code
+
+        return {folder: send_code(session, folder) for folder in folders}
+
+    def _filled(self, codes: Mapping[Path, str], trees: Mapping[Path, str]) -> Actions:
+        actions = [dict(fields) for fields in self._actions]
+        for fields in actions:
+            if code := _local(fields.get("code")):
+                fields["code"] = codes[code]
+            if paths := _local_inputs(fields):
+                stored = {name: f"tree:{trees[path]}" for name, path in paths.items()}
+                fields["inputs"] = fields["inputs"] | stored
+        return actions
 
 
-def _resolve_files(fields: dict[str, Any], session: Session | None, digests: dict[str, str]) -> None:
-    """Replace local `requirements` and `code`. `digests` has the folders that this batch has sent."""
-    code = _local(fields.get("code"))
+def _complete(fields: dict[str, Any], with_id: bool) -> None:
     if fields.get("requirements"):
         from rayfleet.client.requirements import inline_requirements
 
-        fields["requirements"] = inline_requirements(fields["requirements"], code)
-    if code is not None:
-        from rayfleet.client.code import send_code
+        fields["requirements"] = inline_requirements(fields["requirements"], _local(fields.get("code")))
+    if "inputs" in fields:
+        fields["inputs"] = named_inputs(fields["inputs"], Path())
+    _resolve_env(fields)
+    if hasattr(fields.get("after"), "id"):
+        fields["after"] = [fields["after"]]
+    if with_id and fields.get("id") is None:
+        fields["id"] = _new_id()
 
-        if str(code) not in digests:
-            digests[str(code)] = send_code(session, code)
-        fields["code"] = digests[str(code)]
+
+def _local_inputs(fields: dict[str, Any]) -> dict[str, Path]:
+    inputs = fields.get("inputs")
+    if not isinstance(inputs, dict):
+        return {}
+    return {name: path for name, source in inputs.items() if (path := local_path(source))}
 
 
 def _resolve_env(fields: dict[str, Any]) -> None:
@@ -85,7 +165,7 @@ def _fields(spec: Any) -> dict[str, Any]:
     fields = {}
     for key, value in spec.items():
         tidy = field_name(key)
-        respelt = tidy in ("code", "requirements", "env", "id") and tidy not in spec
+        respelt = tidy in ("code", "requirements", "inputs", "env", "id") and tidy not in spec
         fields[tidy if respelt else key] = value
     return fields
 

@@ -112,7 +112,8 @@ function inputOf([name, source]) {
 
 function savedOf(saved) {
   return joined(
-    `${byteSize(saved.bytes)} in ${counted(saved.files, "file")}`,
+    // The first release did not count the files.
+    byteSize(saved.bytes) + (saved.bytes && !saved.files ? "" : ` in ${counted(saved.files, "file")}`),
     `${since(saved.at)} ago`,
     saved.attempt ? `by attempt ${saved.attempt}` : "by the action that it resumes from",
     saved.unasked && "these are the files that it made, as it kept no outputs",
