@@ -1,6 +1,8 @@
 """`wait`, `stop` and `restart`."""
 
+import posixpath
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import click
@@ -11,8 +13,10 @@ from rayfleet.cli.action_flags import FieldsCommand, action_flags, given_fields,
 from rayfleet.cli.following import await_actions
 from rayfleet.cli.options import DURATION, cluster_option, connect, json_option
 from rayfleet.cli.output import print_json, say
+from rayfleet.cli.progress import Progress
 from rayfleet.cli.selection import handle, require_choice, select, several_actions
 from rayfleet.cli.wording import NONE_MATCH, action_table
+from rayfleet.client.inputs import local_path
 from rayfleet.protocol.views import ENDED_STATES, LIVE_STATES, ActionView
 
 _all_live = click.option("-a", "--all", "every", is_flag=True, help="Every live action.")
@@ -56,6 +60,9 @@ def wait(
 @several_actions
 @_all_live
 @click.option("--no-wait", is_flag=True, help="Return before they have ended.")
+@click.option(
+    "--discard-outputs", is_flag=True, help="Give up outputs that cannot be saved, and free the node."
+)
 @cluster_option
 @json_option
 def stop(
@@ -64,6 +71,7 @@ def stop(
     states: Sequence[str],
     every: bool,
     no_wait: bool,
+    discard_outputs: bool,
     cluster: str | None,
     as_json: bool,
 ) -> None:
@@ -76,7 +84,7 @@ def stop(
             say(f"{view['id']} had already {view['state']}.")
     # The waiting ones go first, or they would start in the room that the others leave.
     chosen.sort(key=lambda view: view["state"] != "pending")
-    views, refused = _apply(fleet, chosen, Action.stop)
+    views, refused = _apply(fleet, chosen, partial(Action.stop, discard_outputs=discard_outputs))
     if not no_wait:
         views = await_actions(fleet, [view["id"] for view in views])
     _report(views, refused, as_json)
@@ -85,6 +93,9 @@ def stop(
 @click.command(cls=FieldsCommand)
 @several_actions
 @click.option("--same-container", is_flag=True, help="Keep the container, with the files in it.")
+@click.option(
+    "--downstream", is_flag=True, help="Also restart the actions that were stopped because of them."
+)
 @action_flags(without=("id", "labels", "after", "group"))
 @cluster_option
 @json_option
@@ -93,6 +104,7 @@ def restart(
     labels: dict[str, str],
     states: Sequence[str],
     same_container: bool,
+    downstream: bool,
     cluster: str | None,
     as_json: bool,
     **flags: Any,
@@ -103,16 +115,36 @@ def restart(
       rayfleet restart --state failed --label sweep=lr --gpu-memory 8GiB
     """
     require_choice(ids, labels, states)
-    changes = Batch((), given_fields(flags, ()))
+    batch = Batch((), given_fields(flags, ()))
+    [changes] = batch.specs
     fleet = connect(cluster)
+    followers: dict[str, Action] = {}
 
     def begin_again(action: Action) -> None:
-        merged = overlaid(action.view["spec"], changes.specs[0])
-        with changes.located():
-            action.restart(same_container=same_container, **{name: merged[name] for name in changes.specs[0]})
+        if action.id in followers and not changes:
+            action._look()
+            return  # it was downstream of an earlier one
+        merged = overlaid(action.view["spec"], changes)
+        with batch.located(), Progress() as progress:
+            others = action.restart(
+                same_container=same_container,
+                downstream=downstream,
+                progress=progress.transfer,
+                **{name: merged[name] for name in changes},
+            )
+        followers.update((other.id, other) for other in others)
+        _note_uploads(changes, action.view)
 
     views, refused = _apply(fleet, select(fleet, ids, labels, states), begin_again)
-    _report(views, refused, as_json)
+    shown = {view["id"] for view in views}
+    _report(views + [other.view for other in followers.values() if other.id not in shown], refused, as_json)
+
+
+def _note_uploads(changes: dict[str, Any], restarted: ActionView) -> None:
+    """Name local inputs as they were uploaded, so that the next action's restart need not read them."""
+    for name, source in changes.get("inputs", {}).items():
+        if local_path(source):
+            changes["inputs"][name] = restarted["spec"]["inputs"][posixpath.normpath(name)]
 
 
 def _apply(

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 import click
 
 from rayfleet import Fleet
-from rayfleet.cli.archive import saved_history
 from rayfleet.cli.options import cluster_option, connect, json_option
 from rayfleet.cli.output import clean, dollars, moment, print_json, print_table, say, styled
+from rayfleet.cli.selection import cluster_or_history
 from rayfleet.cli.wording import shortened
 from rayfleet.errors import InvalidInput, NotFound
 from rayfleet.protocol.views import ActionView, CostView, EventView
@@ -43,10 +43,7 @@ def _since(_: click.Context, __: click.Parameter, text: str | None) -> float | N
 @json_option
 def cost(by: str, since: float | None, cluster: str | None, as_json: bool) -> None:
     """Show where the money went, also after `down`."""
-    try:
-        source: Fleet | SavedHistory = connect(cluster)
-    except NotFound as down:
-        source = saved_history(cluster, down)
+    source = cluster_or_history(cluster)
     view = source.cost(by=by, since=since)
     if as_json:
         print_json(view)

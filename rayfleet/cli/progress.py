@@ -14,7 +14,7 @@ _BAR_WIDTH = 20
 
 
 class Progress:
-    """Shows a wait: as a spinner or a bar on a terminal, and elsewhere as a line for each change, with reminders."""
+    """Shows a wait: a spinner or a bar on a terminal, elsewhere a line for each change, with reminders."""
 
     def __init__(self, message: str = "") -> None:
         self._message = message

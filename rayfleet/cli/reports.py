@@ -19,7 +19,7 @@ from rayfleet.cli.output import (
     size,
     state,
 )
-from rayfleet.cli.selection import one_action, select, several_actions
+from rayfleet.cli.selection import cluster_or_history, one_action, select, several_actions, view_of
 from rayfleet.cli.wording import (
     action_table,
     age_of,
@@ -33,7 +33,6 @@ from rayfleet.cli.wording import (
     seconds_of,
     unsaved_of,
 )
-from rayfleet.errors import NotFound
 from rayfleet.protocol.views import ENDED_STATES, LIVE_STATES, ActionView, AttemptView
 
 
@@ -69,18 +68,9 @@ def ps(
             say(f"{which}. `rayfleet ps -a` lists the ended ones too.")
         return action_table(views)
 
-    try:
-        fleet = connect(cluster)
-    except NotFound as down:
-        if not every or ids or watch:
-            raise
-        from rayfleet.cli.archive import saved_history
-
-        history = saved_history(cluster, down)
-        watching.show(lambda: report(history.actions(states, labels, limit=2**31)), watch=False)
-        return
+    source = cluster_or_history(cluster) if every and not watch else connect(cluster)
     usual = () if every else LIVE_STATES
-    watching.show(lambda: report(select(fleet, ids, labels, states, usual)), watch=watch)
+    watching.show(lambda: report(select(source, ids, labels, states, usual)), watch=watch)
 
 
 @click.command()
@@ -88,8 +78,8 @@ def ps(
 @cluster_option
 @json_option
 def show(id: str, cluster: str | None, as_json: bool) -> None:
-    """Show all about one action."""
-    view = connect(cluster).action(id).view
+    """Show all about one action, also after `down`."""
+    view = view_of(cluster_or_history(cluster), id)
     if as_json:
         print_json(view)
     else:

@@ -25,11 +25,12 @@ _SECTIONS = {
         "show": "reports",
         "why": "reports",
         "logs": "results",
-        "get": "results",
+        "get": "fetching",
         "exec": "attach",
         "port-forward": "attach",
         "stop": "control",
         "restart": "control",
+        "rm": "removal",
     },
     "Services": {"service": "service"},
     "Cluster": {
@@ -49,7 +50,17 @@ _SECTIONS = {
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
 # The words of other tools, and the commands that are suggested for them.
-_ELSEWHERE = {"ls": "ps", "list": "ps", "status": "ps", "kill": "stop", "cancel": "stop", "start": "up"}
+_ELSEWHERE = {
+    "ls": "ps",
+    "list": "ps",
+    "status": "ps",
+    "kill": "stop",
+    "cancel": "stop",
+    "start": "up",
+    "delete": "rm",
+    "remove": "rm",
+    "download": "get",
+}
 
 
 class _Commands(click.Group):

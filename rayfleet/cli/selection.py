@@ -8,11 +8,13 @@ import click
 from click.shell_completion import CompletionItem
 
 import rayfleet
-from rayfleet.errors import FleetError, InvalidInput
+from rayfleet.cli.options import connect
+from rayfleet.errors import FleetError, InvalidInput, NotFound
 from rayfleet.protocol.views import ENDED_STATES, LIVE_STATES, ActionView
 
 if TYPE_CHECKING:
     from rayfleet import Action, Fleet
+    from rayfleet_actors.head.scheduler.views.saved_history import SavedHistory
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 _STATES = (*LIVE_STATES, *ENDED_STATES)
@@ -77,8 +79,22 @@ def several_actions(command: _Command) -> _Command:
     return click.argument("ids", nargs=-1, shell_complete=complete_action)(filters(command))
 
 
+def cluster_or_history(cluster: str | None) -> "Fleet | SavedHistory":
+    """Connect to the cluster or, if it is down, open the history that it left."""
+    try:
+        return connect(cluster)
+    except NotFound as down:
+        from rayfleet.cli.archive import saved_history
+
+        return saved_history(cluster, down)
+
+
+def view_of(source: "Fleet | SavedHistory", reference: str) -> ActionView:
+    return source.action(reference).view if isinstance(source, rayfleet.Fleet) else source.action(reference)
+
+
 def select(
-    fleet: "Fleet",
+    source: "Fleet | SavedHistory",
     ids: Sequence[str],
     labels: dict[str, str],
     states: Sequence[str],
@@ -89,9 +105,11 @@ def select(
     With none named it is all that pass, and `usual` gives the states unless the user has.
     """
     if not ids:
-        return fleet._action_views(states or usual, labels)
+        if isinstance(source, rayfleet.Fleet):
+            return source._action_views(states or usual, labels)
+        return source.actions(states or usual, labels, limit=2**31)
     # `rayfleet wait "$(rayfleet submit -f sweep.yaml)"` gives an id a line.
-    named = (fleet.action(line).view for id in ids for line in id.strip().split("\n"))
+    named = (view_of(source, line) for id in ids for line in id.strip().split("\n"))
     by_id = {view["id"]: view for view in named}
     return [
         view

@@ -139,11 +139,11 @@ class Action(_Fields):
 
         `discard_outputs` gives up those that the storage cannot take, so that its node is not kept for them.
         """
-        body = None
+        query = {}
         if discard_outputs:
             require_newer_head(self._session, "discarding outputs")
-            body = {"discard_outputs": True}
-        self._keep(complete_action(self._session.json("POST", f"{self._path}/stop", body)))
+            query["discard_outputs"] = "true"
+        self._keep(complete_action(self._session.json("POST", f"{self._path}/stop", query=query)))
 
     def restart(
         self,

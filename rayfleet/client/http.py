@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol
 
 from rayfleet.client.session import Reply, Unreachable
 from rayfleet.errors import Unauthorized
+from rayfleet.storage.repository import FILES_PROTOCOL
 
 _CONNECT_TIME = 10.0
 _MOST_IDLE = 16
@@ -45,10 +46,14 @@ class Locator(Protocol):
 
 
 class HttpTransport:
-    """Sends requests over HTTP. It is safe to share between threads, to fork and to pickle."""
+    """Sends requests over HTTP. It is safe to share between threads, to fork and to pickle.
 
-    def __init__(self, locator: Locator) -> None:
+    One `for_files` reaches only the file server, to which the head hands its connections for good.
+    """
+
+    def __init__(self, locator: Locator, *, for_files: bool = False) -> None:
         self.locator = locator
+        self._for_files = for_files
         self._idle: list[tuple[HTTPConnection, Endpoint]] = []
         weakref.finalize(self, _close_all, self._idle)
 
@@ -61,7 +66,7 @@ class HttpTransport:
             connection.sock.settimeout(timeout)
             # A server that refuses a body does not read it, and its answer says why.
             with suppress(BrokenPipeError, ConnectionResetError):
-                headers = headers | _credentials(endpoint)
+                headers = headers if self._for_files else headers | _credentials(endpoint)
                 connection.request(method, endpoint.prefix + target, body or None, headers)
             response = connection.getresponse()
             answer = {name.lower(): value for name, value in response.getheaders()}
@@ -113,7 +118,7 @@ class HttpTransport:
         endpoint = self.locator.locate()
         try:
             if endpoint.tls:
-                connection: HTTPConnection = _connect_tls(endpoint)
+                connection: HTTPConnection = _connect_tls(endpoint, self._for_files)
             else:
                 connection = HTTPConnection(endpoint.host, endpoint.port, timeout=_CONNECT_TIME)
                 connection.connect()
@@ -132,7 +137,7 @@ def _credentials(endpoint: Endpoint) -> dict[str, str]:
     return {"authorization": f"Bearer {endpoint.token}"} if endpoint.token else {}
 
 
-def _connect_tls(endpoint: Endpoint) -> HTTPSConnection:
+def _connect_tls(endpoint: Endpoint, for_files: bool) -> HTTPSConnection:
     """Connect, and check the head's certificate.
 
     Where a head signs its own certificate, its tokens end in that certificate's fingerprint.
@@ -144,6 +149,8 @@ def _connect_tls(endpoint: Endpoint) -> HTTPSConnection:
         context.verify_mode = ssl.CERT_NONE
     else:
         context = ssl.create_default_context()
+    if for_files:
+        context.set_alpn_protocols([FILES_PROTOCOL, "http/1.1"])
     connection = HTTPSConnection(endpoint.host, endpoint.port, timeout=_CONNECT_TIME, context=context)
     try:
         connection.connect()

@@ -3,26 +3,27 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from rayfleet.client import upload_records
 from rayfleet.client.session import Session
 from rayfleet.client.storage import keeping, open_repository
 from rayfleet.client.transfers import Meter, OnTransfer, TransferProgress
-from rayfleet.errors import InvalidInput, LimitExceeded, NotFound
+from rayfleet.errors import Conflict, InvalidInput, LimitExceeded
+from rayfleet.storage.manifests import Manifest
 from rayfleet.storage.remembered import Remembered
 from rayfleet.storage.repository import Repository
 from rayfleet.storage.scanning import Found, Scan, scan
 from rayfleet.storage.transfers import Transfer
-from rayfleet.storage.uploading import FileChanged, upload
+from rayfleet.storage.uploading import FileChanged, describe, upload
 
 _SMALL_BYTES = 2**20  # such an input's upload is mostly waiting for answers, so several go at once
 
 
 class LocalInputs:
-    """The methods that give trees give them by the paths that were added."""
+    """The local inputs of one batch. Trees' ids are given by the paths that were added."""
 
     def __init__(self, progress: OnTransfer | None) -> None:
         self._progress = progress
@@ -43,25 +44,34 @@ class LocalInputs:
 
     def identify(self) -> dict[Path, str]:
         """Work out each tree's id, and send nothing."""
-        return self._store_all(_Nowhere(), "Reading", lambda tree: None)
+        return self._each("Reading", describe)
 
     @contextmanager
     def sent(self, session: Session) -> Iterator[dict[Path, str]]:
         """Upload what the cluster lacks. The trees stay for some minutes after the block, to be named."""
         with open_repository(session) as repository, keeping(repository) as finished:
-            yield self._store_all(repository, "Sending", finished.append)
 
-    def _store_all(
-        self, repository: Repository, doing: Literal["Reading", "Sending"], on_stored: Callable[[str], None]
-    ) -> dict[Path, str]:
+            def send(listing: Scan, **options: Any) -> Manifest:
+                manifest = _upload(listing, repository, **options)
+                finished.append(manifest.tree)
+                return manifest
+
+            yield self._each("Sending", send)
+
+    def _each(self, doing: Literal["Reading", "Sending"], handle: Callable[..., Manifest]) -> dict[Path, str]:
+        """Pass every input to a function that takes the arguments of `describe`."""
         sizes = {source: listing.size for source, listing in self._scans.items()}
         what = next(iter(self._sources)).name if len(sizes) == 1 else f"{len(sizes):,} inputs"
         meter = Meter(TransferProgress(doing, what, 0, sum(sizes.values())), self._progress)
         trees: dict[Path, str] = {}
 
         def store(source: Path) -> None:
-            trees[source] = _store(source, self._scans[source], repository, meter)
-            on_stored(trees[source])
+            listing = self._scans[source]
+            earlier = upload_records.recall(source)
+            manifest = handle(listing, base=earlier, progress=lambda now: meter.note(source, now.done))
+            upload_records.remember(source, Remembered.of(manifest, listing), earlier)
+            _check_unchanged(listing)
+            trees[source] = manifest.tree
 
         small = [source for source, size in sizes.items() if size < _SMALL_BYTES]
         try:
@@ -105,15 +115,17 @@ def _with_plain_mode(found: Found) -> Found:
     return found if found.kind == "link" or found.mode == mode else found._replace(mode=mode)
 
 
-def _store(source: Path, listing: Scan, repository: Repository, meter: Meter) -> str:
-    earlier = upload_records.recall(source)
-    manifest = upload(listing, repository, base=earlier, progress=lambda now: meter.note(source, now.done))
-    upload_records.remember(source, Remembered.of(manifest, listing), earlier)
-    # The upload notices only some changes: not a file that grew, nor one rewritten between two of its pieces.
+def _upload(listing: Scan, repository: Repository, **options: Any) -> Manifest:
+    with suppress(Conflict):  # the head has lost or collected some of what was sent
+        return upload(listing, repository, **options)
+    return upload(listing, repository, **options)
+
+
+def _check_unchanged(listing: Scan) -> None:
+    """Find what reading does not notice: a file that grew, or was rewritten between two of its pieces."""
     for found in listing.found:
         if found.kind == "file" and _has_changed(found):
             raise FileChanged(found.source)
-    return manifest.tree
 
 
 def _has_changed(file: Found) -> bool:
@@ -122,22 +134,3 @@ def _has_changed(file: Found) -> bool:
     except OSError:
         return True
     return (status.st_size, status.st_mtime_ns) != (file.size, file.modified_ns)
-
-
-class _Nowhere:
-    """A repository that asks for nothing, so that an upload to it only reads."""
-
-    def find(self, tree: str) -> None:
-        return None
-
-    def get(self, object: str, offset: int = 0, size: int | None = None) -> bytes:
-        raise NotFound(f"There is no object {object}.")
-
-    def missing(self, sizes: Mapping[str, int]) -> set[str]:
-        return set()
-
-    def put(self, object: str, data: bytes) -> None:
-        pass
-
-    def commit(self, manifest: str) -> None:
-        pass

@@ -3,30 +3,36 @@
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
-import httpx
-
 from rayfleet.client.http import HttpTransport
-from rayfleet.client.session import Session, Transport, Unreachable
-from rayfleet.errors import FleetError
-from rayfleet.storage.repository import Source
+from rayfleet.client.session import Reply, Session, Unreachable
+from rayfleet.errors import FleetError, Unavailable
+from rayfleet.storage.repository import RENEW_SECONDS, Source
 from rayfleet.storage.signed import SignedRepository
-
-_RENEW_EVERY = 120.0  # the head keeps a tree for ten minutes after it was last asked for
-_SILENCE_SECONDS = 120.0
 
 
 @contextmanager
 def open_repository(session: Session) -> Iterator[SignedRepository]:
     way = session.transport
-    # The head hands a connection to its file server for good, so the API's connections are not lent.
-    files = HttpTransport(way.locator) if isinstance(way, HttpTransport) else way
-    with (
-        httpx.Client(base_url="http://head", transport=_ToTheHead(files), trust_env=False) as head,
-        SignedRepository(_Desk(session), head=lambda: head) as repository,
-    ):
-        yield repository
+    # Through Ray, URLs come with their host. Otherwise the file server is reached as the API is.
+    files = HttpTransport(way.locator, for_files=True) if isinstance(way, HttpTransport) else None
+    try:
+        with SignedRepository(_Desk(session), head=files and partial(_send, files)) as repository:
+            yield repository
+    finally:
+        if files:
+            files.close()
+
+
+def _send(
+    files: HttpTransport, method: str, target: str, headers: dict[str, str], body: bytes, timeout: float
+) -> Reply:
+    try:
+        return files.send(method, target, headers, body, timeout)
+    except Unreachable as failure:
+        raise Unavailable(str(failure)) from None
 
 
 @contextmanager
@@ -36,7 +42,7 @@ def keeping(source: Source) -> Iterator[list[str]]:
     done = threading.Event()
 
     def renew() -> None:
-        while not done.wait(_RENEW_EVERY):
+        while not done.wait(RENEW_SECONDS):
             for tree in list(trees):
                 with suppress(FleetError):  # the transfer itself reports an outage
                     source.find(tree)
@@ -67,22 +73,3 @@ class _Desk:
 
     def _ask(self, method: str, path: str, body: object = None) -> Any:
         return self._session.json(method, path, body, patience=0)  # the repository rides out outages
-
-
-class _ToTheHead(httpx.BaseTransport):
-    """Reaches the file server as the API is reached: by a tunnel, with a pinned certificate, or through Ray."""
-
-    def __init__(self, way: Transport) -> None:
-        self._way = way
-
-    def handle_request(self, request: httpx.Request) -> httpx.Response:
-        headers = {"range": request.headers["range"]} if "range" in request.headers else {}
-        target = request.url.raw_path.decode()
-        try:
-            reply = self._way.send(request.method, target, headers, request.read(), _SILENCE_SECONDS)
-        except Unreachable as failure:
-            raise httpx.NetworkError(str(failure).rstrip(".")) from None
-        return httpx.Response(reply.status, content=reply.body)
-
-    def close(self) -> None:
-        self._way.close()

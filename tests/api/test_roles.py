@@ -1,4 +1,4 @@
-"""Which role may use which route. The table is what the first release allowed."""
+"""Which role may use which route. A released route keeps its role."""
 
 import re
 
@@ -35,11 +35,14 @@ ROUTES = {
         "GET /v1/services",
         "GET /v1/services/{name}",
         "GET /v1/services/{name}/logs",
+        "GET /v1/trees/{tree}",
         "POST /v1/dry-run",
         "POST /v1/dry-run/service",
+        "POST /v1/objects/locate",
         "POST /v1/wait",
     ],
     "submit": [
+        "DELETE /v1/actions/{id}",
         "DELETE /v1/leases/{id}",
         "DELETE /v1/services/{name}",
         "DELETE /v1/streams/{stream}",
@@ -49,11 +52,14 @@ ROUTES = {
         "POST /v1/actions/{id}/restart",
         "POST /v1/actions/{id}/stop",
         "POST /v1/actions/{id}/streams",
+        "POST /v1/delete",
         "POST /v1/leases",
         "POST /v1/leases/{id}/hold",
+        "POST /v1/objects/offer",
         "POST /v1/services",
         "POST /v1/services/{name}/scale",
         "POST /v1/streams/{stream}",
+        "POST /v1/trees",
         "PUT /v1/code/{digest}",
     ],
     "admin": [

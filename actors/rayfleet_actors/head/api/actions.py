@@ -1,9 +1,9 @@
-"""Submitting, reading, waiting for, stopping and restarting actions."""
+"""Submitting, reading, waiting for, stopping, restarting and deleting actions."""
 
 import asyncio
 import time
 from collections.abc import Collection
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NotRequired
 
 from fastapi import Query, Request, Response
 from pydantic import Field, SkipValidation
@@ -59,6 +59,19 @@ class Awaited(Body):
 class Restart(Body):
     changes: dict[str, Any] = Field({})
     same_container: bool = False
+    downstream: bool = False
+
+
+class Restarted(ActionView):
+    downstream: NotRequired[list[str]]  # the ids of the others that were restarted, if that was asked for
+
+
+class Doomed(Body):
+    ids: list[Text] = Field(max_length=MOST_BATCH)
+
+
+class Deleted(TypedDict):
+    ids: list[str]
 
 
 class Why(TypedDict):
@@ -142,23 +155,50 @@ async def list_actions(
 
 @router.post("/v1/actions/{id}/stop", response_model=ActionView)
 @needs("submit")
-async def stop(request: Request, id: str) -> Response:
+async def stop(request: Request, id: str, discard_outputs: bool = False) -> Response:
+    """`discard_outputs` gives up outputs that cannot be saved, so that the node is not kept for them."""
     id = own_action(request, id)["id"]
     scheduler = scheduler_of(request)
     user = caller_of(request).user
-    scheduler.stop(id, f"stopped by {user}" if user else "stopped on request")
+    reason = f"stopped by {user}" if user else "stopped on request"
+    scheduler.stop(id, reason, discard_outputs=discard_outputs)
     return reply(scheduler.action(id))
 
 
-@router.post("/v1/actions/{id}/restart", response_model=ActionView)
+@router.post("/v1/actions/{id}/restart", response_model=Restarted)
 @needs("submit")
 async def restart(request: Request, id: str, body: Restart | None = None) -> Response:
-    """Begin a new attempt, with the fields in `changes` replaced."""
+    """Begin a new attempt, with the fields in `changes` replaced.
+
+    `downstream` also restarts what was stopped because of it: the caller's actions, or all for an admin.
+    """
     id = own_action(request, id)["id"]
     scheduler = scheduler_of(request)
+    caller = caller_of(request)
     body = body or Restart()
-    scheduler.restart(id, body.changes, body.same_container)
-    return reply(scheduler.action(id))
+    owner = None if caller.role == "admin" else caller.user
+    restarted = scheduler.restart(id, body.changes, body.same_container, body.downstream, owner)
+    others = {"downstream": [other for other in restarted if other != id]} if body.downstream else {}
+    return reply({**scheduler.action(id), **others})
+
+
+@router.post("/v1/delete", response_model=Deleted)
+@needs("submit")
+async def delete_actions(request: Request, body: Doomed) -> Response:
+    """Delete ended actions with their logs and outputs: all of them, or none."""
+    ids: list[str] = []
+    for name in body.ids:
+        ids.append(own_action(request, name)["id"])
+        await _take_turns(len(ids))
+    return reply(Deleted(ids=await runtime_of(request).remove(list(dict.fromkeys(ids)))))
+
+
+@router.delete("/v1/actions/{id}", status_code=204)
+@needs("submit")
+async def delete_action(request: Request, id: str) -> Response:
+    """Delete an ended action with its logs and outputs."""
+    await runtime_of(request).remove([own_action(request, id)["id"]])
+    return Response(status_code=204)
 
 
 @router.get("/v1/actions/{id}/why", response_model=Why)

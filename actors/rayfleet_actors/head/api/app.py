@@ -18,6 +18,7 @@ from rayfleet_actors.head.api import (
     leases,
     services,
     streams,
+    trees,
 )
 from rayfleet_actors.head.api.context import own_version
 from rayfleet_actors.head.api.guard import GuardedRoute, guarded_router, needs, routes_of
@@ -54,7 +55,7 @@ def build_app() -> FastAPI:
     app.router.route_class = GuardedRoute
     app.add_middleware(failures.WordedErrors)
     # The busiest first, as routes are tried in order.
-    modules = (actions, files, cluster, streams, leases, access, services, dashboard)
+    modules = (actions, files, trees, cluster, streams, leases, access, services, dashboard)
     routers = [*(module.router for module in modules), router]
     app.state.routes = routes_of(routers)
     app.state.streams = {}
