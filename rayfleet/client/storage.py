@@ -18,8 +18,9 @@ def open_repository(session: Session) -> Iterator[SignedRepository]:
     way = session.transport
     # Through Ray, URLs come with their host. Otherwise the file server is reached as the API is.
     files = HttpTransport(way.locator, for_files=True) if isinstance(way, HttpTransport) else None
+    head = partial(_send, files) if files else None
     try:
-        with SignedRepository(_Desk(session), head=files and partial(_send, files)) as repository:
+        with SignedRepository(_Desk(session), head=head) as repository:
             yield repository
     finally:
         if files:

@@ -64,10 +64,12 @@ ROUTES = {
     ],
     "admin": [
         "DELETE /v1/secrets/{name}",
+        "DELETE /v1/shutdown",
         "DELETE /v1/tokens/{id_or_user}",
         "GET /v1/tokens",
         "POST /v1/nodes",
         "POST /v1/nodes/{node}/{operation}",
+        "POST /v1/shutdown",
         "POST /v1/tokens",
         "PUT /v1/secrets/{name}",
     ],

@@ -17,6 +17,7 @@ from rayfleet_actors.head.api import (
     files,
     leases,
     services,
+    shutdown,
     streams,
     trees,
 )
@@ -55,7 +56,7 @@ def build_app() -> FastAPI:
     app.router.route_class = GuardedRoute
     app.add_middleware(failures.WordedErrors)
     # The busiest first, as routes are tried in order.
-    modules = (actions, files, trees, cluster, streams, leases, access, services, dashboard)
+    modules = (actions, files, trees, cluster, streams, leases, access, services, shutdown, dashboard)
     routers = [*(module.router for module in modules), router]
     app.state.routes = routes_of(routers)
     app.state.streams = {}
