@@ -36,6 +36,7 @@ class Upkeep:
         state: Path,
         join_timeout: float,
         reuse: bool,
+        is_in_charge: Callable[[], bool] = lambda: True,
     ) -> None:
         self._cloud = cloud
         self._inventory = inventory
@@ -44,6 +45,8 @@ class Upkeep:
         self._state = state
         self._join_timeout = join_timeout
         self._reuse = reuse
+        self._is_in_charge = is_in_charge
+        self.may_act = True  # as of the last listing
         self._born = clock()
         self._inherited: set[str] | None = None
         self._waiting_since: dict[str, float] = {}  # machines that have yet to join
@@ -65,8 +68,15 @@ class Upkeep:
     def after_listing(self, instances: Sequence[Instance]) -> set[str]:
         """Start what a listing calls for, and report it. Returns the machines that Ray must not see in it."""
         workers = [each for each in instances if each.tags.get(tags.KIND) == tags.WORKER]
+        self.may_act = self._is_in_charge()
+        if not self.may_act:
+            # No machine can join meanwhile, so none may come to count as late, or as unclaimed.
+            self._born = self._clock()
+            self._waiting_since = {}
+            self._inherited = None
         self._note_live([each for each in workers if each.state in LIVE])
-        self._send_errands(workers)
+        if self.may_act:
+            self._send_errands(workers)
         self.report()
         hidden = set(self._to_readopt)
         self._to_readopt -= hidden

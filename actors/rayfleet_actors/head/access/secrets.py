@@ -3,7 +3,8 @@
 import base64
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -16,12 +17,15 @@ from rayfleet.errors import Conflict, InvalidInput, LimitExceeded, NewerFormat, 
 from rayfleet.protocol.wire import MOST_SECRET_BYTES, SecretView
 from rayfleet.specs.action import check_id
 from rayfleet.storage.files import replace_file
+from rayfleet_actors.head.access.removals import Removals
 from rayfleet_actors.head.store.database import Store
 
 _FORMAT = 1  # of a sealed text, which starts with it. The store's migrations change it.
 _NONCE_BYTES = 12
 _KEY_VARIABLE = "RAYFLEET_SECRET_KEY"
 _KEY_FILE = "~/.rayfleet/secret_key"
+WHERE_A_KEY_GOES = f"{_KEY_VARIABLE} or {_KEY_FILE}"
+GENERATED_KEY = "secrets.key"  # in the keys' folder. One from an earlier head has a further suffix.
 
 
 class NewerSecret(NewerFormat, Conflict):
@@ -40,11 +44,28 @@ def keys_folder(state: Path) -> Path:
     return state / "keys"
 
 
+def supplied_key() -> bytes | None:
+    """Give the user's own key, if the head has one."""
+    if supplied := os.environ.get(_KEY_VARIABLE, "").strip():
+        return os.fsencode(supplied)
+    return _key_in(Path(_KEY_FILE).expanduser())
+
+
+def _key_in(file: Path) -> bytes | None:
+    return (file.read_bytes().strip() or None) if file.exists() else None
+
+
+def cipher_from(key: bytes, salt: bytes) -> AESGCM:
+    """Make a cipher. The key is stretched, as a supplied key may be a mere passphrase."""
+    return AESGCM(Scrypt(salt, length=32, n=2**14, r=8, p=1).derive(key.strip()))
+
+
 class Secrets:
     def __init__(self, store: Store, state: Path) -> None:
+        self.deletions = Removals(self.delete, "The secret is gone")
         self._shelf = store.shelf("secrets")
         self._salts = store.shelf("secret-salt")
-        self._generated_key = keys_folder(state) / "secrets.key"
+        self._generated_key = keys_folder(state) / GENERATED_KEY
 
     def set(self, name: str, value: str) -> None:
         check_id(name)
@@ -94,29 +115,49 @@ class Secrets:
         number = sealed.partition(":")[0]
         if number.isdecimal() and int(number) > _FORMAT:
             raise NewerSecret(f"The secret {name!r}", int(number), _FORMAT)
-        try:
-            data = base64.b64decode(sealed.removeprefix(f"{_FORMAT}:"), validate=True)
-            return self._cipher.decrypt(data[:_NONCE_BYTES], data[_NONCE_BYTES:], name.encode()).decode()
-        except (InvalidTag, ValueError):
-            raise Conflict(
-                f"The secret {name!r} was stored under another key than the head has now. "
-                f"Restore that key ({_KEY_VARIABLE} or {_KEY_FILE}), or set the secret again."
-            ) from None
+        for cipher in self._ciphers():
+            with suppress(InvalidTag, ValueError):
+                data = base64.b64decode(sealed.removeprefix(f"{_FORMAT}:"), validate=True)
+                return cipher.decrypt(data[:_NONCE_BYTES], data[_NONCE_BYTES:], name.encode()).decode()
+        raise Conflict(
+            f"The secret {name!r} was stored under another key than the head has now. "
+            f"Restore that key ({WHERE_A_KEY_GOES}), or set the secret again. "
+            "If this head was restored from a bucket, `rayfleet doctor` says which key it lacks."
+        )
+
+    def locked(self) -> list[str]:
+        """List the secrets that none of this head's keys opens."""
+        names = []
+        for name, record in self._shelf.loaded(_Stored.model_validate).items():
+            try:
+                self.unseal(record.sealed, name)
+            except Conflict:
+                names.append(name)
+        return names
+
+    def _ciphers(self) -> Iterator[AESGCM]:
+        yield self._cipher
+        yield from self._earlier_ciphers
 
     @cached_property
     def _cipher(self) -> AESGCM:
+        return cipher_from(self.key(), self._salt())
+
+    @cached_property
+    def _earlier_ciphers(self) -> list[AESGCM]:
+        files = self._generated_key.parent.glob(f"{GENERATED_KEY}.*")
+        return [cipher_from(file.read_bytes(), self._salt()) for file in files]
+
+    def _salt(self) -> bytes:
         salt = self._salts.loaded(lambda record: bytes.fromhex(record["hex"])).get("salt")
         if salt is None:  # If it was damaged, the secrets sealed with it have to be set again.
             salt = os.urandom(16)
             self._salts.put("salt", {"hex": salt.hex()})
-        # The key is stretched, as a supplied key may be a mere passphrase.
-        return AESGCM(Scrypt(salt, length=32, n=2**14, r=8, p=1).derive(self._key().strip()))
+        return salt
 
-    def _key(self) -> bytes:
-        if supplied := os.environ.get(_KEY_VARIABLE, "").strip():
-            return os.fsencode(supplied)
-        for file in (Path(_KEY_FILE).expanduser(), self._generated_key):
-            if file.exists() and file.read_bytes().strip():
-                return file.read_bytes()
+    def key(self) -> bytes:
+        """Give the key for new secrets. One is generated if there is none."""
+        if found := supplied_key() or _key_in(self._generated_key):
+            return found
         replace_file(self._generated_key, os.urandom(32).hex().encode(), durable=True)
         return self._generated_key.read_bytes()

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 
 from rayfleet.errors import LimitExceeded, NotFound, Unauthorized
 from rayfleet.protocol.wire import NewTokenView, Role, TokenView
+from rayfleet_actors.head.access.removals import Removals
 from rayfleet_actors.head.store.database import Store
 from rayfleet_actors.protocol.gateway import token_digest
 
@@ -29,6 +30,7 @@ class Tokens:
 
     def __init__(self, store: Store, cluster_token: str | None, fingerprint: str | None = None) -> None:
         self.on_change: list[Callable[[], object]] = []
+        self.revocations = Removals(self.revoke, "The token is refused")
         self._shelf = store.shelf("tokens")
         self._by_digest = self._shelf.loaded(_STORED.validate_python)  # an unreadable one admits nobody
         self._own = _digest(cluster_token.strip()) if cluster_token else None

@@ -47,7 +47,8 @@ async def set_secret(request: Request, name: str, body: SecretValue) -> Response
 @router.delete("/v1/secrets/{name}", status_code=204)
 @needs("admin")
 async def delete_secret(request: Request, name: str) -> Response:
-    runtime_of(request).secrets.delete(name)
+    runtime = runtime_of(request)
+    await runtime.secrets.deletions.make(name, runtime.copied)
     return Response(status_code=204)
 
 
@@ -67,4 +68,5 @@ async def create_token(request: Request, body: NewToken) -> Response:
 @needs("admin")
 async def revoke_token(request: Request, id_or_user: str) -> Response:
     """One token, or all of a user's."""
-    return reply(runtime_of(request).tokens.revoke(id_or_user))
+    runtime = runtime_of(request)
+    return reply(await runtime.tokens.revocations.make(id_or_user, runtime.copied))

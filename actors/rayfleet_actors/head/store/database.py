@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from rayfleet.errors import StoreError
 from rayfleet.storage.files import private_folder
 from rayfleet_actors.head.store import migrations, upgrade
+from rayfleet_actors.head.store.journal import COUNT_COMMIT, Journal, Statement
 
 HEAD_FOLDER = "head"  # in the head's state folder: the store, logs, outputs, code and keys
 STORE_FILE = "fleet.db"
@@ -36,6 +37,8 @@ class Store:
         self._shown_as = scratch_of or self.path
         self._seal = str(folder / SEAL_FILE) if folder else None
         self._reported: set[str] = set()
+        self.journal: Journal | None = None  # is given every commit, if the store has a copy
+        self._uncommitted: list[Statement] = []
         try:
             self._open(keep_copy=scratch_of is None)
         except (sqlite3.Error, OSError) as error:
@@ -69,18 +72,34 @@ class Store:
 
     def rows(self, sql: str, values: Sequence[object] = ()) -> list[Any]:
         try:
-            return self.db.execute(sql, values).fetchall()
+            changes_before = self.db.total_changes
+            found = self.db.execute(sql, values).fetchall()
         except sqlite3.Error as error:
             raise self._explained(error) from error
+        self._note(sql, values, changes_before)
+        return found
 
     def write(self, sql: str, values: Sequence[object] = ()) -> int:
         """Run one change, and return the id of an inserted row. Outside a transaction it commits at once."""
         if not self.db.in_transaction:
-            self.check_writable()
+            with self.transaction():
+                return self.write(sql, values)
         try:
-            return self.db.execute(sql, values).lastrowid or 0
+            changes_before = self.db.total_changes
+            row = self.db.execute(sql, values).lastrowid or 0
         except sqlite3.Error as error:
             raise self._explained(error) from error
+        self._note(sql, values, changes_before)
+        return row
+
+    def _note(self, sql: str, values: Sequence[object], changes_before: int) -> None:
+        """Keep a statement for the journal, if it changed a row. A restore runs it again as it is."""
+        if self.journal is None or self.db.total_changes == changes_before:
+            return
+        if self.db.in_transaction:
+            self._uncommitted.append((sql, tuple(values)))
+        else:
+            self.journal.give_up()  # it was committed without a number
 
     def check_writable(self) -> None:
         if self._seal and os.path.exists(self._seal):
@@ -89,14 +108,32 @@ class Store:
     @contextmanager
     def transaction(self) -> Iterator[None]:
         self.rows("BEGIN IMMEDIATE")
+        self._uncommitted = []
         try:
             self.check_writable()
             yield
-            self.rows("COMMIT")
+            self._commit()
         except BaseException:
             if self.db.in_transaction:
                 self.rows("ROLLBACK")
             raise
+
+    def _commit(self) -> None:
+        statements, self._uncommitted = self._uncommitted, []
+        if self.journal is None or not statements:
+            self.rows("COMMIT")
+            return
+        try:
+            self.rows(COUNT_COMMIT)
+            self.rows("COMMIT")
+        except StoreError:
+            self.journal.give_up()  # after a disk's error, the file may or may not have the commit
+            raise
+        self.journal.add(statements)
+
+    def outside_changes(self) -> int:
+        """Give a number that changes whenever another process commits, which no journal would notice."""
+        return int(self.rows("PRAGMA data_version")[0][0])
 
     def shelf(self, name: str) -> "Shelf":
         return Shelf(self, name)
