@@ -20,7 +20,8 @@ pytestmark = pytest.mark.slow
 PARTS = [
     "runtime.Store",
     "runtime.Secrets",
-    "runtime.Blobs",
+    "runtime.Storeroom",
+    "runtime.Library",
     "runtime.Scheduler",
     "runtime.certificate",
     "runtime.Tokens",

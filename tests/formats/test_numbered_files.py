@@ -1,26 +1,16 @@
 """Each stored file has a number: an older one is migrated, and a newer one is refused by name."""
 
 import json
-import pickle
-import sqlite3
-import subprocess
-import sys
-from contextlib import closing
 from dataclasses import replace
 
 import pytest
 
-from rayfleet.errors import Conflict, NewerFormat, NotFound, StoreError
+from rayfleet.errors import NewerFormat, NotFound
 from rayfleet.formats import connection
 from rayfleet.protocol import exchange
 from rayfleet.protocol.catalog import CardOffer, NodeType
 from rayfleet.protocol.exchange import CloudReport, Machine, MachineOrders, Shortage
-from rayfleet.protocol.wire import describe_error
-from rayfleet.specs.settings import FleetSettings
-from rayfleet_actors.head.access.secrets import Secrets
-from rayfleet_actors.head.artifacts.blobs import Blobs
-from rayfleet_actors.head.store.database import STORE_FILE, Store
-from rigs import first_release
+from rayfleet_actors.head.artifacts.layout import refuse_newer_layout
 
 LAB = connection.Connection("lab", "aws", 1, 2, 3, "token", connection.SshAccess("192.0.2.7", "ubuntu"))
 REPORT = CloudReport(5.0, [Machine("i-1", "gpu")], {"gpu": Shortage("none left", 9.0)})
@@ -116,60 +106,4 @@ def test_a_newer_folder_of_outputs_is_refused_by_name(tmp_path):
     (tmp_path / "blobs-7").mkdir()
 
     with pytest.raises(NewerFormat, match="blobs-7 has format 7"):
-        Blobs(tmp_path, FleetSettings())
-
-
-def test_a_stray_file_among_the_outputs_is_passed_over(tmp_path):
-    (folder := tmp_path / "blobs-1/outputs").mkdir(parents=True)
-    for name in ("train@2@ab@10@.tar", "train@x@ab@10@.tar", "train@3@ab@10@.tar.bak"):
-        (folder / name).touch()
-
-    assert Blobs(tmp_path, FleetSettings()).outputs("train") == ("train", 2, "ab", 10, "tar")
-    assert len(list(folder.iterdir())) == 3
-
-
-def test_a_newer_secret_is_refused_by_name_as_one_under_another_key_is(tmp_path):
-    with closing(Store(None)) as store, pytest.raises(Conflict, match="'HF' has format 7") as refusal:
-        Secrets(store, tmp_path).unseal("7:abcd", "HF")
-
-    assert isinstance(refusal.value, NewerFormat)
-
-
-def test_a_newer_store_reaches_a_client_as_an_error_of_the_store(tmp_path):
-    with closing(sqlite3.connect(tmp_path / STORE_FILE)) as db:
-        db.execute("PRAGMA user_version = 99")
-
-    with pytest.raises(NewerFormat) as refusal:
-        Store(tmp_path)
-
-    passed_on = pickle.loads(pickle.dumps(refusal.value))
-    status, view = describe_error(passed_on)
-    assert isinstance(passed_on, StoreError)
-    assert (status, view["error"], view["message"]) == (507, "StoreError", str(refusal.value))
-
-
-@pytest.mark.slow
-def test_what_the_first_release_reads_and_writes_again_is_unchanged(connection_file, tmp_path, monkeypatch):
-    REPORT.write(tmp_path)
-    ORDERS.write(tmp_path)
-    program = """
-import json, pathlib, sys
-from rayfleet.specs import connection
-from rayfleet.specs.catalog import NodeType
-from rayfleet.specs.exchange import CloudReport, Holds
-
-state = pathlib.Path.cwd()
-connection.by_name("lab").save()
-CloudReport.read(state).write(state)
-Holds.read(state).write(state)
-print(json.dumps(NodeType.load(json.loads(sys.argv[1])).dump()))
-"""
-    monkeypatch.setenv("PYTHONPATH", first_release.python_path())
-
-    command = [sys.executable, "-c", program, json.dumps(NODE_TYPE.dump())]
-    echoed = subprocess.check_output(command, cwd=tmp_path)
-
-    assert NodeType.load(json.loads(echoed)) == NODE_TYPE
-    assert connection.by_name("lab") == LAB
-    assert CloudReport.read(tmp_path) == REPORT
-    assert MachineOrders.read(tmp_path) == ORDERS
+        refuse_newer_layout(tmp_path)

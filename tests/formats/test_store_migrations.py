@@ -16,10 +16,8 @@ from pathlib import Path
 import pytest
 
 from rayfleet.errors import NewerFormat, StoreError
-from rayfleet.specs.settings import FleetSettings
 from rayfleet_actors.backup import open_history
 from rayfleet_actors.head.access.secrets import Secrets
-from rayfleet_actors.head.artifacts.blobs import Blobs
 from rayfleet_actors.head.artifacts.logs import Logs
 from rayfleet_actors.head.store import backup, migrations
 from rayfleet_actors.head.store.database import HEAD_FOLDER, SEAL_FILE, STORE_FILE, Store
@@ -214,7 +212,7 @@ def saved(head, final=False):
 
 
 @pytest.mark.parametrize("final", [False, True])
-def test_an_archive_has_no_kept_copy_seal_or_journal(head, add_steps, final):
+def test_an_archive_has_the_store_with_its_journal_and_no_kept_copy_or_seal(head, add_steps, final):
     add_steps(add_owner)
     (head / "logs").mkdir()
     with closing(Store(head)):
@@ -275,7 +273,7 @@ def test_what_the_first_release_saved_at_down_is_restored_whole_and_migrated(hea
     assert contents(restored / STORE_FILE)[0] == CURRENT
     assert contents(restored / FIRST_COPY)[0] == 1
     assert Logs(restored / "logs", 1000).read(AttemptKey("done", 1), 0, 100) == (0, b"trained\n")
-    assert Blobs(restored, FleetSettings()).outputs("done").size == 5
+    assert (restored / "blobs-1/outputs/done@1@ab@5@.tar").read_text() == "model"
 
 
 def with_a_newer_store(head):

@@ -1,4 +1,35 @@
-"""A store whose disk fills up between two writes."""
+"""Disks that fill up: a real small one, and a store whose disk does so between two writes."""
+
+import os
+import subprocess
+from contextlib import contextmanager, suppress
+
+from rigs.needs import need
+
+
+@contextmanager
+def small_disk(path, size):
+    """Mount a file system of `size` bytes, which lives in memory."""
+    path.mkdir(parents=True, exist_ok=True)
+    mounted = subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", f"size={size}", "small", path], capture_output=True
+    )
+    need(mounted.returncode == 0, "the right to mount a tmpfs; run the tests as root")
+    try:
+        yield path
+    finally:
+        subprocess.run(["umount", "--lazy", path], check=True)
+
+
+def fill(folder):
+    """Take every free byte of a folder's disk, as a stranger would, and give the file that has them."""
+    file = folder / "filling"
+    descriptor = os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    with suppress(OSError):
+        while True:
+            os.write(descriptor, bytes(2**20))
+    os.close(descriptor)
+    return file
 
 
 def refuse_events(store):

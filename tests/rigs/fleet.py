@@ -5,7 +5,7 @@
         rig.call(lambda: rig.scheduler.nodes())   # runs on the scheduler's loop; coroutines are awaited
         rig.restart_scheduler(); rig.restart_agent(node); rig.lose_node(node); rig.shortages["small"] = "why"
 
-A claimed node appears within a tick.
+A claimed node appears within a tick. For a bucket, pass `fleet={"storage": s3_bucket.setting}`.
 """
 
 import asyncio
@@ -20,6 +20,7 @@ from rayfleet.protocol.exchange import CloudReport, Machine, MachineOrders, Shor
 from rayfleet_actors.agent.checks import check_node
 from rayfleet_actors.agent.node import NodeAgent
 from rayfleet_actors.agent.teardown import teardown
+from rayfleet_actors.head.artifacts.disk import BALLAST_FILE
 from rayfleet_actors.head.assembly import assemble
 from rayfleet_actors.head.config import FleetConfig
 from rayfleet_actors.head.scheduler.cluster import ClusterView, PlacedClaim, RayNode
@@ -67,6 +68,7 @@ class InProcessFleet:
         self.call(lambda: asyncio.gather(*map(self._terminate, list(self._machines))))
         self.loop.call_soon_threadsafe(self.loop.stop)
         self._thread.join()
+        (self.state / BALLAST_FILE).unlink(missing_ok=True)  # pytest keeps the folders of past runs
 
     @property
     def runtime(self):
@@ -176,7 +178,7 @@ class InProcessFleet:
     async def _ask_head(self, method, arguments):
         if self.assembly is None:
             raise Unavailable("the scheduler is restarting")
-        return await answer(Head, self.runtime.blobs, method, arguments)
+        return await answer(Head, self.runtime.head, method, arguments)
 
     async def check_node(self, agent):
         return await asyncio.to_thread(check_node, agent.config, self.folder / agent.config.node_id)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -12,11 +12,18 @@ from typing import Any
 from rayfleet.errors import Conflict, Unavailable
 from rayfleet.protocol.exchange import CloudReport, MachineOrders
 from rayfleet.specs.units import MIB
+from rayfleet.storage.files import private_folder
 from rayfleet_actors.head.access.secrets import Secrets
 from rayfleet_actors.head.access.tls import certificate
 from rayfleet_actors.head.access.tokens import Tokens
-from rayfleet_actors.head.artifacts.blobs import Blobs
+from rayfleet_actors.head.artifacts.disk import Ballast
+from rayfleet_actors.head.artifacts.for_agents import ForAgents
+from rayfleet_actors.head.artifacts.inventory import Inventory
+from rayfleet_actors.head.artifacts.layout import DRAFTS_FOLDER, refuse_newer_layout
+from rayfleet_actors.head.artifacts.library import Library
 from rayfleet_actors.head.artifacts.logs import Logs
+from rayfleet_actors.head.artifacts.serving import FileServer
+from rayfleet_actors.head.artifacts.storeroom import Storeroom
 from rayfleet_actors.head.config import FleetConfig
 from rayfleet_actors.head.link import Link
 from rayfleet_actors.head.scheduler.books import Changes
@@ -24,11 +31,15 @@ from rayfleet_actors.head.scheduler.cluster import AgentWish, Cluster
 from rayfleet_actors.head.scheduler.core import Scheduler
 from rayfleet_actors.head.store import retention
 from rayfleet_actors.head.store.database import HEAD_FOLDER, Store
-from rayfleet_actors.protocol.checks import finding
+from rayfleet_actors.protocol.checks import Check, finding
 from rayfleet_actors.protocol.messages import Agent, AttemptKey
 
 _PRUNE_SECONDS = 300
 _CHECK_SECONDS = 45
+_FREE_SECONDS = 1  # at least, between two rounds that free replaced snapshots
+_MOVE_SECONDS = 60
+_BALLAST_SECONDS = 5
+_STOCK_SECONDS = 24 * 3600
 
 logger = logging.getLogger(__name__)
 
@@ -41,20 +52,42 @@ class Runtime:
         self.config = config
         self.state = state / HEAD_FOLDER
         self._exchange = state  # the folder through which the scheduler and the provider talk
+        # Returns once all that the store has committed would outlive this head. With no bucket, at once.
+        self.copied: Callable[[], Awaitable[None]] = _nothing_to_copy
+        # Returns once the copy has every log as it is now.
+        self.logs_copied: Callable[[], Awaitable[None]] = _nothing_to_copy
+        # Returns once a restored head has fetched this action's logs from the copy.
+        self.log_fetched: Callable[[str], Awaitable[None]] = lambda action: _nothing_to_copy()
+        self.head_checks: list[Callable[[], Check]] = []
+        # Each names the uploaded code, or the trees, that a part of the head needs besides its actions'.
+        self.code_keepers: list[Callable[[], set[str]]] = []
+        self.tree_keepers: list[Callable[[], set[str]]] = []
+        refuse_newer_layout(self.state)
+        self._ballast = Ballast(private_folder(state))
+        self._ballast.give_way()
         with ExitStack() as opened:
-            store = Store(self.state)
+            self.store = store = Store(self.state)
             opened.callback(store.close)
+            store.before_write = self._ballast.give_way
             self.secrets = Secrets(store, self.state)
-            self.blobs = Blobs(self.state, settings)
+            inventory = Inventory(store, settings.retention.size * MIB if settings.retention.size else None)
+            inventory.keepers.append(self._kept_by_others)
             logs = Logs(self.state / "logs", settings.retention.log_size * MIB)
-            self.scheduler = Scheduler(config, store, logs, self.secrets, self.blobs)
+            self.scheduler = Scheduler(config, store, logs, self.secrets, inventory)
+            storeroom = Storeroom(self.state, settings.storage, config.cluster)
+            opened.callback(storeroom.close)
+            self.objects = storeroom.objects
+            self.files = FileServer(self.objects, self.state / DRAFTS_FOLDER, storeroom.check_room)
+            opened.callback(self.files.close)
+            self.library = Library(inventory, storeroom, self.files, self.scheduler, lambda: self.copied())
             self.certificate = certificate(settings.listen, self.state) if settings.listen else None
             self.tokens = Tokens(store, token, self.certificate.fingerprint if self.certificate else None)
             self._opened = opened.pop_all()
+        self.head = ForAgents(self.library)
+        self.archives = self.library.archives
+        self.blobs = self.head
         self.scheduler.on_change = self._notify
-        self.code_keepers: list[Callable[[], set[str]]] = [self.scheduler.code_in_use]
-        # Returns once all that the store has committed would outlive this head. With no bucket, at once.
-        self.copied: Callable[[], Awaitable[None]] = _nothing_to_copy
+        self.library.on_saved = lambda action: self._notify(Changes(actions={action}))
         self._cluster = cluster
         self._tasks: set[asyncio.Task[None]] = set()
         self._links: dict[str, Link] = {}
@@ -66,7 +99,21 @@ class Runtime:
         prune_seconds = min(_PRUNE_SECONDS, max(self.config.settings.retention.age, 1))
         self.spawn(_repeat(self._tick, tick_seconds))
         self.spawn(_repeat(self._prune, prune_seconds))
-        self.spawn(self.blobs.move_to_storage())
+        self.spawn(_repeat(self._restore_ballast, _BALLAST_SECONDS))
+        self.spawn(_repeat(self.library.tidy, prune_seconds))
+        self.spawn(_repeat(self.library.collector.free_what_was_let_go, _FREE_SECONDS))
+        self.spawn(_repeat(self.library.collector.take_stock, _STOCK_SECONDS, after_error=_PRUNE_SECONDS))
+        self.spawn(_repeat(self.library.mover.move_all, _MOVE_SECONDS))
+
+    async def remove(self, actions: Sequence[str], user: str | None = None) -> list[str]:
+        """Remove ended actions with their logs and data, all or none, and give their ids."""
+        return await self.library.remove(actions, user)
+
+    def _kept_by_others(self) -> set[str]:
+        return {name for keeper in (*self.code_keepers, *self.tree_keepers) for name in keeper()}
+
+    async def _restore_ballast(self) -> None:
+        self._ballast.restore()
 
     def add_pool(self, name: str, agent: Agent) -> None:
         async def connect() -> Agent:
@@ -96,6 +143,7 @@ class Runtime:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.library.close()
         self._opened.close()
 
     async def changed(self, subject: str | None, timeout: float) -> bool:
@@ -142,7 +190,10 @@ class Runtime:
             return [dict(finding("agent", "fail", "the node's agent is not answering", fix))]
 
         nodes = list(self._linked)
-        return dict(zip(nodes, await asyncio.gather(*map(check, nodes)), strict=True))
+        findings = dict(zip(nodes, await asyncio.gather(*map(check, nodes)), strict=True))
+        if self.head_checks:
+            findings["head"] = [dict(head_check()) for head_check in self.head_checks]
+        return findings
 
     def cloud_report(self) -> CloudReport | None:
         return CloudReport.read(self._exchange)
@@ -153,6 +204,7 @@ class Runtime:
         await self._keep_links(self.scheduler.agent_wishes())
         orders = self.scheduler.for_provider()
         if orders != self._machine_orders:
+            self._ballast.give_way()
             orders.write(self._exchange)
             self._machine_orders = orders
 
@@ -163,28 +215,28 @@ class Runtime:
                 task.cancel()
                 await asyncio.wait([task])
         for node in wishes.keys() - self._linked.keys():
-            task = self._link(node, partial(self._cluster.agent, wishes[node], self.blobs))
+            task = self._link(node, partial(self._cluster.agent, wishes[node], self.head))
             self._linked[node] = wishes[node], task
 
     def _link(self, node: str, connect: Callable[[], Awaitable[Agent]]) -> asyncio.Task[None]:
-        self._links[node] = Link(self.scheduler, node, connect)
+        self._links[node] = Link(self.scheduler, node, connect, lambda: self.copied())
         return self.spawn(self._links[node].run())
 
     async def _prune(self) -> None:
         while True:
             pruned = self.scheduler.prune()
-            await self.blobs.drop_outputs(pruned.actions)
             if len(pruned.actions) + len(pruned.attempts) < retention.BATCH:
-                break
+                return
             await asyncio.sleep(0.1)
-        self.blobs.prune_code({digest for keeper in self.code_keepers for digest in keeper()})
 
 
 async def _nothing_to_copy() -> None:
     pass
 
 
-async def _repeat(step: Callable[[], Awaitable[None]], pause: float) -> None:
+async def _repeat(
+    step: Callable[[], Awaitable[None]], pause: float, after_error: float | None = None
+) -> None:
     """Run a step at intervals for ever. An error is logged once, however often it comes in a row."""
     last_complaint = None
     while True:
@@ -195,4 +247,4 @@ async def _repeat(step: Callable[[], Awaitable[None]], pause: float) -> None:
             if repr(error) != last_complaint:
                 logger.exception("The scheduler will try this step again")
             last_complaint = repr(error)
-        await asyncio.sleep(pause)
+        await asyncio.sleep(after_error if last_complaint and after_error else pause)

@@ -15,7 +15,6 @@ from rayfleet.specs.action import UPLOADED_CODE
 from rayfleet_actors.head.api.bodies import limited_body
 from rayfleet_actors.head.api.context import BYTES, LARGEST_NUMBER, Position, Wait, reply, runtime_of
 from rayfleet_actors.head.api.guard import guarded_router, needs
-from rayfleet_actors.head.artifacts.blobs import Blobs, Outputs
 from rayfleet_actors.head.artifacts.log_reading import first_attempt, start_of_tail
 from rayfleet_actors.head.scheduler.core import Scheduler
 from rayfleet_actors.protocol.messages import CHUNK_BYTES, AttemptKey
@@ -85,9 +84,8 @@ async def outputs(
 
     `rayfleet-size` is the size of the whole, and `etag` changes when a later attempt replaces it.
     """
-    blobs = runtime_of(request).blobs
     view = runtime_of(request).scheduler.action(id)
-    saved = blobs.outputs(view["id"])
+    saved = await runtime_of(request).archives.of(view["id"])
     if saved is None:
         if view["state"] not in ENDED_STATES:
             raise Conflict(
@@ -95,7 +93,7 @@ async def outputs(
             )
         return Response(status_code=204)
     headers = {"rayfleet-size": str(saved.size), "etag": f'"{saved.version}"'}
-    first = await _part(blobs, saved, offset or 0)
+    first = await saved.read(offset or 0)
     if offset is not None:
         return Response(first, headers=headers, media_type=_OCTETS)
 
@@ -105,30 +103,22 @@ async def outputs(
         while part:
             yield part
             sent += len(part)
-            part = await _part(blobs, saved, sent)
+            part = await saved.read(sent)
 
     return StreamingResponse(
         whole(), headers=headers | {"content-length": str(saved.size)}, media_type=_OCTETS
     )
 
 
-async def _part(blobs: Blobs, saved: Outputs, offset: int) -> bytes:
-    data = await blobs.read_outputs(saved.action, offset)
-    latest = blobs.outputs(saved.action)
-    if latest is None or latest.version != saved.version:
-        raise Conflict(f"The outputs of {saved.action} were replaced meanwhile; fetch them again.")
-    return data
-
-
 @router.get("/v1/code/{digest}", response_model=Presence)
 @needs("read-only")
 async def has_code(request: Request, digest: Digest) -> Response:
-    return reply(Presence(present=runtime_of(request).blobs.has_code(digest)))
+    return reply(Presence(present=runtime_of(request).library.has_code(digest)))
 
 
 @router.put("/v1/code/{digest}", status_code=204, openapi_extra={"requestBody": BYTES})
 @needs("submit", raw_body=True)
 async def upload_code(request: Request, digest: Digest) -> Response:
     """Store a folder's tar.gz, which an action then names by this digest in `code`."""
-    await runtime_of(request).blobs.write_code(digest, limited_body(request, MOST_CODE_BYTES))
+    await runtime_of(request).library.write_code(digest, limited_body(request, MOST_CODE_BYTES))
     return Response(status_code=204)

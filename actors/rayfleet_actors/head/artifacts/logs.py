@@ -1,14 +1,18 @@
 """The head's copy of every attempt's log: a few segment files, each named by its offset."""
 
+import errno
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from rayfleet.errors import StoreError
 from rayfleet.storage.files import private_folder
+from rayfleet_actors.head.artifacts.disk import LEFT_BY_DATA, LEFT_BY_LOGS
 from rayfleet_actors.protocol.messages import AttemptKey
 
 _SEGMENTS = 8
+_SHORT_LOG_BYTES = 64 * 2**10  # so that a loud action does not silence the others
 
 
 class Logs:
@@ -17,6 +21,7 @@ class Logs:
     def __init__(self, folder: Path, most_bytes: int) -> None:
         self._folder = folder
         self._most_bytes = most_bytes
+        self.on_change: Callable[[str], None] = lambda action: None
 
     def append(self, key: AttemptKey, offset: int, data: bytes) -> None:
         """Add to a log. Bytes that are already here are skipped, so a repeated chunk does no harm."""
@@ -29,12 +34,20 @@ class Logs:
         if offset > end or length >= self._most_bytes // _SEGMENTS:
             start = max(offset, end)
         try:
+            self._check_room(kept=sum(length for _, length in segments), added=len(data))
             private_folder(self._folder / key.action / str(key.number))
             with open(self._path(key, start), "ab", opener=_for_owner) as file:
                 file.write(data)
         except OSError as error:
             raise StoreError(f"The head cannot keep logs ({error}). Free some disk space there.") from error
         self._rotate(key, segments, added=len(data), newest=start)
+        self.on_change(key.action)
+
+    def _check_room(self, kept: int, added: int) -> None:
+        """Leave the rest of the disk to data and the store. Short logs go on for as long as data may."""
+        reserve = LEFT_BY_DATA if kept + added <= _SHORT_LOG_BYTES else LEFT_BY_LOGS
+        if reserve.room(private_folder(self._folder)) < added:
+            raise OSError(errno.ENOSPC, "its disk is nearly full")
 
     def _rotate(self, key: AttemptKey, segments: list[tuple[int, int]], added: int, newest: int) -> None:
         """Drop the oldest segments until the log is within its size."""
@@ -69,6 +82,7 @@ class Logs:
     def drop(self, action: str, number: int | None = None) -> None:
         folder = self._folder / action
         shutil.rmtree(folder if number is None else folder / str(number), ignore_errors=True)
+        self.on_change(action)
 
     def _path(self, key: AttemptKey, start: int) -> Path:
         return self._folder / key.action / str(key.number) / str(start)

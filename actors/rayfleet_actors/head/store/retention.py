@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from rayfleet.specs.settings import Retention
+from rayfleet_actors.head.store import removal
 from rayfleet_actors.head.store.database import Store
 from rayfleet_actors.head.store.rows import json_field
 from rayfleet_actors.protocol.messages import AttemptKey
 
 BATCH = 1000
 _EVENTS_AN_ACTION = 10
-_LEAST_AGE = 600  # an agent refuses for this long to run an attempt of the same id again
 _MOST_PROFILES = 10_000
 
 
@@ -20,11 +20,12 @@ class Pruned:
 
 
 def prune(store: Store, limits: Retention, now: float) -> Pruned:
-    """Drop one batch of what is past the limits. The caller removes the logs and outputs of the result."""
+    """Drop one batch of what is past the limits. The caller removes the logs of the result."""
     oldest = now - limits.age
     actions = _drop_actions(store, limits, now)
     attempts = _drop_attempts(store, oldest)
-    _note_pruned_until(store, [*actions.values(), *attempts.values()])
+    removed = _drop_removed_attempts(store, min(oldest, now - removal.ID_RESTS))
+    _note_pruned_until(store, [*actions.values(), *attempts.values(), *removed])
     _prune_small_records(store, oldest)
     _prune_events(store, limits, oldest)
     return Pruned(list(actions), list(attempts))
@@ -34,22 +35,14 @@ def _drop_actions(store: Store, limits: Retention, now: float) -> dict[str, floa
     """Drop ended actions that are too old or too many. A group goes whole, as it may have to start again."""
     ((ended,),) = store.rows("SELECT count(*) FROM actions WHERE ended_at NOT NULL")
     surplus = ended - limits.actions
-    earliest = store.rows(
-        "SELECT id, ended_at, group_id FROM actions AS a WHERE ended_at NOT NULL AND NOT EXISTS "
-        "(SELECT 1 FROM actions WHERE group_id = a.group_id AND (ended_at IS NULL OR ended_at > a.ended_at)) "
-        "ORDER BY ended_at LIMIT ?",
-        (BATCH,),
-    )
     doomed: dict[str, float] = {}
-    for id, at, group in earliest:
+    for at, _, id, group in removal.removable(store, BATCH):
         is_too_old = at < now - limits.age
-        is_surplus = len(doomed) < surplus and at < now - _LEAST_AGE
+        is_surplus = len(doomed) < surplus and at < now - removal.ID_RESTS
         if is_too_old or is_surplus:
             members = store.rows("SELECT id, ended_at FROM actions WHERE group_id = ?", (group,))
             doomed.update(members or [(id, at)])
-    for id in doomed:
-        store.write("DELETE FROM actions WHERE id = ?", (id,))
-        store.write("DELETE FROM attempts WHERE action = ?", (id,))
+    removal.drop(store, doomed)
     return doomed
 
 
@@ -64,6 +57,15 @@ def _drop_attempts(store: Store, oldest: float) -> dict[AttemptKey, float]:
     for key in doomed:
         store.write("DELETE FROM attempts WHERE action = ? AND number = ?", key)
     return doomed
+
+
+def _drop_removed_attempts(store: Store, oldest: float) -> list[float]:
+    """Drop what the bill has kept of actions that were removed early. Returns when the last of it ended."""
+    ((last,),) = store.rows("SELECT max(ended_at) FROM removed_attempts WHERE ended_at < ?", (oldest,))
+    if last is None:
+        return []
+    store.write("DELETE FROM removed_attempts WHERE ended_at < ?", (oldest,))
+    return [last]
 
 
 def _note_pruned_until(store: Store, endings: list[float]) -> None:
@@ -89,8 +91,16 @@ def _prune_events(store: Store, limits: Retention, oldest: float) -> None:
     if low is None:
         return
     delivered = min(store.shelf("cursors").loaded(int).values(), default=high)
-    last_surplus = min(delivered, high - limits.actions * _EVENTS_AN_ACTION)
+    last_surplus = min(delivered, _last_surplus_event(store, limits.actions * _EVENTS_AN_ACTION, low, high))
     batch_end = min(low + BATCH * _EVENTS_AN_ACTION, high)
     store.write(
         "DELETE FROM events WHERE number < ? AND (at < ? OR number <= ?)", (batch_end, oldest, last_surplus)
     )
+
+
+def _last_surplus_event(store: Store, most: int, low: int, high: int) -> int:
+    """Count back from the latest event, as a restored head leaves a gap in their numbers. 0 if none is."""
+    if high - low < most:
+        return 0
+    rows = store.rows("SELECT number FROM events ORDER BY number DESC LIMIT 1 OFFSET ?", (most,))
+    return int(rows[0][0]) if rows else 0

@@ -1,0 +1,240 @@
+"""Deletes what nothing names, and makes room. It drives the steps that `garbage` and `eviction` decide."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping
+from contextlib import asynccontextmanager, suppress
+from itertools import islice
+
+from rayfleet.errors import Conflict, FleetError, NoRoom, NotFound
+from rayfleet.specs.units import MIB, format_mib
+from rayfleet_actors.head.artifacts.eviction import Eviction
+from rayfleet_actors.head.artifacts.garbage import Garbage
+from rayfleet_actors.head.artifacts.inventory import BATCH, Inventory, pages
+from rayfleet_actors.head.artifacts.layout import DIGEST, OBJECTS
+from rayfleet_actors.head.artifacts.removal import Removal, Scheduling
+from rayfleet_actors.head.artifacts.storeroom import Storeroom
+
+STRAYS_KEPT = 7 * 24 * 3600.0
+_PLAN_STANDS = 30.0  # seconds for which a plan that fell short is not made again
+
+logger = logging.getLogger(__name__)
+
+
+async def go_through(steps: Iterable[None]) -> None:
+    """Run synchronous work that yields after each batch, and let the loop turn in between."""
+    for _ in steps:
+        await asyncio.sleep(0)
+
+
+class Collector:
+    def __init__(
+        self,
+        inventory: Inventory,
+        storeroom: Storeroom,
+        scheduler: Scheduling,
+        copied: Callable[[], Awaitable[None]],
+    ) -> None:
+        self._inventory = inventory
+        self._catalog = inventory.catalog
+        self._storeroom = storeroom
+        self._scheduler = scheduler
+        self._removal = Removal(inventory, scheduler)
+        self._copied = copied
+        self._garbage = Garbage(inventory)
+        self.turn = asyncio.Lock()  # whoever has it knows that nothing is collected or evicted
+        self._deletion = asyncio.Lock()
+        self._has_garbage = asyncio.Event()
+        self._most_freeable = (0, 0.0)  # in bytes, and until when that is believed
+        self._rounds: set[asyncio.Task[None]] = set()
+
+    async def close(self) -> None:
+        for round in self._rounds:
+            round.cancel()
+        await asyncio.gather(*self._rounds, return_exceptions=True)
+
+    @asynccontextmanager
+    async def sparing(self, names: Collection[str]) -> AsyncIterator[None]:
+        """Keep these objects and trees from being deleted. A deletion that has begun is waited for."""
+        with self._inventory.pinned(names):
+            if self._garbage.is_deleting(names):
+                async with self._deletion:
+                    self._garbage.is_deleting(names)  # raises if it has failed
+            yield
+
+    async def look_for(self, sizes: Mapping[str, int]) -> None:
+        """Note those of these objects that have arrived whole. The caller is sparing them."""
+        found = await self._storeroom.sizes(list(sizes))
+        self._inventory.arrived({name: size for name, size in found.items() if size == sizes[name]})
+
+    # Collection.
+
+    def let_go(self, id: str) -> None:
+        """Have a tree that has just lost a name freed soon, if nothing else keeps it."""
+        tree = self._catalog.tree(id)
+        if tree and not self._scheduler.is_taking_over:
+            self._garbage.drop_unnamed([tree])
+            self._has_garbage.set()
+
+    async def free_what_was_let_go(self) -> None:
+        await self._has_garbage.wait()
+        self._has_garbage.clear()
+        async with self.turn:
+            await self._free_objects(pressed=False)
+
+    async def collect(self) -> None:
+        async with self.turn:
+            await self._collect(pressed=False)
+            if self._excess({}) > 0:  # as when the limit was lowered
+                await self._collect(pressed=True)
+                await self._evict(self._excess({}), or_less=True)
+
+    def collect_soon(self) -> "asyncio.Task[None]":
+        """Start a round that goes on even if nobody waits for its end."""
+
+        async def collect() -> None:
+            with suppress(FleetError):  # the next regular round meets the error too, and logs it
+                await self.collect()
+
+        round = asyncio.create_task(collect())
+        self._rounds.add(round)
+        round.add_done_callback(self._rounds.discard)
+        return round
+
+    async def _collect(self, pressed: bool) -> None:
+        if self._scheduler.is_taking_over:
+            return  # an action that is yet to be adopted may name anything
+        await go_through(self._garbage.drop_trees(pressed))
+        await self._free_objects(pressed)
+
+    async def _free_objects(self, pressed: bool) -> None:
+        await go_through(self._garbage.doom_objects(pressed))
+        for page in pages(self._catalog.doomed):
+            await self._copied()  # an older copy may still name them, and a fenced head stops here
+            async with self._deletion:
+                with self._garbage.deleting([row.name for row in page]) as doomed:
+                    await self._storeroom.run(self._storeroom.delete, doomed)
+
+    async def take_stock(self) -> None:
+        """Catalog the objects that are there though the catalog does not say so.
+
+        They come from an upload that a restored head missed, or from a store that was lost or replaced.
+        """
+        if self._storeroom.is_on_disk and not self._storeroom.folder.root.exists():
+            return
+        strays: dict[str, int] = {}
+        listing = iter(self._storeroom.objects.listing(OBJECTS))
+        while listed := await self._storeroom.run(lambda: list(islice(listing, BATCH))):
+            names = filter(DIGEST.fullmatch, (one.name.removeprefix(f"{OBJECTS}/") for one in listed))
+            strays |= await self._catalog_unknown(set(names))
+        if strays:
+            size = sum(strays.values())
+            self._scheduler.announce("storage.strays", "storage", {"objects": len(strays), "bytes": size})
+            logger.warning(
+                "%s has %s in %d objects that the store does not know. Unless an upload takes them up, they "
+                "are deleted in 7 days, or earlier if room is short.",
+                *(self._storeroom.objects, in_words(size), len(strays)),
+            )
+
+    async def _catalog_unknown(self, names: set[str]) -> dict[str, int]:
+        known = self._catalog.objects(names)
+        unsure = {name for name in names if name not in known or known[name].state == "offered"}
+        async with self.sparing(unsure):
+            found = await self._storeroom.sizes(sorted(unsure))  # the listing is old by now
+            known = self._catalog.objects(found)
+            strays = {name: size for name, size in found.items() if name not in known}
+            self._inventory.arrived(
+                {name: row.size for name, row in known.items() if row.size == found[name]}
+            )
+            self._inventory.arrived(strays, wanted=STRAYS_KEPT)
+        return strays
+
+    # Room.
+
+    async def make_room(self, sizes: Mapping[str, int], *, already_on_disk: bool = False) -> None:
+        """Return when these objects fit, or raise NoRoom. Offer them before the next wait."""
+
+        def lacks_disk() -> bool:
+            return not already_on_disk and self._lack_of_disk(sizes) > 0
+
+        def lacks_allowance() -> bool:
+            return self._inventory.growth(sizes) > 0 and self._excess(sizes) > 0
+
+        if lacks_disk():
+            await self._look_for_expected()
+        if not (lacks_disk() or lacks_allowance()):
+            return
+        async with self.turn:
+            await self._collect(pressed=True)
+            while lacks_allowance():
+                if not await self._evict(self._excess(sizes)):
+                    raise self._over_limit(sizes)
+            if lacks_disk():
+                raise self._disk_is_full(self._inventory.unexpected(sizes))
+
+    async def make_room_on_disk(self, size: int) -> None:
+        """Return when a file of this size may be written on the head, or raise NoRoom."""
+        if self._storeroom.room_on_disk() < size:
+            async with self.turn:
+                await self._collect(pressed=True)
+            if self._storeroom.room_on_disk() < size:
+                raise self._disk_is_full(size)
+
+    def _excess(self, sizes: Mapping[str, int]) -> int:
+        kept, limit = self._inventory.usage()
+        return 0 if limit is None else kept + self._inventory.growth(sizes) - limit
+
+    def _lack_of_disk(self, sizes: Mapping[str, int]) -> int:
+        needed = self._inventory.unexpected(sizes) if self._storeroom.is_on_disk else 0
+        if not needed:
+            return 0
+        return needed + self._catalog.expected_bytes(self._inventory.now()) - self._storeroom.room_on_disk()
+
+    async def _look_for_expected(self) -> None:
+        """An object that has arrived unnoticed counts twice: as expected, and as used on the disk."""
+        for page in pages(self._catalog.offered):
+            sizes = {row.name: row.size for row in page}
+            async with self.sparing(sizes):
+                await self.look_for(sizes)
+
+    async def _evict(self, needed: int, or_less: bool = False) -> bool:
+        """Remove the oldest ended actions, if that frees enough. Say whether any went."""
+        most, until = self._most_freeable
+        is_hopeless = needed > most and self._inventory.now() < until and not or_less
+        if needed <= 0 or is_hopeless or self._scheduler.is_taking_over:
+            return False
+        eviction = Eviction(self._inventory, needed)
+        await go_through(eviction.plan())
+        if eviction.freed < needed and not or_less:
+            self._most_freeable = (eviction.freed, self._inventory.now() + _PLAN_STANDS)
+            return False
+        await self._copied()  # a fenced head stops here
+        removed: list[str] = []
+        for unit in eviction.chosen:
+            with suppress(Conflict, NotFound):  # it was restarted, needed or removed since it was chosen
+                removed += self._removal.evict(unit)
+            await asyncio.sleep(0)
+        await self._collect(pressed=True)
+        return bool(removed)
+
+    def _over_limit(self, sizes: Mapping[str, int]) -> NoRoom:
+        kept, limit = self._inventory.usage()
+        return NoRoom(
+            f"There is no room for {in_words(self._inventory.growth(sizes))} more: the fleet keeps "
+            f"{in_words(kept)}, and retention.size is {in_words(limit or 0)}. Removing old actions would not "
+            "free enough, as the data is in use or under an hour old. Raise fleet.retention.size, or delete "
+            "ended actions with `rayfleet rm`."
+        )
+
+    def _disk_is_full(self, needed: int) -> NoRoom:
+        expected = self._catalog.expected_bytes(self._inventory.now()) if self._storeroom.is_on_disk else 0
+        room = max(self._storeroom.room_on_disk() - expected, 0)
+        return NoRoom(
+            f"There is no room for {in_words(needed)} more: the head's disk is nearly full, and can take "
+            f"{in_words(room)}. The fleet keeps {in_words(self._inventory.usage().kept)} of data. "
+            "Delete ended actions with `rayfleet rm`, give the head a larger disk, or set fleet.storage."
+        )
+
+
+def in_words(size: int) -> str:
+    return format_mib(round(size / MIB)) if size >= MIB else f"{size} bytes"

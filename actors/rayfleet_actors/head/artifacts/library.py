@@ -1,0 +1,170 @@
+"""The library keeps code, inputs and outputs for as long as something names them.
+
+Bytes do not pass through it: it hands out URLs of the bucket or of the file server, and keeps the catalog.
+"""
+
+import asyncio
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Literal
+
+from rayfleet.errors import InvalidInput, LimitExceeded, NotFound, StoreError
+from rayfleet.storage.snapshots import Snapshot
+from rayfleet_actors.head.artifacts import snapshots
+from rayfleet_actors.head.artifacts.archives import Archives
+from rayfleet_actors.head.artifacts.code import Code
+from rayfleet_actors.head.artifacts.collector import Collector
+from rayfleet_actors.head.artifacts.commits import Commits
+from rayfleet_actors.head.artifacts.inventory import Inventory, Usage, batches
+from rayfleet_actors.head.artifacts.layout import DIGEST, object_name
+from rayfleet_actors.head.artifacts.moving.mover import Mover
+from rayfleet_actors.head.artifacts.moving.old_agents import OldUploads
+from rayfleet_actors.head.artifacts.removal import Removal, Scheduling
+from rayfleet_actors.head.artifacts.serving import FileServer
+from rayfleet_actors.head.artifacts.storeroom import Storeroom
+from rayfleet_actors.head.store.catalog import ObjectRow
+from rayfleet_actors.protocol.messages import AttemptKey
+
+MOST_OBJECTS = 10_000  # in one call
+MOST_OFFERED_BYTES = 2**30  # of one object; pieces are far smaller, but a manifest is an object too
+_URL_SECONDS = 3600
+_FREEING_SECONDS = 20  # then a removal returns, and collection goes on
+
+
+class Library:
+    def __init__(
+        self,
+        inventory: Inventory,
+        storeroom: Storeroom,
+        files: FileServer,
+        scheduler: Scheduling,
+        copied: Callable[[], Awaitable[None]],
+    ) -> None:
+        self.inventory = inventory
+        self.storeroom = storeroom
+        self.on_saved: Callable[[str], None] = lambda action: None
+        self._catalog = inventory.catalog
+        self._files = files
+        self._scheduler = scheduler
+        self._copied = copied
+        self._removal = Removal(inventory, scheduler)
+        self.collector = Collector(inventory, storeroom, scheduler, copied)
+        self.code = Code(inventory, storeroom, self.collector)
+        self._commits = Commits(inventory, storeroom, self.collector)
+        self.mover = Mover(inventory, storeroom, self.collector, self._commits, copied)
+        self.archives = Archives(inventory, storeroom)
+        self.old_uploads = OldUploads(
+            inventory, storeroom, self.collector, self.mover, lambda: scheduler.is_taking_over
+        )
+
+    async def close(self) -> None:
+        await self.mover.close()
+        await self.collector.close()
+
+    async def tidy(self) -> None:
+        self.old_uploads.discard_abandoned()
+        await self.collector.collect()
+
+    def usage(self) -> Usage:
+        return self.inventory.usage()
+
+    # The calls of `rayfleet.storage.repository.Desk`. A URL of the file server is `absolute` on request.
+
+    async def find_tree(self, tree: str) -> str | None:
+        _check_names([tree])
+        found = self.inventory.use_tree(tree)
+        if found and found.manifest is None:
+            await self.mover.bring_in([tree])
+            found = self.inventory.use_tree(tree)
+        if found is None or found.manifest is None:
+            return None
+        return found.manifest if await self._present([found.manifest]) else None
+
+    async def offer_objects(self, sizes: Mapping[str, int], *, absolute: bool = False) -> dict[str, str]:
+        _check_names(sizes)
+        for name, size in sizes.items():
+            if not 0 <= size <= MOST_OFFERED_BYTES:
+                raise InvalidInput(f"The object {name} cannot have {size} bytes; the most is 1GiB.")
+        async with self.collector.sparing(sizes):
+            for names in batches(sizes):
+                await self.collector.look_for(self.inventory.unsure({name: sizes[name] for name in names}))
+                await asyncio.sleep(0)
+            await self.collector.make_room(sizes)
+            missing = self.inventory.offer(sizes)
+        return await self._urls("PUT", missing, absolute)
+
+    async def locate_objects(self, objects: Sequence[str], *, absolute: bool = False) -> dict[str, str]:
+        _check_names(objects)
+        rows = await self._present(objects)
+        for name in objects:
+            if name not in rows:
+                raise NotFound(f"The stored object {name} is not there. Its files may have been removed.")
+        if objects:
+            self.inventory.use_trees_of(objects[0])  # among them is the one that is being fetched
+        await self.mover.bring_in([row.name for row in rows.values() if row.origin])
+        return await self._urls("GET", {name: row.size for name, row in rows.items()}, absolute)
+
+    async def commit_tree(self, manifest: str) -> None:
+        _check_names([manifest])
+        await self._commits.commit(manifest)
+        await self._copied()  # an action that a restored head adopts may name it
+
+    async def _present(self, names: Sequence[str]) -> dict[str, ObjectRow]:
+        rows = self._catalog.objects(names)
+        if unsure := {name: row.size for name, row in rows.items() if row.state == "offered"}:
+            async with self.collector.sparing(unsure):
+                await self.collector.look_for(unsure)
+            rows = self._catalog.objects(names)
+        return {name: row for name, row in rows.items() if row.state == "present"}
+
+    async def _urls(
+        self, method: Literal["GET", "PUT"], sizes: dict[str, int], absolute: bool
+    ) -> dict[str, str]:
+        def sign() -> dict[str, str]:
+            urls = self.storeroom.objects.sign(method, list(map(object_name, sizes)), _URL_SECONDS)
+            if urls is not None:
+                return dict(zip(sizes, urls, strict=True))
+            return {
+                name: self._files.url(method, name, size if method == "PUT" else None, absolute=absolute)
+                for name, size in sizes.items()
+            }
+
+        return await self.storeroom.run(sign) if sizes else {}
+
+    # Snapshots.
+
+    def snapshot(self, action: str) -> Snapshot | None:
+        return self.inventory.references.snapshot(action)
+
+    async def save_snapshot(self, key: AttemptKey, snapshot: Snapshot) -> None:
+        left_over = snapshots.save(self.inventory, key, snapshot, self._scheduler.is_taking_over)
+        self.on_saved(key.action)
+        if left_over:
+            with suppress(StoreError):  # the next round of collection finds it too
+                self.collector.let_go(left_over.tree)
+        await self._copied()
+
+    # Code.
+
+    def has_code(self, digest: str) -> bool:
+        return self.inventory.has_code(digest)
+
+    async def write_code(self, digest: str, parts: AsyncIterable[bytes]) -> None:
+        await self.code.write(digest, parts)
+        await self._copied()
+
+    # Removal.
+
+    async def remove(self, references: Sequence[str], user: str | None = None) -> list[str]:
+        """Remove ended actions, all or none, and give their ids. Bytes that only they named are deleted."""
+        removed = self._removal.remove(references, user)
+        await asyncio.wait([self.collector.collect_soon()], timeout=_FREEING_SECONDS)
+        return removed
+
+
+def _check_names(names: Iterable[str]) -> None:
+    for count, name in enumerate(names, 1):
+        if count > MOST_OBJECTS:
+            raise LimitExceeded(f"One call takes at most {MOST_OBJECTS} objects; make several.")
+        if not DIGEST.fullmatch(name):
+            raise InvalidInput(f"{name[:80]!r} does not name stored data, as it is not 64 hex digits.")
