@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rayfleet.cli.action_flags import flag_of, overlaid
-from rayfleet.client.inputs import named_inputs
+from rayfleet.client.inputs import local_path, named_inputs
 from rayfleet.errors import InvalidInput
 from rayfleet.specs.spelling import field_name, is_remote
 
@@ -30,7 +30,7 @@ class Batch:
 
         with self.located():
             for index, spec in enumerate(self.specs):
-                ActionSpec.parse(spec, at=(index,))
+                ActionSpec.parse(without_local_paths(spec), at=(index,))
 
     @contextmanager
     def located(self) -> Iterator[None]:
@@ -91,6 +91,15 @@ def read_entries(
             except InvalidInput as error:
                 raise InvalidInput(f"{document.where(place)}: {error}") from None
             yield Entry(document, place, fields)
+
+
+def without_local_paths(fields: dict[str, Any]) -> dict[str, Any]:
+    """Make fields fit to be checked. A local input's path is never sent, so it need not even be Unicode."""
+    inputs = fields.get("inputs")
+    if not isinstance(inputs, dict):
+        return fields
+    sources = {name: "local" if local_path(source) else source for name, source in inputs.items()}
+    return fields | {"inputs": sources}
 
 
 def _fields_of(data: object) -> dict[str, Any]:

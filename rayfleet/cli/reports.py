@@ -28,6 +28,7 @@ from rayfleet.cli.wording import (
     field_lines,
     field_value,
     gpu_of,
+    input_lines,
     loss_of,
     progress_of,
     seconds_of,
@@ -147,7 +148,7 @@ def _use(view: ActionView) -> _Fields:
 
 
 def _data(view: ActionView) -> _Fields:
-    yield "inputs", [f"{name}: {_source(text)}" for name, text in view["spec"].get("inputs", {}).items()]
+    yield "inputs", input_lines(view["spec"])
     if saved := view["saved"]:
         whose = f"by attempt {saved['attempt']}" if saved["attempt"] else "by the action that it resumes from"
         unasked = ["these are the files that it made, as it kept no outputs"] if saved["unasked"] else []
@@ -158,10 +159,6 @@ def _data(view: ActionView) -> _Fields:
         yield "unsaved", [unsaved, ways_out]
     losses = ((each["attempt"], each["lost"]) for each in view["attempts"])
     yield "lost", [f"attempt {number}: {loss_of(lost)}" for number, lost in losses if lost]
-
-
-def _source(text: str) -> str:
-    return f"uploaded ({text[:17]})" if text.startswith("tree:") else text
 
 
 def _history(view: ActionView) -> _Fields:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from rayfleet.cli.action_files import Entry, read_entries
+from rayfleet.cli.action_files import Entry, read_entries, without_local_paths
 from rayfleet.cli.options import DURATION, cluster_option, connect, json_option
 from rayfleet.cli.output import (
     clean,
@@ -179,7 +179,7 @@ def _check(entries: list[Entry]) -> None:
     names = set()
     for document, place, spec in entries:
         with _located(document, place):
-            name = ServiceSpec.parse(spec).name
+            name = ServiceSpec.parse(without_local_paths(spec)).name
         if name in names:
             raise InvalidInput(f"{document.where(place)}: the service {name} is given twice; keep one")
         names.add(name)

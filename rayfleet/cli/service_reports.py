@@ -3,7 +3,7 @@
 import click
 
 from rayfleet.cli.output import clean, counted, dollars, print_fields, print_json, print_table, size, state
-from rayfleet.cli.wording import field_lines
+from rayfleet.cli.wording import field_lines, input_lines
 from rayfleet.protocol.service_views import ReplicaView, ServicePlanView, ServiceView
 from rayfleet.protocol.views import DryRunView
 
@@ -59,6 +59,7 @@ def print_service(view: ServiceView) -> None:
             ("replicas", f"{_ready(view)} ready"),
             ("requests", load),
             ("autoscaling", field_lines(view["spec"].get("autoscaling", {}), ": ")),
+            ("inputs", input_lines(view["spec"])),
             ("pool", view["pool"]),
             ("user", view["user"]),
         ]

@@ -4,6 +4,7 @@ import shlex
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from rayfleet.cli.output import UNKNOWN, counted, dollars, duration, moment, size, state, table
 from rayfleet.client.transfers import byte_size
@@ -107,6 +108,14 @@ def progress_of(view: ActionView) -> str:
     step = [] if progress.get("step") is None else [f"step {progress['step']}"]
     metrics = [f"{name}={value:g}" for name, value in (progress.get("metrics") or {}).items()]
     return ", ".join(filter(None, [*step, progress.get("message"), *metrics]))
+
+
+def input_lines(spec: Mapping[str, Any]) -> list[str]:
+    return [f"{name}: {_source(text)}" for name, text in spec.get("inputs", {}).items()]
+
+
+def _source(text: str) -> str:
+    return f"uploaded ({text[:17]})" if text.startswith("tree:") else text
 
 
 def extent_of(saved: SavedView) -> str:

@@ -202,11 +202,14 @@ class Action(_Fields):
         return PortForward(self._session, self._path, port, local_port)
 
     def _check_changes(self, changes: list[dict[str, Any]]) -> None:
-        """Try the changed action as a new one, without the fields that tie it to others."""
+        """Try an action with changed inputs as a new one, without what ties it to others."""
         from rayfleet.client.submission import plan
 
         kept = {name: value for name, value in self.view["spec"].items() if name not in _TIES}
-        plan(self._session, [kept | {field_name(key): value for key, value in changes[0].items()}])
+        trial = kept | {field_name(key): value for key, value in changes[0].items()}
+        sources = trial["inputs"].items()
+        trial["inputs"] = {name: source for name, source in sources if not str(source).startswith("action:")}
+        plan(self._session, [trial])
 
     def _look(self) -> ActionView:
         view = complete_action(self._session.json("GET", self._path))

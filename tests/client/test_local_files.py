@@ -1,6 +1,7 @@
 import io
 import os
 import tarfile
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,8 @@ from hypothesis import strategies as st
 
 from rayfleet.client import code
 from rayfleet.client.logs import lines_of
-from rayfleet.client.outputs import download
+from rayfleet.client.output_archives import fetch_archive
+from rayfleet.client.outputs import NoMatch, Origin, download
 from rayfleet.client.requirements import inline_requirements
 from rayfleet.client.session import Reply
 from rayfleet.errors import InvalidInput, LimitExceeded
@@ -143,6 +145,11 @@ def head_with(*archives):
     return SimpleNamespace(send=send)
 
 
+def download_from(head, folder, only=()):
+    view = {"id": "old", "saved": None, "has_outputs": True}
+    return download(Origin(None, None, partial(fetch_archive, head)), view, folder, only, None).files
+
+
 def test_outputs_that_would_land_outside_the_folder_are_left_out_with_a_warning(tmp_path):
     members = [
         ("../up", b"x"),
@@ -152,12 +159,21 @@ def test_outputs_that_would_land_outside_the_folder_are_left_out_with_a_warning(
         ("model", b"weights"),
     ]
     with pytest.warns(UserWarning, match="left out"):
-        download(head_with(archive_of(members)), "", tmp_path / "results")
+        download_from(head_with(archive_of(members)), tmp_path / "results")
     assert os.listdir(tmp_path) == ["results"]
     assert (tmp_path / "results/best").read_text() == "weights"
 
 
 def test_outputs_that_are_replaced_during_a_download_are_not_mixed(tmp_path):
     old, new = (archive_of([("model", letter * 9000)]) for letter in (b"a", b"b"))
-    download(head_with(old, new), "", tmp_path)
+    download_from(head_with(old, new), tmp_path)
     assert (tmp_path / "model").read_bytes() == b"b" * 9000
+
+
+def test_a_pattern_chooses_from_an_archive_too(tmp_path):
+    archive = archive_of([("./out/model.pt", b"weights"), ("out/log.txt", b"text")])
+
+    assert download_from(head_with(archive), tmp_path, ["*.pt"]) == [tmp_path / "out/model.pt"]
+    assert os.listdir(tmp_path / "out") == ["model.pt"]
+    with pytest.raises(NoMatch, match=r"'\*\.bin'.*out/model\.pt"):
+        download_from(head_with(archive), tmp_path, ["*.bin"])
