@@ -46,7 +46,7 @@ def action_view(action: Action, history: History, now: float, snapshot: Snapshot
         ports=[],
         healthy=None,
         progress=None,
-        has_outputs=snapshot is not None and snapshot.files > 0,
+        has_outputs=snapshot is not None and bool(snapshot.files or snapshot.size),
         saved=_saved_view(snapshot) if snapshot else None,
         unsaved_until=None,
         attempts=[_attempt_view(attempt) for attempt in attempts],
