@@ -1,17 +1,18 @@
 """What the scheduler and an agent say to each other about inputs and outputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class Input:
-    """One of an action's inputs: a stored tree, or else a URL. With neither it is an empty folder."""
+    """One of an action's inputs: a stored tree, or else a URL."""
 
     name: str
     tree: str | None = None
     url: str | None = None
     is_snapshot: bool = False  # the tree is another action's outputs, and is shown merged
     size: int = 0  # in bytes; 0 if it is not known
+    places: list[str] = field(default_factory=list)  # a snapshot's, by which its absolute links are followed
 
     @property
     def cache_key(self) -> str:

@@ -318,9 +318,6 @@ class Scheduler:
     def last_event(self) -> int:
         return self._books.history.last_event()
 
-    def code_in_use(self) -> set[str]:
-        return self._books.history.code_in_use()
-
     # What the runtime tells it, and takes from it.
 
     def tick(self, view: ClusterView, cloud: CloudReport | None) -> None:

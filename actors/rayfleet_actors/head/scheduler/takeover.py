@@ -13,6 +13,7 @@ from rayfleet_actors.head.scheduler.actions.reasons import Reason
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.scheduler.nodes.owner import Nodes
 from rayfleet_actors.head.scheduler.nodes.sightings import Sightings
+from rayfleet_actors.head.store import removal
 from rayfleet_actors.head.store.keepsakes import Keepsake
 from rayfleet_actors.head.store.records import Action
 from rayfleet_actors.protocol.messages import AttemptStatus, Report
@@ -63,8 +64,7 @@ class Takeover:
             return
         cloud = self._seen.cloud
         is_listed = cloud is not None and cloud.listed_at >= self._since
-        if is_listed:
-            self._claim_unknown_workers()
+        self._claim_unknown_workers()
         silent = self._silent_workers()
         is_overdue = self._books.now() - self._since > self._books.config.settings.join_timeout
         if is_overdue or (is_listed and not silent):
@@ -80,8 +80,8 @@ class Takeover:
                 self._nodes.adopt(machine.type, machine.id, machine.private_ip)
 
     def _silent_workers(self) -> list[str]:
-        serving = (node.machine for node in self._nodes if node.in_service)
-        return sorted(id for id in serving if id in self._seen.machines and id not in self._heard)
+        running = {id for id, machine in self._seen.machines.items() if not machine.stopped}
+        return sorted(id for id in running - self._heard if self._nodes.on(id))
 
     def _pause_for(self, silent: list[str]) -> None:
         sentence = "This head has replaced a lost one, and starts nothing until the workers have reported."
@@ -120,8 +120,12 @@ class Takeover:
         for status in sorted(report.attempts, key=lambda status: status.key):
             known = self._actions.find(status.key.action)
             keepsake = self._read(status) if _is_newer(status, known) else None
-            if keepsake:
+            if keepsake and not self._was_removed(keepsake.action):
                 self._adopt(keepsake, known)
+
+    def _was_removed(self, action: Action) -> bool:
+        removed_at = removal.id_rests_until(self._books.store, action.id) - removal.ID_RESTS
+        return action.submitted_at <= removed_at
 
     def _read(self, status: AttemptStatus) -> Keepsake | None:
         if status.keepsake is None:

@@ -64,8 +64,10 @@ def _rentals(store: Store, now: float, since: float) -> list[Rental]:
 def _stays(store: Store, now: float, since: float) -> list[Stay]:
     rows = store.rows(
         "SELECT action, node, placed_at, coalesce(attempts.ended_at, ?) AS until, share, whole_share, "
-        f"project, {LABELS} FROM attempts JOIN actions ON id = action WHERE until > ?",
-        (now, since),
+        f"project, {LABELS} FROM attempts JOIN actions ON id = action WHERE until > ? "
+        "UNION ALL SELECT action, node, placed_at, ended_at, share, whole_share, project, labels "
+        "FROM removed_attempts WHERE ended_at > ?",
+        (now, since, since),
     )
     return [
         Stay(action, node, start, end, share, whole, project or DEFAULT_PROJECT, _labels(labels))

@@ -233,9 +233,6 @@ class History:
         costs = [attempt_cost(*row) for row in rows]
         return None if None in costs else sum(cost or 0.0 for cost in costs)
 
-    def code_in_use(self) -> set[str]:
-        return {code for (code,) in self._store.rows("SELECT DISTINCT code FROM actions WHERE code NOT NULL")}
-
     # Events.
 
     def add_event(self, at: float, type: str, subject: str, data: Mapping[str, Any]) -> None:

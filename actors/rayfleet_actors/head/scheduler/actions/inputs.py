@@ -111,7 +111,7 @@ class Inputs:
 
     def foreseen(self, spec: ActionSpec, rows: Iterable[InputRow]) -> list[Input]:
         """List the inputs as they would be if the action started now."""
-        return [_input(spec, self._settled(row)) for row in rows]
+        return [self._input(spec, self._settled(row)) for row in rows]
 
     def settle(self, action: Action) -> list[Input]:
         """List the inputs for a launch. Every later attempt gets the same, until the action is restarted."""
@@ -122,11 +122,21 @@ class Inputs:
                 raise InputGone(f"inputs.{row.name}: {describe_no_outputs(row.source)}")
         if rows != stored:
             self._references.put_inputs(action.id, rows)
-        return [_input(action.spec, row) for row in rows]
+        return [self._input(action.spec, row) for row in rows]
 
     def _settled(self, row: InputRow) -> InputRow:
         snapshot = self._references.snapshot(row.source) if row.source and row.tree is None else None
         return row._replace(tree=snapshot.tree, size=snapshot.size) if snapshot else row
+
+    def _input(self, spec: ActionSpec, row: InputRow) -> Input:
+        if row.source:
+            latest = self._references.snapshot(row.source)
+            places = latest.places if latest else []
+            return Input(row.name, row.tree, is_snapshot=True, size=row.size, places=places)
+        source = spec.inputs.get(row.name, "")
+        if row.tree is None:
+            return Input(row.name, url=source, size=row.size)
+        return Input(row.name, row.tree, is_snapshot=bool(SNAPSHOT_INPUT.fullmatch(source)), size=row.size)
 
     def left_without(self, source: Action, dependents: Iterable[Action]) -> list[Action]:
         """Find those that were to read the outputs of an action which has succeeded without any."""
@@ -145,15 +155,6 @@ def describe_no_outputs(source: str) -> str:
 def _tree_of(source: str) -> str | None:
     match = UPLOADED_INPUT.fullmatch(source) or SNAPSHOT_INPUT.fullmatch(source)
     return match[1] if match else None
-
-
-def _input(spec: ActionSpec, row: InputRow) -> Input:
-    if row.source:
-        return Input(row.name, row.tree, is_snapshot=True, size=row.size)
-    source = spec.inputs.get(row.name, "")
-    if row.tree:
-        return Input(row.name, row.tree, is_snapshot=bool(SNAPSHOT_INPUT.fullmatch(source)), size=row.size)
-    return Input(row.name, url=source, size=row.size)
 
 
 def _bad_input(name: str, problem: str) -> InvalidFields:

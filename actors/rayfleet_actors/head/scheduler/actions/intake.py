@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -12,12 +13,14 @@ from rayfleet.specs import kubernetes
 from rayfleet.specs.action import MOST_SPEC_BYTES, UPLOADED_CODE, ActionSpec
 from rayfleet.specs.fields import FieldPath, InvalidFields
 from rayfleet.specs.kinds import apply_kind
+from rayfleet.specs.units import format_seconds
 from rayfleet_actors.head.scheduler.actions.inputs import Inputs, StartingData
 from rayfleet_actors.head.scheduler.actions.launches import SIZING_BYTES, SecretStore
 from rayfleet_actors.head.scheduler.actions.links import Entry, link, units_of, wrong
 from rayfleet_actors.head.scheduler.actions.owner import Actions
 from rayfleet_actors.head.scheduler.actions.queue import Queue, request_for
 from rayfleet_actors.head.scheduler.books import Books
+from rayfleet_actors.head.store import removal
 from rayfleet_actors.head.store.records import Action
 from rayfleet_actors.head.store.references import InputRow
 from rayfleet_actors.protocol.messages import Submitter
@@ -93,6 +96,8 @@ class Intake:
             ids.append(id)
             fingerprint = _fingerprint(given)
             if not self._is_repeat(id, fingerprint, new):
+                if given.id:
+                    self._refuse_resting_id(id, now)
                 spec = self._complete(given, origin, at, uploaded)
                 new[id] = Entry(_new_action(id, spec, fingerprint, now, origin), spec)
         if new and len(self._actions.live) + len(new) > MOST_LIVE:
@@ -120,6 +125,14 @@ class Intake:
         if earlier and earlier.fingerprint != fingerprint:
             raise Conflict(f"id: {id!r} already names an action with another spec; choose another id.")
         return earlier is not None
+
+    def _refuse_resting_id(self, id: str, now: float) -> None:
+        wait = removal.id_rests_until(self._books.store, id) - now
+        if wait > 0:
+            raise Conflict(
+                f"id: {id!r} named an action that has just been removed, and nodes still remember it; "
+                f"choose another id, or submit again in {format_seconds(math.ceil(wait))}."
+            )
 
     def restart(self, action: Action, changes: Mapping[str, Any], same_container: bool) -> Restart:
         """Check the restart of an action with these fields replaced."""
