@@ -190,14 +190,14 @@ async def delete_actions(request: Request, body: Doomed) -> Response:
     for name in body.ids:
         ids.append(own_action(request, name)["id"])
         await _take_turns(len(ids))
-    return reply(Deleted(ids=await runtime_of(request).remove(list(dict.fromkeys(ids)))))
+    return reply(Deleted(ids=await runtime_of(request).remove(ids, caller_of(request).user)))
 
 
 @router.delete("/v1/actions/{id}", status_code=204)
 @needs("submit")
 async def delete_action(request: Request, id: str) -> Response:
     """Delete an ended action with its logs and outputs."""
-    await runtime_of(request).remove([own_action(request, id)["id"]])
+    await runtime_of(request).remove([own_action(request, id)["id"]], caller_of(request).user)
     return Response(status_code=204)
 
 

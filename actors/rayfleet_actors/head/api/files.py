@@ -47,7 +47,9 @@ async def logs(
     runtime = runtime_of(request)
     scheduler = runtime.scheduler
     deadline = time.monotonic() + wait
-    key = first_attempt(scheduler.logs, scheduler.action(id), attempt, tail)
+    view = scheduler.action(id)
+    await runtime.log_fetched(view["id"])
+    key = first_attempt(scheduler.logs, view, attempt, tail)
     if tail is not None:
         offset = start_of_tail(scheduler.logs, key, tail)
     while True:
@@ -82,14 +84,15 @@ async def outputs(
 ) -> Response:
     """A tar of the latest saved outputs: all of it, or with `offset` up to 4 MiB. 204 if it left none.
 
-    `rayfleet-size` is the size of the whole, and `etag` changes when a later attempt replaces it.
+    `rayfleet-size` is the size of the whole, and `etag` changes when newer outputs replace it. While the
+    action is live and has saved none, the answer is 409.
     """
     view = runtime_of(request).scheduler.action(id)
     saved = await runtime_of(request).archives.of(view["id"])
     if saved is None:
         if view["state"] not in ENDED_STATES:
             raise Conflict(
-                f"Action {view['id']} is {view['state']}; outputs are saved at its end. Wait for it."
+                f"Action {view['id']} is {view['state']}, and has saved no outputs yet. Wait for it."
             )
         return Response(status_code=204)
     headers = {"rayfleet-size": str(saved.size), "etag": f'"{saved.version}"'}

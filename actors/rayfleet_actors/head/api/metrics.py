@@ -78,6 +78,13 @@ class Metrics(Collector):
         yield from self._nodes(nodes)
         yield from _cards(nodes)
         yield from self._cloud()
+        yield from self._storage()
+
+    def _storage(self) -> Iterator[Metric]:
+        usage = self._runtime.library.usage()
+        yield _gauge("storage_bytes", "The stored code, inputs and outputs.", [], {(): usage.kept})
+        limit = {} if usage.limit is None else {(): usage.limit}
+        yield _gauge("storage_limit_bytes", "The most that retention.size lets be stored.", [], limit)
 
     def _queue(self) -> Iterator[Metric]:
         scheduler = self._runtime.scheduler
