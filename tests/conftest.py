@@ -19,4 +19,4 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-pytest_plugins = ["rigs.shared", "rigs.s3"]
+pytest_plugins = ["rigs.shared", "rigs.s3", "rigs.gcs"]

@@ -3,11 +3,11 @@
 import logging
 import math
 import re
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Literal
@@ -55,6 +55,8 @@ class BucketObjects:
         self.url = url.rstrip("/")
         self._prefix = self.url.partition("://")[2].partition("/")[2]
         self._connect = connect
+        self._connecting = threading.Lock()
+        self._connected: Connection | None = None
         self._direct = direct
         self._advice = advice
         self._signing_refused_at: float | None = None
@@ -62,10 +64,12 @@ class BucketObjects:
     def __str__(self) -> str:
         return self.url
 
-    @cached_property
+    @property
     def _connection(self) -> Connection:
         """Connect at first use, as finding credentials and the region takes requests that may fail."""
-        return self._connect()
+        with self._connecting:
+            self._connected = self._connected or self._connect()
+            return self._connected
 
     def read(self, name: str, offset: int = 0, size: int | None = None) -> bytes:
         if size == 0:
@@ -84,6 +88,15 @@ class BucketObjects:
         if offset:
             return bytes(obstore.get(store, key, options={"range": {"offset": offset}}).bytes())
         return bytes(obstore.get(store, key).bytes())
+
+    def read_version(self, name: str, version: str, offset: int, size: int) -> bytes:
+        """Read a part of an object as it was listed. Raises Conflict if it has changed since."""
+        with suppress(_PastTheEnd), self._explained("read", name):
+            span: obstore.GetOptions = {"range": (offset, offset + size)} if size else {}
+            answer = obstore.get(self._connection.store, self._key(name), options=span)
+            if self._listed(answer.meta).version == version:
+                return bytes(answer.bytes())
+        raise Conflict(f"{self.url}/{name} has changed.")
 
     def write(self, name: str, data: bytes | Path) -> None:
         with self._explained("write", name):

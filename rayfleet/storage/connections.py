@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 _GCS = "https://storage.googleapis.com"
 _GCS_SCOPE = "https://www.googleapis.com/auth/cloud-platform"  # signBlob takes no narrower one
+# A key that keeps obstore from looking for any other.
+_NOBODY = json.dumps({"disable_oauth": True, "client_email": "", "private_key": "", "private_key_id": ""})
 _DEFAULT_REGION = "us-east-1"
 # obstore asks again five minutes before this ends. botocore renews a role's keys ten minutes before they do.
 _KEYS_LAST = timedelta(minutes=6)
@@ -100,25 +102,17 @@ def _region_of(bucket: str, endpoint: str | None, guess: str, seconds: float) ->
     """Ask where a bucket is. S3 says so even in a refusal, and obstore follows no redirect."""
     import httpx
 
+    from rayfleet.storage.web import new_client
+
     url = f"{(endpoint or _aws_endpoint(guess)).rstrip('/')}/{bucket}"
     try:
-        answer = httpx.head(url, timeout=seconds, verify=_tls_for(url))
+        with new_client(seconds) as client:
+            answer = client.head(url, follow_redirects=False)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise Unavailable(f"Cannot reach {url}: {error}. Check the endpoint and the network.") from None
     if answer.is_server_error and answer.status_code != 501:
         raise Unavailable(f"Cannot reach {url}: it answers {answer.status_code}.")
     return str(answer.headers.get("x-amz-bucket-region") or guess)
-
-
-def _tls_for(url: str) -> Any:
-    import ssl
-
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    if url.startswith("https://"):
-        context.load_default_certs()
-        if bundle := os.environ.get("AWS_CA_BUNDLE"):
-            context.load_verify_locations(bundle)
-    return context
 
 
 def _no_keys() -> "S3Credential":
@@ -141,8 +135,8 @@ def _given_keys(access: Access) -> Any:
 
 
 def _usual_keys() -> tuple[Any, Mapping[str, Any]]:
-    """Follow boto3's chain: a profile, single sign-on, a container's role or the VM's. Also give the profile."""
-    session = require_extra("botocore.session", "aws").get_session()
+    """Follow boto3's chain of profiles, single sign-on and roles. Also give the profile's settings."""
+    session = _library("botocore.session", "aws").get_session()
     with _asking("AWS"):
         found = session.get_credentials()
         profile = session.get_scoped_config()
@@ -185,12 +179,11 @@ def _connect_gcs(bucket: str, access: Access) -> Connection:
                 "The key of the Google service account cannot be read. Make a new one."
             ) from None
     if access.anonymous or emulator:
-        nobody = json.dumps(
-            {"disable_oauth": True, "client_email": "", "private_key": "", "private_key_id": ""}
-        )
-        store = GCSStore(bucket, service_account_key=nobody, skip_signature=True, **options)
+        store = GCSStore(bucket, service_account_key=_NOBODY, skip_signature=True, **options)
         return Connection(store, public_url=f"{endpoint}/{bucket}")
     tokens, is_of_this_vm = _usual_tokens()
+    if not is_of_this_vm:
+        options["service_account_key"] = _NOBODY
     # For a VM's account, obstore asks the metadata server for its name, and has IAM sign with signBlob.
     return Connection(GCSStore(bucket, credential_provider=tokens, **options), can_sign=is_of_this_vm)
 
@@ -211,8 +204,8 @@ def _service_account_key(access: Access) -> str | None:
 
 
 def _usual_tokens() -> tuple[Any, bool]:
-    auth = require_extra("google.auth", "gcp")
-    transport = require_extra("google.auth.transport.requests", "gcp")
+    auth = _library("google.auth", "gcp")
+    transport = _library("google.auth.transport.requests", "gcp")
     try:
         found = auth.default(scopes=[_GCS_SCOPE])[0]
     except auth.exceptions.DefaultCredentialsError:
@@ -228,7 +221,14 @@ def _usual_tokens() -> tuple[Any, bool]:
         return {"token": found.token, "expires_at": found.expiry and found.expiry.replace(tzinfo=UTC)}
 
     current()
-    return current, isinstance(found, require_extra("google.auth.compute_engine", "gcp").Credentials)
+    return current, isinstance(found, _library("google.auth.compute_engine", "gcp").Credentials)
+
+
+def _library(module: str, extra: str) -> Any:
+    try:
+        return require_extra(module, extra)
+    except InvalidInput as error:
+        raise NoCredentials(f"No keys were given, and no others can be looked for. {error}") from None
 
 
 @contextmanager

@@ -47,6 +47,21 @@ class FolderObjects:
             os.replace(draft, path)
             sync_to_disk(path.parent)
 
+    def move_in(self, name: str, file: Path) -> None:
+        """Store a finished file as `write` does, but take the file itself instead of copying it."""
+        with self._explained("write", name):
+            path = self._prepared_path(name)
+            file.chmod(0o600)
+            sync_to_disk(file)
+            try:
+                os.replace(file, path)
+            except OSError as error:
+                if error.errno != errno.EXDEV:
+                    raise
+                self.write(name, file)
+                file.unlink()
+            sync_to_disk(path.parent)
+
     def create(self, name: str, data: bytes) -> None:
         with self._explained("write", name), self._draft(data) as draft:
             path = self._prepared_path(name)

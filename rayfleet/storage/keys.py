@@ -1,14 +1,24 @@
-"""The file that `fleet.storage.credentials` names. No message here quotes what is in it."""
+"""Keys to buckets: an action's own, and the file of `fleet.storage.credentials`. No message quotes them."""
 
 import configparser
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from rayfleet.errors import InvalidInput
 
 S3_KEY_NAMES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_VARIABLES = {
+    "s3": (*S3_KEY_NAMES, "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_REGION", "AWS_DEFAULT_REGION"),
+    "gs": ("GOOGLE_SERVICE_ACCOUNT_KEY",),
+}
 _MOST_BYTES = 2**20
+
+
+def own_variables(url: str, env: Mapping[str, str]) -> dict[str, str]:
+    """Pick those of an action's variables that say how to reach this URL's bucket."""
+    return {name: env[name] for name in _VARIABLES.get(url[:2].lower(), ()) if env.get(name)}
 
 
 def sent_keys(cluster: str) -> str:

@@ -18,7 +18,7 @@ from rigs import s3
 slow = pytest.mark.slow
 
 
-@pytest.fixture(params=["folder", pytest.param("s3", marks=slow)])
+@pytest.fixture(params=["folder", pytest.param("s3", marks=slow), pytest.param("gcs", marks=slow)])
 def objects(request, tmp_path):
     if request.param == "folder":
         return FolderObjects(tmp_path / "objects")
