@@ -12,7 +12,7 @@ from rayfleet.specs.kinds import Kinds
 from rayfleet.specs.kubernetes import KubernetesSettings
 from rayfleet.specs.listen import Listen
 from rayfleet.specs.publishing import KafkaSettings, Webhook
-from rayfleet.specs.storage import StorageSettings
+from rayfleet.specs.storage import Storage
 
 _DAY = 86400
 
@@ -62,7 +62,7 @@ class FleetSettings(Spec):
     kinds: Kinds = {}
     docker_socket: bool = False
     code_signer: Text | None = None  # an endpoint that signs an expired `code` link afresh
-    storage: StorageSettings | None = None
+    storage: Storage = None
     retention: Annotated[Retention, BeforeValidator(_bare_age)] = Field(default_factory=Retention)
 
     kubernetes: KubernetesSettings | None = None

@@ -14,6 +14,7 @@ from pydantic import (
 
 from rayfleet.errors import InvalidInput
 from rayfleet.specs.fields import Spec, Text
+from rayfleet.specs.stored import ReadBack
 
 _BUCKET_URL = re.compile(r"(s3|gs)://[\w.-]+(?P<prefix>/[^\x00-\x1f\x7f]+)?", re.ASCII)
 
@@ -61,3 +62,10 @@ class StorageSettings(Spec):
 
     def __str__(self) -> str:
         return self.url
+
+
+def _stored(value: object) -> object:
+    return {"url": value} if isinstance(value, str) else value
+
+
+Storage = Annotated[StorageSettings | None, ReadBack(_stored)]

@@ -1,4 +1,4 @@
-"""Inputs by URL, from a node through the head's own code to a real S3 server, a fake of GCS and a web server."""
+"""Inputs by URL, from a node through the head's code to a real S3 server, a fake of GCS and a web server."""
 
 import asyncio
 import gzip
@@ -172,7 +172,7 @@ def test_the_actions_own_keys_are_used_and_a_public_bucket_needs_none(s3_bucket,
 def test_the_heads_keys_never_go_to_an_endpoint_that_the_action_names(s3_bucket, source_at):
     s3_bucket.put("a", b"private")
 
-    with pytest.raises(FleetError, match="(?i)denied"):
+    with pytest.raises(FleetError, match=r"(?i)denied"):
         listed(source_at(f"{s3_bucket.url}/a", s3_bucket.setting, {"AWS_ENDPOINT_URL": s3_bucket.endpoint}))
 
 
