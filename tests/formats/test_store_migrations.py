@@ -219,7 +219,7 @@ def test_an_archive_has_the_store_with_its_journal_and_no_kept_copy_or_seal(head
         archive = saved(head, final)
 
     with tarfile.open(archive) as tar:
-        assert tar.getnames() == [".archive.json", STORE_FILE, "logs"]
+        assert tar.getnames() == [".archive.json", STORE_FILE, f"{STORE_FILE}-wal", "logs"]
 
 
 def test_reading_a_saved_history_migrates_only_a_scratch_copy(head, add_steps):

@@ -102,7 +102,7 @@ class Runtime:
         self.spawn(_repeat(self._restore_ballast, _BALLAST_SECONDS))
         self.spawn(_repeat(self.library.tidy, prune_seconds))
         self.spawn(_repeat(self.library.collector.free_what_was_let_go, _FREE_SECONDS))
-        self.spawn(_repeat(self.library.collector.take_stock, _STOCK_SECONDS, after_error=_PRUNE_SECONDS))
+        self.spawn(_repeat(self.library.take_stock, _STOCK_SECONDS, after_error=_PRUNE_SECONDS))
         self.spawn(_repeat(self.library.mover.move_all, _MOVE_SECONDS))
 
     async def remove(self, actions: Sequence[str], user: str | None = None) -> list[str]:

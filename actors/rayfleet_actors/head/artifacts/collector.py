@@ -1,24 +1,18 @@
 """Deletes what nothing names, and makes room. It drives the steps that `garbage` and `eviction` decide."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
-from itertools import islice
 
 from rayfleet.errors import Conflict, FleetError, NoRoom, NotFound
 from rayfleet.specs.units import MIB, format_mib
 from rayfleet_actors.head.artifacts.eviction import Eviction
 from rayfleet_actors.head.artifacts.garbage import Garbage
-from rayfleet_actors.head.artifacts.inventory import BATCH, Inventory, pages
-from rayfleet_actors.head.artifacts.layout import DIGEST, OBJECTS
+from rayfleet_actors.head.artifacts.inventory import Inventory, pages
 from rayfleet_actors.head.artifacts.removal import Removal, Scheduling
 from rayfleet_actors.head.artifacts.storeroom import Storeroom
 
-STRAYS_KEPT = 7 * 24 * 3600.0
 _PLAN_STANDS = 30.0  # seconds for which a plan that fell short is not made again
-
-logger = logging.getLogger(__name__)
 
 
 async def go_through(steps: Iterable[None]) -> None:
@@ -114,40 +108,6 @@ class Collector:
             async with self._deletion:
                 with self._garbage.deleting([row.name for row in page]) as doomed:
                     await self._storeroom.run(self._storeroom.delete, doomed)
-
-    async def take_stock(self) -> None:
-        """Catalog the objects that are there though the catalog does not say so.
-
-        They come from an upload that a restored head missed, or from a store that was lost or replaced.
-        """
-        if self._storeroom.is_on_disk and not self._storeroom.folder.root.exists():
-            return
-        strays: dict[str, int] = {}
-        listing = iter(self._storeroom.objects.listing(OBJECTS))
-        while listed := await self._storeroom.run(lambda: list(islice(listing, BATCH))):
-            names = filter(DIGEST.fullmatch, (one.name.removeprefix(f"{OBJECTS}/") for one in listed))
-            strays |= await self._catalog_unknown(set(names))
-        if strays:
-            size = sum(strays.values())
-            self._scheduler.announce("storage.strays", "storage", {"objects": len(strays), "bytes": size})
-            logger.warning(
-                "%s has %s in %d objects that the store does not know. Unless an upload takes them up, they "
-                "are deleted in 7 days, or earlier if room is short.",
-                *(self._storeroom.objects, in_words(size), len(strays)),
-            )
-
-    async def _catalog_unknown(self, names: set[str]) -> dict[str, int]:
-        known = self._catalog.objects(names)
-        unsure = {name for name in names if name not in known or known[name].state == "offered"}
-        async with self.sparing(unsure):
-            found = await self._storeroom.sizes(sorted(unsure))  # the listing is old by now
-            known = self._catalog.objects(found)
-            strays = {name: size for name, size in found.items() if name not in known}
-            self._inventory.arrived(
-                {name: row.size for name, row in known.items() if row.size == found[name]}
-            )
-            self._inventory.arrived(strays, wanted=STRAYS_KEPT)
-        return strays
 
     # Room.
 

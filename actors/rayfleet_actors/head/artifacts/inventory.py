@@ -22,6 +22,7 @@ BATCH = 500  # rows, which is a few milliseconds of work
 TRANSFER_KEPT = 600.0  # after its last sign of life
 UPLOAD_KEPT = 3600.0  # for the submission that is to name it
 RESUMABLE = 6 * 3600.0  # an upload that broke off or was never named, unless room is short
+STRAYS_KEPT = 7 * 24 * 3600.0  # what the store never heard of, unless room is short
 _NOTED_EVERY = 60.0  # a use is stored no more often
 
 _Item = TypeVar("_Item")

@@ -21,6 +21,7 @@ from rayfleet_actors.head.artifacts.moving.mover import Mover
 from rayfleet_actors.head.artifacts.moving.old_agents import OldUploads
 from rayfleet_actors.head.artifacts.removal import Removal, Scheduling
 from rayfleet_actors.head.artifacts.serving import FileServer
+from rayfleet_actors.head.artifacts.stocktaking import Stocktaking
 from rayfleet_actors.head.artifacts.storeroom import Storeroom
 from rayfleet_actors.head.store.catalog import ObjectRow
 from rayfleet_actors.protocol.messages import AttemptKey
@@ -60,6 +61,9 @@ class Library:
     async def close(self) -> None:
         await self.mover.close()
         await self.collector.close()
+
+    async def take_stock(self) -> None:
+        await Stocktaking(self.inventory, self.storeroom, self.collector, self._scheduler).run()
 
     async def tidy(self) -> None:
         self.old_uploads.discard_abandoned()

@@ -53,6 +53,9 @@ class Catalog:
     def object(self, name: str) -> ObjectRow | None:
         return next(iter(self._objects("WHERE name = ?", name)), None)
 
+    def all_objects(self, after: str, limit: int) -> list[ObjectRow]:
+        return self._objects("WHERE name > ? ORDER BY name LIMIT ?", after, limit)
+
     def in_no_tree(self, after: str, limit: int) -> list[ObjectRow]:
         return self._page("objects_in_no_tree", "trees = 0", after, limit)
 
@@ -124,7 +127,11 @@ class Catalog:
         changes = "origin = NULL, state = iif(state = 'present', 'offered', state)"
         self._store.write(f"UPDATE objects SET {changes} WHERE name = ?", (name,))
 
-    def doubt_objects(self) -> None:
+    def doubt(self, names: Iterable[str]) -> None:
+        sql = f"UPDATE objects SET state = 'offered' WHERE state = 'present' AND name IN {_GIVEN}"
+        self._store.write(sql, (_listed(names),))
+
+    def doubt_all(self) -> None:
         """Take back that any object is present, but for those which have yet to be moved in."""
         self._store.write("UPDATE objects SET state = 'offered' WHERE state = 'present' AND origin IS NULL")
 

@@ -8,8 +8,7 @@ import os
 from pathlib import Path
 
 from rayfleet.storage.snapshots import Snapshot
-from rayfleet_actors.head.artifacts.collector import STRAYS_KEPT
-from rayfleet_actors.head.artifacts.inventory import Inventory, batches, pages
+from rayfleet_actors.head.artifacts.inventory import STRAYS_KEPT, Inventory, batches, pages
 from rayfleet_actors.head.artifacts.layout import (
     DATA_FOLDER,
     DIGEST,
@@ -57,7 +56,7 @@ def _note_place(inventory: Inventory, place: str) -> None:
     if before == place:
         return
     with inventory.store.transaction():
-        inventory.catalog.doubt_objects()
+        inventory.catalog.doubt_all()
         meta.put("objects_at", place)
     if before != _ON_DISK:
         logger.warning(
