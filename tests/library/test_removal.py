@@ -82,11 +82,11 @@ def test_a_group_is_removed_only_whole(world):
 
 def test_the_bill_is_the_same_after_a_removal(world):
     world.ended("train", project="vision", gpu_memory="4GiB", labels={"team": "a"})
-    before = [world.scheduler.cost(by) for by in ("action", "project", "team")]
+    before = [world.scheduler.cost(by) for by in ("action", "project", "label:team")]
 
     world.remove("train")
 
-    assert [world.scheduler.cost(by) for by in ("action", "project", "team")] == before
+    assert [world.scheduler.cost(by) for by in ("action", "project", "label:team")] == before
     assert before[1]["lines"][0]["dollars"] > 0
 
 

@@ -49,6 +49,7 @@ class LibraryWorld(World):
         self.wait = self.runner.run
         super().__init__(fleet=fleet, folder=folder)
         self.store.db.execute("PRAGMA synchronous = OFF")
+        self.store.db.execute("PRAGMA journal_mode = MEMORY")  # the World cannot copy a store with a WAL
 
     def __enter__(self):
         return self

@@ -23,6 +23,7 @@ from rayfleet_actors.head.artifacts.layout import DRAFTS_FOLDER, refuse_newer_la
 from rayfleet_actors.head.artifacts.library import Library
 from rayfleet_actors.head.artifacts.logs import Logs
 from rayfleet_actors.head.artifacts.serving import FileServer
+from rayfleet_actors.head.artifacts.sources import Sources
 from rayfleet_actors.head.artifacts.storeroom import Storeroom
 from rayfleet_actors.head.config import FleetConfig
 from rayfleet_actors.head.link import Link
@@ -80,12 +81,15 @@ class Runtime:
             self.files = FileServer(self.objects, self.state / DRAFTS_FOLDER, storeroom.check_room)
             opened.callback(self.files.close)
             self.library = Library(inventory, storeroom, self.files, self.scheduler, lambda: self.copied())
+            self.sources = Sources(config, self.secrets.values, self.scheduler.action)
+            opened.callback(self.sources.close)
             self.certificate = certificate(settings.listen, self.state) if settings.listen else None
             self.tokens = Tokens(store, token, self.certificate.fingerprint if self.certificate else None)
             self._opened = opened.pop_all()
-        self.head = ForAgents(self.library)
+        self.head = ForAgents(self.library, self.sources)
         self.archives = self.library.archives
         self.blobs = self.head
+        self.scheduler.size_of_url = self.sources.size_of
         self.scheduler.on_change = self._notify
         self.library.on_saved = lambda action: self._notify(Changes(actions={action}))
         self._cluster = cluster

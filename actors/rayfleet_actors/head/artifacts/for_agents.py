@@ -2,12 +2,15 @@
 
 from rayfleet.storage.snapshots import Snapshot
 from rayfleet_actors.head.artifacts.library import Library
+from rayfleet_actors.head.artifacts.sources import Sources
 from rayfleet_actors.protocol.messages import AttemptKey
+from rayfleet_actors.protocol.sources import RemoteFile, SourcePage
 
 
 class ForAgents:
-    def __init__(self, library: Library) -> None:
+    def __init__(self, library: Library, sources: Sources) -> None:
         self._library = library
+        self._sources = sources
 
     def has_code(self, digest: str) -> bool:
         return self._library.has_code(digest)
@@ -26,6 +29,19 @@ class ForAgents:
 
     async def save_snapshot(self, key: AttemptKey, snapshot: Snapshot) -> None:
         await self._library.save_snapshot(key, snapshot)
+
+    async def list_source(self, url: str, keys: dict[str, str], cursor: str | None) -> SourcePage:
+        return await self._sources.list_source(url, keys, cursor)
+
+    async def sign_source(self, url: str, keys: dict[str, str], names: list[str]) -> list[str] | None:
+        return await self._sources.sign_source(url, keys, names)
+
+    async def read_source(
+        self, url: str, keys: dict[str, str], file: RemoteFile, offset: int, size: int
+    ) -> bytes:
+        return await self._sources.read_source(url, keys, file, offset, size)
+
+    # The first release's agents call these.
 
     async def read_code(self, digest: str, offset: int) -> bytes:
         return await self._library.code.read(digest, offset)
