@@ -32,6 +32,7 @@ _SIGN_AGAIN_AFTER = 600
 _STATUS = re.compile(r"status code: (\d{3})")
 _CODE = re.compile(r"<Code>(\w+)</Code>")
 _MESSAGE = re.compile(r"<Message>([^<]{1,300})</Message>")
+_BAD_KEY = re.compile(r'Path "(.{1,300}?)"', re.DOTALL)
 _PASSING_CODES = (
     "RequestTimeout",
     "ExpiredToken",
@@ -232,6 +233,8 @@ def _cause_of(error: Exception) -> str:
     text = str(error).partition("\n\nDebug source")[0]
     if message := _MESSAGE.search(text):
         return message[1].rstrip(". ")
+    if isinstance(error, exceptions.InvalidPathError) and (key := _BAD_KEY.search(text)):
+        return f"the key {key[1]!r} cannot be a path; rename it"
     if isinstance(error, FileNotFoundError):
         return "it does not exist"
     if isinstance(error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError):

@@ -81,9 +81,11 @@ def _connect_s3(bucket: str, access: Access) -> Connection:
         region = region or profile.get("region")
     region = access.region or _region_of(bucket, endpoint, region or _DEFAULT_REGION, access.patience)
     endpoint = (endpoint or _aws_endpoint(region)).rstrip("/")
+    # The second name outranks the first, and obstore would take it from the environment.
+    endpoints: Any = {"endpoint": endpoint, "aws_endpoint_url_s3": endpoint}
     store = S3Store(
         bucket,
-        endpoint=endpoint,
+        config=endpoints,
         region=region,
         virtual_hosted_style_request=False,
         skip_signature=keys is None,

@@ -185,7 +185,7 @@ def test_gcs_is_read_with_the_actions_key_by_a_fleet_that_has_no_google_login(
     assert fetched(source, tmp_path) == b"private"
 
 
-def test_a_link_that_has_expired_is_signed_again(gcs_bucket, source_at, tmp_path):
+def test_a_link_that_has_expired_fails_nothing(gcs_bucket, source_at, tmp_path):
     gcs_bucket.put("a", b"data")
     source = source_at("gs://team/a", gcs_bucket.setting)
     listing = listed(source)

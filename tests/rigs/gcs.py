@@ -26,6 +26,7 @@ from rayfleet.storage.opening import open_bucket
 from rigs.ec2_gce_wire import Dropped, FakeService, Refusal, _Handler
 
 _ACCOUNT = "fleet@project.iam.gserviceaccount.com"
+_HOST = "storage.googleapis.com"  # that it stands for
 _PAGE = 1000
 _SMALLEST_PART = 5 * 2**20
 _MADE_AT = 1_700_000_000
@@ -76,9 +77,9 @@ class FakeGcs(FakeService):
             raise Refusal(411, "MissingContentLength")
         if bucket not in self.buckets:
             raise Refusal(404, "NoSuchBucket", "The specified bucket does not exist.")
-        if not self._is_known(method, url, query, headers):
-            if method not in ("GET", "HEAD") or bucket not in self.public:
-                raise Refusal(403, "AccessDenied", "Access denied.")
+        is_open = method in ("GET", "HEAD") and bucket in self.public
+        if not self._is_known(method, url, query, headers) and not is_open:
+            raise Refusal(403, "AccessDenied", "Access denied.")
         objects = self.buckets[bucket]
         return self.perform(
             method, name, lambda: self._carry_out(method, objects, name, query, headers, body)
@@ -100,11 +101,10 @@ class FakeGcs(FakeService):
         """Check a signature of version 4."""
         fields = sorted((quote(name, safe=""), quote(value, safe="")) for name, value in query.items())
         names = query["X-Goog-SignedHeaders"]
-        # Google's own libraries, like obstore, sign the host without its port.
-        values = {name: headers[name] for name in names.split(";")} | {"host": headers["Host"].split(":")[0]}
+        values = {name: headers[name] for name in names.split(";")} | {"host": _HOST}
         request = [
             method,
-            url.path,
+            quote(unquote(url.path)),  # Google documents that every reserved character is encoded
             "&".join(f"{name}={value}" for name, value in fields if name != "X-Goog-Signature"),
             "".join(f"{name}:{value}\n" for name, value in sorted(values.items())),
             names,

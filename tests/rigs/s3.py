@@ -14,6 +14,7 @@ import socketserver
 import subprocess
 import threading
 import time
+import urllib.request
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -38,6 +39,7 @@ READER_KEYS = {"AWS_ACCESS_KEY_ID": "reader", "AWS_SECRET_ACCESS_KEY": "reader-s
 # The server knows these, and allows them nothing.
 STRANGER_KEYS = {"AWS_ACCESS_KEY_ID": "stranger", "AWS_SECRET_ACCESS_KEY": "stranger-secret"}
 PUBLIC_BUCKET = "public"  # anyone may read and list it
+_PARTS = ("s3", "master", "volume", "filer")
 
 
 def _identity(keys: dict[str, str], *actions: str) -> dict[str, Any]:
@@ -67,9 +69,9 @@ class S3Server:
     def __enter__(self) -> Self:
         self._folder.mkdir(parents=True, exist_ok=True)
         (self._folder / "s3.json").write_text(json.dumps({"identities": _IDENTITIES}))
-        parts = ("s3", "master", "volume", "filer")
-        names = [f"{part}.port{kind}" for part in parts for kind in ("", ".grpc")]
+        names = [f"{part}.port{kind}" for part in _PARTS for kind in ("", ".grpc")]
         ports = dict(zip(names, _free_ports(len(names)), strict=True))
+        self._ports = ports
         self.port = ports["s3.port"]
         self.endpoint = f"http://127.0.0.1:{self.port}"
         command = [
@@ -96,6 +98,10 @@ class S3Server:
     def __exit__(self, *error: object) -> None:
         self._process.kill()
         self._process.wait()
+        for part in _PARTS:  # it puts these in /tmp, whatever it is told
+            Path(f"/tmp/seaweedfs-{part}-grpc-{self._ports[f'{part}.port.grpc']}.sock").unlink(
+                missing_ok=True
+            )
 
     def _await_first_write(self) -> None:
         deadline = time.monotonic() + 120
@@ -113,6 +119,9 @@ class S3Server:
         """Make an empty bucket. A benchmark leaves out the relay, which counts and cuts but costs time."""
         name = f"bucket-{uuid.uuid4().hex[:12]}"
         self.client.create_bucket(Bucket=name)
+        # In its first 15 seconds the server would not give a bucket a volume unasked.
+        growing = f"http://127.0.0.1:{self._ports['master.port']}/vol/grow?collection={name}&count=1"
+        urllib.request.urlopen(growing, timeout=60).close()
         with _Relay(self.port) as relay:
             threading.Thread(target=relay.serve_forever, args=(0.02,), daemon=True).start()
             try:

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 import httpx
 
-from rayfleet.errors import Conflict, FleetError, LimitExceeded, Unavailable
+from rayfleet.errors import Conflict, FleetError, LimitExceeded, NotFound, Unavailable
 from rayfleet.storage import web
 from rayfleet_actors.protocol.messages import CHUNK_BYTES, Head
 from rayfleet_actors.protocol.sources import RemoteFile
@@ -126,6 +126,7 @@ class Bucket:
         self._opener = opener
         self._links: dict[str, str] = {}
         self._can_sign = True
+        self._is_gcs = url.lower().startswith("gs")
 
     def files(self, client: httpx.Client) -> tuple[list[RemoteFile], int]:
         files = []
@@ -148,17 +149,15 @@ class Bucket:
         name = f"{self._url}/{file.name}".rstrip("/")
         if file.name not in self._links:
             self._sign([file.name])
-        link = self._links.get(file.name)
-        if link is None:
-            yield from self._read_unsigned(name, file, start, end)
-            return
-        try:
-            yield from _read_range(
-                client, link, name, file, start, end, as_stored=self._url[:2].lower() == "gs"
-            )
-        except web.Refused as refusal:
-            self._links.pop(file.name, None)  # it may have expired, as a role's keys do without notice
-            raise Unavailable(f"{refusal}; its credentials must allow reading as well as listing") from None
+        if link := self._links.get(file.name):
+            try:
+                yield from _read_range(client, link, name, file, start, end, as_stored=self._is_gcs)
+                return
+            except (web.Refused, NotFound):
+                # The link has expired, or GCS reads a character of its name otherwise than it was signed.
+                # An unsigned read gets the bytes all the same, or else the bucket's reason.
+                self._links = {}
+        yield from self._read_unsigned(name, file, start, end)
 
     def _read_unsigned(self, name: str, file: RemoteFile, start: int, end: int) -> Iterator[bytes]:
         for offset in range(start, max(end, 1), CHUNK_BYTES):
