@@ -1,7 +1,7 @@
 """What the planner is told and what it answers. Sizes are whole MiB; times are seconds."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 ALL_CARDS = -1
 
@@ -27,6 +27,13 @@ WaitCode = Literal[
 ]
 
 
+class Dataset(NamedTuple):
+    """Files that must be on an action's node. Actions that name the same key share one copy."""
+
+    key: str
+    mib: int
+
+
 @dataclass(frozen=True, slots=True)
 class Need:
     """What an action takes and where it may run. `needs.need_of` makes one from an ActionSpec."""
@@ -41,6 +48,7 @@ class Need:
     spot: bool | None = None
     exclusive: bool = False  # whole cards, of which `gpu_mib` is only the least size
     most_mib: int | None = None  # on all its cards together: what a quota leaves
+    data: tuple[Dataset, ...] = ()
 
     @property
     def whole(self) -> bool:
@@ -83,6 +91,8 @@ class Node:
     head: bool = False
     closed: str | None = None  # why it takes nothing new, to follow "it is": "about to be reclaimed"
     pinned: bool = False  # never released or emptied
+    disk_mib: int | None = None  # what it has for data, were it empty; None if it does not say
+    cached: frozenset[str] = frozenset()  # the keys of the datasets that it has
 
 
 @dataclass(frozen=True, slots=True)

@@ -73,6 +73,10 @@ def hardest_first(needs: Sequence[Need]) -> list[int]:
     return sorted(range(len(needs)), key=lambda at: bulk(needs[at]), reverse=True)
 
 
+def data_mib(need: Need) -> int:
+    return sum(dataset.mib for dataset in need.data)
+
+
 def describe_cards(need: Need) -> str:
     kind = f"{' or '.join(need.models)} card".lstrip()
     if need.gpus == ALL_CARDS:
@@ -96,5 +100,7 @@ def describe(need: Need) -> str:
     parts.append(describe_cpus(need.milli_cpus))
     if need.memory_mib:
         parts.append(f"{format_mib(need.memory_mib)} of memory")
+    if need.data:
+        parts.append(f"{format_mib(data_mib(need))} of disk")
     *others, last = parts
     return f"{', '.join(others)} and {last}" if others else last

@@ -193,6 +193,11 @@ class Planner:
         if self._state.market.learn(type, capacity):
             self._recheck_all()
 
+    def learn_disk(self, type: str, mib: int) -> None:
+        """Take what a newly claimed node has for data. One that has been in use says little of its type."""
+        if self._state.market.learn_disk(type, mib):
+            self._recheck_all()
+
     def capacities(self) -> dict[str, Capacity]:
         """Give what `set_node` and `learn` have taught, by type, for the scheduler to store."""
         return dict(self._state.market.capacities)

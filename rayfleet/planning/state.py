@@ -44,7 +44,7 @@ class State:
     def __init__(self, catalog: Mapping[str, NodeType], max_workers: int, settings: FleetSettings) -> None:
         self.settings = settings
         self.market = Market(catalog, max_workers, settings.max_hourly_cost)
-        self.board = Board(POLICIES[settings.policy]())
+        self.board = Board(POLICIES[settings.policy](), follows_data=settings.policy != "spread")
         self.ledger = Ledger(self.board.touch)
         self.outlook = Outlook(self.ledger.bookings, enabled=settings.policy == "least-waste")
         self.queue = Queue()

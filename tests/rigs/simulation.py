@@ -48,9 +48,12 @@ class Simulation:
     def __init__(self, seed):
         self.seed, self.random = seed, random.Random(seed)
         policy = self.random.choice(["least-waste", "best-fit", "spread", "whole-gpu"])
-        self.world = World(TYPES, {"policy": policy, "linger": 3, "join_timeout": 200}, max_workers=4)
+        has_bucket = self.chance(0.5)
+        fleet = {"policy": policy, "linger": 3, "join_timeout": 200}
+        self.world = World(TYPES, fleet | {"storage": "s3://team" if has_bucket else None}, max_workers=4)
         self.disk = self.world.store.db = FailingDisk(self.world.store.db)
         self.accepted, self.batches, self.in_flight = [], [], []
+        self.only_witnesses = {}  # by attempt: its machine, if the restored head did not know of it
         self.weights = {
             self.submit: 8,
             self.time_passes: 30,
@@ -64,6 +67,9 @@ class Simulation:
             self.node_fault: 3,
             self.cloud_fault: 1,
         }
+        if has_bucket:
+            self.world.copy_store()
+            self.weights |= {self.world.copy_store: 4, self.head_is_lost: 1}
 
     def run(self):
         try:
@@ -169,6 +175,27 @@ class Simulation:
     def crash(self):
         (self.world.restart_head if self.chance(0.25) else self.world.restart_scheduler)()
 
+    def head_is_lost(self):
+        """What was accepted since the last copy may be lost, unless a node that is left has started it."""
+        world = self.world
+        self.disk.writes_left = None
+        world.lose_head()
+        copied = {id for (id,) in world.store.rows("SELECT id FROM actions")}
+        self.accepted = [id for id in self.accepted if id in copied]
+        attempts = set(world.store.rows("SELECT action, number FROM attempts"))
+        for vm in world.vms.values():
+            self.only_witnesses |= {key: vm.id for key in vm.keepsakes if key not in attempts}
+        for key in list(world.starts):
+            if key not in attempts and key not in self.only_witnesses:
+                del world.starts[key]
+
+    def forget_unwitnessed_starts(self):
+        """An attempt that was lost with both its head and its node may be given its number again."""
+        for key, machine in list(self.only_witnesses.items()):
+            if machine not in self.world.vms:
+                self.world.starts[key] -= 1
+                del self.only_witnesses[key]
+
     def disk_fills(self):
         self.disk.writes_left = self.random.randint(0, 8)
 
@@ -216,12 +243,14 @@ class Simulation:
 
     def check_actions(self):
         world = self.world
+        self.forget_unwitnessed_starts()
         assert max(world.starts.values(), default=0) <= 1, "an attempt started twice"
         running = Counter(key.action for _, key in world.processes())
         assert max(running.values(), default=0) <= 1, "an action runs twice at once"
         stored = dict(world.store.rows("SELECT id, state FROM actions"))
         assert stored.keys() >= set(self.accepted), "an accepted action is lost"
-        assert all(stored[id] in ("starting", "running") for id in running), "an action runs unbooked"
+        if not world.scheduler.is_taking_over:
+            assert all(stored.get(id) in ("starting", "running") for id in running), "an action runs unbooked"
         assert all(id in world.successes for id in stored if stored[id] == "succeeded"), (
             "a success was made up"
         )
@@ -230,6 +259,7 @@ class Simulation:
         world = self.world
         for vm in world.workers():
             known = vm.id in world.machine_orders.busy + world.machine_orders.terminate
+            known = known or world.scheduler.is_taking_over
             assert known or not vm.processes, f"{vm.id} is busy, and could be ended as idle"
             assert known or vm.stopped or world.now - max(vm.idle_since, vm.launched_at) < 300, (
                 f"{vm.id} leaked"

@@ -55,6 +55,8 @@ class Vm:
     plain_work: bool = False
     idle_since: float = 0.0
     notice: str | None = None
+    disk_mib: int | None = None
+    cached: list = field(default_factory=list)
     session: int | None = None
     processes: dict = field(default_factory=dict)
     statuses: dict = field(default_factory=dict)
@@ -88,6 +90,8 @@ class Vm:
             self.type.memory_mib,
             self.cards,
             spot_notice=self.notice,
+            data_room_mib=self.disk_mib,
+            cached=list(self.cached),
             protocol=self.protocol,
             abilities=self.abilities,
         )
@@ -102,6 +106,7 @@ class World:
         self.now = 1000.0
         self.vms, self.claims, self.links, self.shortages = {}, {}, {}, {}
         self.real_card_mib = {}  # by type, where the catalog is wrong
+        self.disk_mib = {}  # by type
         self.new_agents_abilities = AGENT_ABILITIES
         self.cloud_down_until = 0.0
         self.copy = None
@@ -149,7 +154,9 @@ class World:
         id = f"{type.name}-{next(self._numbers)}"
         sizes = [self.real_card_mib.get(type.name, card.memory_mib) for card in type.cards]
         cards = [CardStatus(f"{id}/{index}", index, "simulated", mib) for index, mib in enumerate(sizes)]
-        self.vms[id] = Vm(id, type, self.now, cards, self.new_agents_abilities)
+        self.vms[id] = Vm(
+            id, type, self.now, cards, self.new_agents_abilities, disk_mib=self.disk_mib.get(type.name)
+        )
         self.launched[type.name] += not type.head
         return self.vms[id]
 

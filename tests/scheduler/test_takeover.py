@@ -122,3 +122,16 @@ def test_without_a_bucket_no_keepsake_is_sent():
     (id,) = world.submit(SLICE)
     world.run()
     assert world.launch_of(id).keepsake is None
+
+
+def test_a_node_that_has_not_reported_is_not_taken_for_empty(world):
+    (id,) = world.submit(SLICE)
+    world.run()
+    (vm,) = world.workers()
+    world.lose_head()
+    world.run(2)
+    world.scheduler.operate_node("restart", vm.id)
+    world.run(40)
+
+    first_attempt = world.scheduler.action(id)["attempts"][0]
+    assert (first_attempt["reason_code"], first_attempt["exit_code"]) == ("node_drained", 143)

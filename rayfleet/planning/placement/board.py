@@ -73,8 +73,9 @@ class _Verdicts:
 
 
 class Board:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, follows_data: bool = True) -> None:
         self.policy = policy
+        self._follows_data = follows_data
         self.kinds: dict[Kind, int] = {Kind("", 0): 0}
         self._rows: dict[Host, int] = {}
         self._hosts: list[Host | None] = []
@@ -112,7 +113,10 @@ class Board:
         if self.policy.prepare(self):
             self._verdicts.clear()
         verdicts = self._verdicts_on(need)
-        row = int(verdicts.costs.argmin())
+        if need.data and self._follows_data:
+            row = self._row_with_most_data(need, verdicts.costs)
+        else:
+            row = int(verdicts.costs.argmin())
         host = self._hosts[row]
         if host is None or not verdicts.costs[row] < np.inf:
             return self._pick_split(need) if need.split else None
@@ -120,6 +124,15 @@ class Board:
         if need.whole:
             return host, tuple((at, host.room.free[at]) for at in cards)
         return host, tuple((at, need.gpu_mib or 0) for at in cards)
+
+    def _row_with_most_data(self, need: Need, costs: Array) -> int:
+        """Of the nodes with room, take one that has least to fetch. The policy chooses among those."""
+
+        def distance(row: int) -> tuple[int, float]:
+            host = self._hosts[row]
+            return -host.data_at_hand(need) if host else 0, costs[row]
+
+        return min((costs < np.inf).nonzero()[0].tolist(), key=distance, default=0)
 
     def _pick_split(self, need: Need) -> tuple[Host, Grant] | None:
         """Find the node that takes the need on the fewest cards, and of those the fullest."""
@@ -152,12 +165,11 @@ class Board:
         return verdicts
 
     def _rows_to_weigh(self, need: Need, rows: Array) -> Array:
-        """Keep the rows of open nodes that the need may use, and that have its CPUs and memory."""
+        """Keep the rows of open nodes that the need may use, and that have its CPUs, memory and disk."""
         cpus, memory, _, _, is_open = self._nodes.take(rows, 1)
         usable: Array = rows[(is_open > 0) & (cpus >= need.milli_cpus) & (memory >= need.memory_mib)]
-        if need.node is not None or need.spot is not None:
-            hosts = (self._hosts[row] for row in usable)
-            usable = usable[[host is not None and host.hardware.admits(need) for host in hosts]]
+        if need.node is not None or need.spot is not None or need.data:
+            usable = usable[[_may_take(self._hosts[row], need) for row in usable]]
         return usable
 
     def _weigh(self, need: Need, rows: Array, verdicts: _Verdicts) -> None:
@@ -251,3 +263,7 @@ class Board:
         self._hosts += [None] * more
         self._spare += reversed(range(rows, rows + more))
         self._verdicts.clear()
+
+
+def _may_take(host: Host | None, need: Need) -> bool:
+    return host is not None and host.hardware.admits(need) and host.room.has_disk_for(need)

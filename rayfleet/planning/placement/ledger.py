@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from rayfleet.planning.model import Need, Node, Placement, Request, Slice
 from rayfleet.planning.needs import milli
-from rayfleet.planning.placement.room import Grant, Hardware, Room
+from rayfleet.planning.placement.room import UNMEASURED, Grant, Hardware, Room
 
 # A desktop or a monitoring tool uses a little of many a card, which must still be had whole.
 _TOLERATED_STRANGERS = 0.1
@@ -51,7 +51,10 @@ class Host:
         sizes = tuple(0 if card.unusable else max(card.mib, 0) for card in node.cards)
         models = tuple(card.model for card in node.cards)
         names = (node.id, node.name) if node.name else (node.id,)
-        self.hardware = Hardware(node.type, spot, milli(node.cpus), node.memory_mib, sizes, models, names)
+        disk_mib = UNMEASURED if node.disk_mib is None else node.disk_mib
+        self.hardware = Hardware(
+            node.type, spot, milli(node.cpus), node.memory_mib, sizes, models, names, disk_mib
+        )
         self._positions = {card.uuid: at for at, card in enumerate(node.cards)}
         self._unbooked = self.hardware.empty()
         self._unbooked.free = [size - card.foreign_mib for size, card in zip(sizes, node.cards, strict=True)]
@@ -85,6 +88,10 @@ class Host:
 
     def needs(self) -> list[Need]:
         return [booking.request.need for booking in self.bookings.values()]
+
+    def data_at_hand(self, need: Need) -> int:
+        """Give the MiB of the need's data that are here, or on their way for another action."""
+        return sum(mib for key, mib in need.data if key in self.node.cached or key in self.room.data)
 
     def room_without(self, gone: Container[Booking]) -> Room:
         """Work out what would be free without these bookings and promises."""

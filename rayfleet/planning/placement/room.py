@@ -25,6 +25,7 @@ class Hardware:
     sizes: tuple[int, ...]  # 0 for a card that cannot be used
     models: tuple[str, ...]
     names: tuple[str, ...] = ()  # the node's id and name
+    disk_mib: int = UNMEASURED
 
     def admits(self, need: Need) -> bool:
         """Say whether the need's `node`, `spot` and `models` allow this node, whatever its size."""
@@ -41,7 +42,7 @@ class Hardware:
         ]
 
     def empty(self) -> "Room":
-        return Room(self, list(self.sizes), self.sizes, self.milli_cpus, self.memory_mib)
+        return Room(self, list(self.sizes), self.sizes, self.milli_cpus, self.memory_mib, self.disk_mib)
 
     def suits(self, need: Need) -> bool:
         """Say whether the need would fit, were the node empty."""
@@ -67,16 +68,33 @@ class Room:
     whole_at: Sequence[int]  # a card with this much free can be handed out whole
     milli_cpus: int
     memory_mib: int
+    disk_mib: int
+    data: frozenset[str] = frozenset()  # the datasets whose disk is taken
 
     def copy(self) -> "Room":
-        return Room(self.hardware, self.free.copy(), self.whole_at, self.milli_cpus, self.memory_mib)
+        return Room(
+            self.hardware,
+            self.free.copy(),
+            self.whole_at,
+            self.milli_cpus,
+            self.memory_mib,
+            self.disk_mib,
+            self.data,
+        )
+
+    def disk_for(self, need: Need) -> int:
+        """Give the disk that the need would take, beyond the data that it shares with others here."""
+        return sum(dataset.mib for dataset in need.data if dataset.key not in self.data)
+
+    def has_disk_for(self, need: Need) -> bool:
+        return self.disk_for(need) <= max(self.disk_mib, 0)
 
     def fit(self, need: Need) -> Grant | None:
         """Choose the tightest cards that have room for the need; None if it does not fit."""
         # Asking for none of something succeeds even where a restored placement has overdrawn it.
         if need.milli_cpus > max(self.milli_cpus, 0) or need.memory_mib > max(self.memory_mib, 0):
             return None
-        if not self.hardware.admits(need):
+        if not self.hardware.admits(need) or (need.data and not self.has_disk_for(need)):
             return None
         grant = self._cards(need) if need.gpus else ()
         if grant and need.most_mib is not None and need.most_mib < total(grant) < UNMEASURED:
@@ -86,6 +104,9 @@ class Room:
     def take(self, need: Need, grant: Grant) -> None:
         self.milli_cpus -= need.milli_cpus
         self.memory_mib -= need.memory_mib
+        if need.data:
+            self.disk_mib -= self.disk_for(need)
+            self.data = self.data.union(dataset.key for dataset in need.data)
         for at, mib in grant:
             self.free[at] -= max(mib, self.hardware.sizes[at]) if need.whole else mib
 

@@ -84,6 +84,7 @@ class Market:
         self.max_workers = max_workers
         self.max_hourly_cost = max_hourly_cost
         self.capacities: dict[str, Capacity] = {}
+        self.disks: dict[str, int] = {}  # by type: the MiB for data that its latest new node had
         self.claims: dict[str, Claim] = {}
         self.claimed: Counter[str] = Counter()  # by type, as are the next four
         self.idle: dict[str, int] = {}  # workers outside the fleet that could be claimed
@@ -99,6 +100,14 @@ class Market:
         if self.capacities.get(name) == capacity:
             return False
         self.capacities[name] = capacity
+        self._survey()
+        return True
+
+    def learn_disk(self, name: str, mib: int) -> bool:
+        """Take what a type's new node has for data. Returns whether that was news."""
+        if self.disks.get(name) == mib:
+            return False
+        self.disks[name] = mib
         self._survey()
         return True
 
@@ -222,7 +231,8 @@ class Market:
 
     def _offer(self, kind: NodeType) -> Offer:
         def hardware(cpus: float, memory: int, sizes: Iterable[int], models: Iterable[str]) -> Hardware:
-            return Hardware(kind.name, kind.spot, milli(cpus), memory, tuple(sizes), tuple(models))
+            disk = self.disks.get(kind.name, UNMEASURED)
+            return Hardware(kind.name, kind.spot, milli(cpus), memory, tuple(sizes), tuple(models), (), disk)
 
         models = [_advertised_model(card) for card in kind.cards]
         if known := self.capacities.get(kind.name):

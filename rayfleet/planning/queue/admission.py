@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rayfleet.planning.model import ALL_CARDS, Need
-from rayfleet.planning.needs import describe, describe_cpus
+from rayfleet.planning.needs import data_mib, describe, describe_cpus
 from rayfleet.planning.placement.ledger import Host
 from rayfleet.planning.placement.room import UNMEASURED, Hardware, unseated
 from rayfleet.planning.pricing.packing import cheapest
@@ -104,12 +104,14 @@ def _too_small(need: Need, allowed: list[Hardware]) -> str:
         if not matching:
             return _no_such_cards(need, allowed, where)
         allowed = matching
-    cards_only = replace(need, milli_cpus=0, memory_mib=0)
+    cards_only = replace(need, milli_cpus=0, memory_mib=0, data=())
     fitting = [one for one in allowed if one.suits(cards_only)]
     if not fitting:
         return f"{_cards_too_small(need, allowed, where)} {_ADD_A_TYPE}"
     if need.gpus:
         where += " with such cards"
+    if with_the_rest := [one for one in fitting if one.suits(replace(need, data=()))]:
+        return _too_little_disk(need, with_the_rest, where)
     return f"{_too_few_cpus_or_memory(need, fitting, where)} {_ADD_A_TYPE}"
 
 
@@ -118,6 +120,15 @@ def _no_such_cards(need: Need, allowed: list[Hardware], where: str) -> str:
         return f"It needs a GPU, but no node {where} has a card. Add a node type that has one."
     models = ", ".join(sorted({model for one in allowed for model in one.models}))
     return f"gpu_model is {' or '.join(need.models)}, but the cards {where} are {models}. Choose among them."
+
+
+def _too_little_disk(need: Need, fitting: list[Hardware], where: str) -> str:
+    largest = max(fitting, key=lambda one: one.disk_mib)
+    return (
+        f"Its inputs and saved outputs take {format_mib(data_mib(need))}, but the largest disk {where} has "
+        f"{format_mib(largest.disk_mib)} for them (node type {largest.type!r}). "
+        "Give a node type a larger disk or free some space, then run `rayfleet up`."
+    )
 
 
 def _too_few_cpus_or_memory(need: Need, fitting: list[Hardware], where: str) -> str:

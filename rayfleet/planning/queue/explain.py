@@ -160,8 +160,8 @@ def _room_withheld(need: Need, hosts: list[Host]) -> _Cause | None:
 
 
 def _lack_of_room(need: Need, hosts: list[Host]) -> _Cause:
-    """Name the first of GPU memory, CPUs and memory that the hosts have too little of."""
-    cards_only = replace(need, milli_cpus=0, memory_mib=0)
+    """Name the first of GPU memory, CPUs, memory and disk that the hosts have too little of."""
+    cards_only = replace(need, milli_cpus=0, memory_mib=0, data=())
     with_cards = [host.room for host in hosts if host.room.fit(cards_only) is not None]
     if not with_cards:
         return _Cause("no_room", _lack_of_cards(need, hosts))
@@ -172,6 +172,10 @@ def _lack_of_room(need: Need, hosts: list[Host]) -> _Cause:
     most_memory = max(max(room.memory_mib, 0) for room in with_cpus)
     if most_memory < need.memory_mib:
         return _short_of("memory", format_mib(need.memory_mib), format_mib(most_memory))
+    with_memory = [room for room in with_cpus if max(room.memory_mib, 0) >= need.memory_mib]
+    nearest = max(with_memory, key=lambda room: room.disk_mib - room.disk_for(need))
+    if not nearest.has_disk_for(need):
+        return _short_of("disk", format_mib(nearest.disk_for(need)), format_mib(max(nearest.disk_mib, 0)))
     return _Cause("about_to_start", "is about to be placed")
 
 

@@ -39,7 +39,7 @@ class Parts:
         self.books = books
         self.actions = Actions(books)
         self.inputs = Inputs(books, self.actions, size_of_url)
-        self.queue = Queue(books, self.actions)
+        self.queue = Queue(books, self.actions, self.inputs)
         self.lifecycle = Lifecycle(books, self.actions, self.inputs, self.queue)
         self.leases = Leases(books, self.actions, self.lifecycle)
         self.intake = Intake(books, self.actions, self.inputs, self.queue, secrets, code, new_id)
@@ -50,7 +50,7 @@ class Parts:
         self.purchasing = Purchasing(books, self.nodes, self.seen, self.actions, self.queue, self.lifecycle)
         self.node_requests = NodeRequests(books, self.nodes, self.seen)
 
-        launches = Launches(books, secrets, self.inputs)
+        launches = Launches(books.config, secrets, self.inputs)
         self.dispatch = Dispatch(books, self.actions, self.queue, self.lifecycle, launches, self.nodes.on)
         self.reports = Reports(books, self.actions, self.lifecycle, self.dispatch, logs)
         self.takeover = Takeover(

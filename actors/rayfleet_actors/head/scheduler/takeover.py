@@ -13,6 +13,7 @@ from rayfleet_actors.head.scheduler.actions.reasons import Reason
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.scheduler.nodes.owner import Nodes
 from rayfleet_actors.head.scheduler.nodes.sightings import Sightings
+from rayfleet_actors.head.scheduler.nodes.transitions import sentence_for
 from rayfleet_actors.head.store import removal
 from rayfleet_actors.head.store.keepsakes import Keepsake
 from rayfleet_actors.head.store.records import Action
@@ -97,20 +98,18 @@ class Takeover:
         self._meta.delete(_KEY)
         del self._books.pauses["taking_over"]
         for action in list(self._actions.live.values()):
-            if action.group_id and action.placed:
+            if action.group_id:
                 self._mend_group(action)
         self._books.decisions.note("took over the workers of an earlier head")
 
     def _mend_group(self, action: Action) -> None:
         """Do not leave a member waiting for others whose launch was lost with the old head."""
-        assert action.placed
-        members = self._actions.members(action)
-        if len(members) < int(action.placed.env.get("RAYFLEET_GROUP_SIZE", 0)):
+        size = int(action.placed.env.get("RAYFLEET_GROUP_SIZE", 0)) if action.placed else 0
+        if len(self._actions.members(action)) < size:
             sentence = "the rest of its group was lost with the old head; submit the group again"
             self._lifecycle.interrupt(action, "fail", Reason("group_member_failed", sentence))
-        elif any(member.state == "pending" for member in members):
-            sentence = "the old head was lost while its group was starting"
-            self._lifecycle.interrupt(action, "requeue", Reason("group_restarted", sentence))
+        elif action.state == "pending":
+            self._lifecycle.regroup(action)
 
     def adopt(self, node: str, report: Report) -> None:
         """Take in the attempts of an agent's first report that are newer than the store."""
@@ -122,6 +121,7 @@ class Takeover:
             keepsake = self._read(status) if _is_newer(status, known) else None
             if keepsake and not self._was_removed(keepsake.action):
                 self._adopt(keepsake, known)
+                self._drain_if_leaving(node, keepsake.action)
 
     def _was_removed(self, action: Action) -> bool:
         removed_at = removal.id_rests_until(self._books.store, action.id) - removal.ID_RESTS
@@ -147,6 +147,12 @@ class Takeover:
         self._inputs.store(action.id, StartingData(keepsake.inputs, keepsake.snapshot))
         if had_succeeded:
             self._lifecycle.hold_back_dependents(action)
+
+    def _drain_if_leaving(self, machine: str, action: Action) -> None:
+        node = self._nodes.on(machine)
+        if node and node.leaving:
+            reason = Reason("node_drained", f"node {machine} is {sentence_for(node)}")
+            self._lifecycle.interrupt(action, "requeue", reason)
 
     def _make_pending(self, known: Action) -> None:
         """Catch up with what must have happened before a later attempt began."""

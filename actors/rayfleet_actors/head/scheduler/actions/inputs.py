@@ -1,13 +1,16 @@
 """Works out which stored data an action starts with, from its submission to each launch."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from rayfleet.errors import NotFound
+from rayfleet.planning.model import Dataset
 from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.data import MOST_INPUTS, SNAPSHOT_INPUT, UPLOADED_INPUT, source_actions
 from rayfleet.specs.fields import InvalidFields
+from rayfleet.specs.units import MIB
 from rayfleet.storage.snapshots import Snapshot
 from rayfleet_actors.head.scheduler.actions.owner import Actions
 from rayfleet_actors.head.scheduler.books import Books
@@ -109,9 +112,19 @@ class Inputs:
     def rows(self, action: Action) -> list[InputRow]:
         return self._references.inputs(action.id) if action.spec.inputs else []
 
-    def foreseen(self, spec: ActionSpec, rows: Iterable[InputRow]) -> list[Input]:
-        """List the inputs as they would be if the action started now."""
-        return [self._input(spec, self._settled(row)) for row in rows]
+    def snapshot(self, action: Action) -> Snapshot | None:
+        """Give the outputs that its next attempt starts with."""
+        may_have_outputs = action.number > 1 or action.spec.resume_from
+        return self._references.snapshot(action.id) if may_have_outputs else None
+
+    def datasets(self, action: Action, spec: ActionSpec, data: StartingData | None) -> tuple[Dataset, ...]:
+        """List what its node must have room for, were it to start now. Give `data` if that is not stored."""
+        rows, snapshot = data or (self.rows(action), self.snapshot(action))
+        inputs = [self._input(spec, self._settled(row)) for row in rows]
+        sizes = {each.cache_key: each.size for each in inputs}
+        if snapshot:
+            sizes[f"outputs of {action.id}"] = snapshot.size
+        return tuple(Dataset(key, math.ceil(size / MIB)) for key, size in sizes.items() if size >= MIB)
 
     def settle(self, action: Action) -> list[Input]:
         """List the inputs for a launch. Every later attempt gets the same, until the action is restarted."""

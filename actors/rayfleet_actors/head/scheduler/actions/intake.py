@@ -106,7 +106,7 @@ class Intake:
         data = self._starting_data(entries, ids, uploaded)
         for members in units_of(entries).values():
             _check_group_size(members)
-            self._check_fit(members, say_which=len(ids) > 1)
+            self._check_fit(members, data, say_which=len(ids) > 1)
         return Batch(ids, entries, data)
 
     def _starting_data(self, entries: list[Entry], ids: list[str], uploaded: bool) -> dict[str, StartingData]:
@@ -141,7 +141,8 @@ class Intake:
         self._check_means(spec, uploaded=True)
         inputs = self._inputs.check_restart(action, spec)
         members = self._actions.members(action)
-        self._check_fit([Entry(one, spec if one.id == action.id else one.spec) for one in members])
+        entries = [Entry(one, spec if one.id == action.id else one.spec) for one in members]
+        self._check_fit(entries, {action.id: StartingData(inputs)})
         return Restart(action, _stored(spec), inputs, bool(changes), same_container)
 
     def _refreshed(self, stored: ActionSpec) -> ActionSpec:
@@ -198,14 +199,19 @@ class Intake:
         if config.settings.kubernetes:
             kubernetes.check(spec, config.settings.kubernetes)
 
-    def _check_fit(self, members: Sequence[Entry], say_which: bool = False) -> None:
+    def _check_fit(
+        self, members: Sequence[Entry], data: Mapping[str, StartingData], say_which: bool = False
+    ) -> None:
         """Refuse an action, or a group, that no node on offer could ever take."""
         first = members[0]
         if any(member.spec.pool for member in members):
             if first.spec.group:
                 raise wrong("group", "is not offered in a pool; remove group or pool")
             return
-        requests = [request_for(action, spec, self._queue.need(action, spec)) for action, spec, _ in members]
+        requests = [
+            request_for(action, spec, self._queue.need(action, spec, data.get(action.id)))
+            for action, spec, _ in members
+        ]
         try:
             self._books.planner.check(*requests)
         except ActionTooLarge as error:

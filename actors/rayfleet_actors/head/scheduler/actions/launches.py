@@ -7,8 +7,8 @@ from rayfleet.planning.model import ALL_CARDS, Need
 from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.kinds import generate_secrets
 from rayfleet.storage.snapshots import Snapshot
+from rayfleet_actors.head.config import FleetConfig
 from rayfleet_actors.head.scheduler.actions.inputs import Inputs
-from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.store.keepsakes import Keepsake
 from rayfleet_actors.head.store.records import Action, Attempt
 from rayfleet_actors.protocol.messages import Launch, Submitter
@@ -22,9 +22,8 @@ class SecretStore(Protocol):
 
 
 class Launches:
-    def __init__(self, books: Books, secrets: SecretStore, inputs: Inputs) -> None:
-        self._config = books.config
-        self._references = books.references
+    def __init__(self, config: FleetConfig, secrets: SecretStore, inputs: Inputs) -> None:
+        self._config = config
         self._secrets = secrets
         self._inputs = inputs
 
@@ -32,8 +31,7 @@ class Launches:
         """Make the order. Raises NotFound or Conflict if one of its secrets or inputs cannot be had."""
         spec = action.spec
         inputs = self._inputs.settle(action)
-        may_have_outputs = action.number > 1 or spec.resume_from
-        snapshot = self._references.snapshot(action.id) if may_have_outputs else None
+        snapshot = self._inputs.snapshot(action)
         return Launch(
             action.key,
             sized(spec, attempt.need),

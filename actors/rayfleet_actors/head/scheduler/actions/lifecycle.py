@@ -201,6 +201,10 @@ class Lifecycle:
 
     def _retry(self, action: Action, reason: Reason) -> None:
         self._queue_again(action, "requeued", reason)
+        self.regroup(action)
+
+    def regroup(self, action: Action) -> None:
+        """Have the rest of a pending action's group start again with it."""
         together = Reason("group_restarted", f"{action.id}, of its group, starts again")
         for member in self._actions.members(action):
             if member.state == "succeeded":

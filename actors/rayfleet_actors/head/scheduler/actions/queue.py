@@ -9,6 +9,7 @@ from rayfleet.planning.placement import sizing
 from rayfleet.protocol.views import ReasonCode
 from rayfleet.specs.action import DEFAULT_PROJECT, ActionSpec
 from rayfleet.specs.units import format_seconds
+from rayfleet_actors.head.scheduler.actions.inputs import Inputs, StartingData
 from rayfleet_actors.head.scheduler.actions.owner import Actions
 from rayfleet_actors.head.scheduler.actions.reasons import blame_dependency
 from rayfleet_actors.head.scheduler.books import Books
@@ -25,9 +26,10 @@ def request_for(action: Action, spec: ActionSpec, need: Need) -> Request:
 
 
 class Queue:
-    def __init__(self, books: Books, actions: Actions) -> None:
+    def __init__(self, books: Books, actions: Actions, inputs: Inputs) -> None:
         self._books = books
         self._actions = actions
+        self._inputs = inputs
         self._peaks = books.store.shelf("peaks")
         self._admitted: set[str] = set()
         self._blockers: dict[str, list[str]] = {}  # by action: the dependencies that have yet to succeed
@@ -125,8 +127,14 @@ class Queue:
             return reason.code, f"It is about to be stopped: {reason.sentence}."
         return "group", f"Waiting for the rest of group {action.spec.group!r} to be ready."
 
-    def need(self, action: Action, spec: ActionSpec) -> Need:
-        """Work out what to ask the planner for. This is where `gpu_memory: auto` gets its size."""
+    def need(self, action: Action, spec: ActionSpec, data: StartingData | None = None) -> Need:
+        """Work out what to ask the planner for. Give `data` if the action's is not stored yet."""
+        need = self._sized_need(action, spec)
+        datasets = self._inputs.datasets(action, spec, data)
+        return replace(need, data=datasets) if datasets else need
+
+    def _sized_need(self, action: Action, spec: ActionSpec) -> Need:
+        """This is where `gpu_memory: auto` gets its size."""
         if spec.gpu_memory != "auto":
             return need_of(spec)
         if action.grown_mib:

@@ -114,6 +114,7 @@ class Nodes:
             for action in list(self.contact(node).actions.values()):
                 self._lifecycle.vacate(action, reason)
         elif node.phase == "joining":
+            self._picture.note_new(node, status)
             self._apply(node, "agent_reported")
         else:
             self.refresh(node)

@@ -41,6 +41,15 @@ class Picture:
         elif not standing.is_head(books.config, node):
             books.planner.add_claim(Claim(node.key, node.type, node.name))
 
+    def note_new(self, node: NodeRecord, status: NodeStatus) -> None:
+        """Learn a type's disk from the first report of one of its nodes.
+
+        It is not stored, so that `rayfleet up` with a larger disk is believed.
+        """
+        disk_mib = _steady(status.data_room_mib)
+        if disk_mib is not None:
+            self._books.planner.learn_disk(node.type, disk_mib)
+
     def remove(self, node: NodeRecord) -> None:
         self._books.planner.remove_claim(node.key)
         if node.machine:
@@ -66,6 +75,8 @@ class Picture:
             head=standing.is_head(config, node),
             closed=standing.why_closed(config, node, contact, missing),
             pinned=bool(node.kept or contact.strays or ends_otherwise),
+            disk_mib=_steady(status.data_room_mib),
+            cached=frozenset(status.cached),
         )
 
     def _offer_key(self, type: str) -> str:
@@ -103,6 +114,14 @@ class Picture:
             "offer": self._offer_key(type),
         }
         self._shelf.put(type, stored)
+
+
+def _steady(mib: int | None) -> int | None:
+    """Round down by up to 3%, so that not every file that a node writes makes the planner think again."""
+    if mib is None:
+        return None
+    step = 1 << max(mib.bit_length() - 6, 0)
+    return mib - mib % step
 
 
 def _unbooked_mib(contact: Contact, status: NodeStatus) -> Counter[str]:

@@ -148,7 +148,7 @@ class Supply:
             self._end_silent_node(node)
         elif contact.actions or contact.strays:
             contact.busy_at = self._books.now()
-        else:
+        elif contact.attached or "taking_over" not in self._books.pauses:  # else it may only seem empty
             self._follow_empty(node, contact)
         present = self._nodes.get(node.key)
         if present and present.in_service:

@@ -29,7 +29,7 @@ def preview(books: Books, actions: Actions, queue: Queue, batch: Batch) -> DryRu
             ready.append(entry)
     now = books.now()
     planner = copy.deepcopy(books.planner)
-    queued = _enqueue(planner, queue, ready)
+    queued = _enqueue(planner, queue, batch, ready)
     placed = {placement.id for placement in planner.place(now).placements}
     launches = _launches(planner, now)
     waiting += [planner.explain(id, now).sentence for id in queued if id not in placed]
@@ -45,10 +45,14 @@ def _is_blocked(action: Action, actions: Actions) -> bool:
     return any(other is None or other.state != "succeeded" for other in map(actions.find, action.after))
 
 
-def _enqueue(planner: Planner, queue: Queue, entries: list[Entry]) -> list[str]:
+def _enqueue(planner: Planner, queue: Queue, batch: Batch, entries: list[Entry]) -> list[str]:
     ids: list[str] = []
     for members in units_of(entries).values():
-        planner.enqueue(*(request_for(action, spec, queue.need(action, spec)) for action, spec, _ in members))
+        requests = [
+            request_for(action, spec, queue.need(action, spec, batch.data.get(action.id)))
+            for action, spec, _ in members
+        ]
+        planner.enqueue(*requests)
         ids += (member.action.id for member in members)
     return ids
 
