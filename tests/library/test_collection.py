@@ -176,11 +176,11 @@ def test_a_restored_head_takes_a_commit_of_objects_that_it_never_heard_of(world)
 
 
 def test_nothing_is_collected_while_a_restored_head_may_still_adopt_what_names_it(world):
-    world.start("other")
     world.commit(FIRST)
+    world.now += DAY
+    world.start("other")
     world.copy_store()
     world.start("train", inputs={"data": f"tree:{FIRST.tree}"})
-    world.now += DAY
     world.lose_head()
 
     world.collect()

@@ -2,7 +2,9 @@
 
 import asyncio
 import io
+import sqlite3
 import tarfile
+from contextlib import closing
 from types import SimpleNamespace
 
 from rayfleet.specs.units import MIB
@@ -77,6 +79,15 @@ class LibraryWorld(World):
         storeroom = Storeroom(self.folder, settings.storage, self.config.cluster)
         self.objects = storeroom.objects
         self.library = Library(self.inventory, storeroom, _FILE_SERVER, self.scheduler, lambda: self.copied())
+
+    def lose_head(self):
+        """Restore by `backup`, as SQLite 3.40 crashes in `json_each` after `deserialize`."""
+        with closing(sqlite3.connect(":memory:")) as copy:
+            copy.deserialize(self.copy)
+            copy.backup(self.store.db)
+        self.report = None
+        self.restart_head()
+        self.scheduler.take_over()
 
     async def copied(self):
         pass

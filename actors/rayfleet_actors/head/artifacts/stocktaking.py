@@ -62,7 +62,7 @@ class Stocktaking:
         self._stray_bytes += sum(strays.values())
 
     async def _doubt(self, names: list[str]) -> None:
-        """Have the next upload of a lost object send it again, as its tree would else be torn from the start."""
+        """Have the next upload of a lost object send it again, or its tree would be torn."""
         async with self._collector.sparing(names):
             if missing := set(names) - (await self._storeroom.sizes(names)).keys():
                 self._catalog.doubt(missing)
