@@ -3,16 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
 
-from starlette.responses import Response
 from tenacity import AsyncRetrying, wait_fixed
 
 from rayfleet.errors import FleetError, Unavailable
 from rayfleet_actors.head.api.context import refusal
-from rayfleet_actors.head.api.listeners import LOOPBACK, Listeners
 from rayfleet_actors.head.api.server import Answer, RequestBody
-from rayfleet_actors.head.assembly import Assembly
+from rayfleet_actors.head.assembly import Assembly, explaining
 
 _RETRY_SECONDS = 5
 
@@ -36,22 +33,23 @@ class Startup:
     async def problem(self) -> str | None:
         """Say why the scheduler cannot start, or None if it runs. Waits for the first try."""
         await self._tried.wait()
-        return None if self._assembly else self._cause
+        return self._assembly.refusal if self._assembly else self._cause
 
     async def assembly(self) -> Assembly:
         """Give the running scheduler, or raise Unavailable with the cause. Waits for the first try."""
-        await self._tried.wait()
-        if self._assembly is None:
-            raise Unavailable(self._cause)
+        if problem := await self.problem():
+            raise Unavailable(problem)
+        assert self._assembly
         return self._assembly
 
     async def http(self, method: str, target: str, headers: Mapping[str, str], body: RequestBody) -> Answer:
         """Answer a request of the API for a caller that cannot reach the head's loopback."""
-        await self._tried.wait()
-        if self._assembly is None:
-            response = self._explanation()
+        try:
+            assembly = await self.assembly()
+        except Unavailable as error:
+            response = refusal(error)
             return response.status_code, {"content-type": "application/json"}, bytes(response.body)
-        return await self._assembly.api.handle(method, target, headers, body)
+        return await assembly.api.handle(method, target, headers, body)
 
     async def close(self) -> None:
         """Stop trying, and close the scheduler if it runs."""
@@ -67,25 +65,20 @@ class Startup:
         try:
             self._assembly = await self._assemble()
         except Exception as error:
-            logger.exception("The scheduler cannot start")
             is_worded = isinstance(error, FleetError)
-            self._cause = str(error) if is_worded else f"The scheduler cannot start: {error!r}"
+            cause = str(error) if is_worded else f"The scheduler cannot start: {error!r}"
+            if cause != self._cause:
+                logger.exception("The scheduler cannot start")
+            self._cause = cause
             raise
         finally:
             self._tried.set()
 
     async def _explain_for(self, seconds: float) -> None:
         """Answer every request on the API's port with the cause, and free the port for the next try."""
-        response = self._explanation()
-        response.headers["connection"] = "close"
-        listeners = Listeners(response)
+        listeners = explaining(self._cause, self._port)
         try:
-            with suppress(Unavailable):  # the port itself may be the cause
-                listeners.bind(LOOPBACK, self._port)
             await listeners.serve()
             await asyncio.sleep(seconds)
         finally:
             await listeners.close()
-
-    def _explanation(self) -> Response:
-        return refusal(Unavailable(self._cause))

@@ -6,7 +6,10 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import ray
+
 from rayfleet.errors import FleetError
+from rayfleet.protocol.catalog import NODE_ID_LABEL
 from rayfleet.storage.files import state_folder
 from rayfleet_actors.head.assembly import Assembly, assemble
 from rayfleet_actors.head.config import FleetConfig
@@ -31,13 +34,22 @@ class SchedulerService:
             assembly = await self.startup.assembly()
         except FleetError as error:
             return reply_with_error(error)
-        return await answer(Head, assembly.runtime.blobs, method, arguments)
+        return await answer(Head, assembly.runtime.head, method, arguments)
 
 
 async def _assemble(raw_config: dict[str, Any], port: int, token: str) -> Assembly:
     config = FleetConfig.of(raw_config)
     state = state_folder()
     gateway = RayGateway(int(os.environ["RAYFLEET_GATEWAY_PORT"]), state)
-    assembly = await assemble(config, state, RayCluster(config), port, token, gateway)
+    assembly = await assemble(
+        config,
+        state,
+        RayCluster(config),
+        port,
+        token,
+        gateway,
+        node_address=ray.util.get_node_ip_address(),
+        machine=ray.get_runtime_context().get_node_labels().get(NODE_ID_LABEL),
+    )
     gc.freeze()  # what was imported is never garbage, and scanning it delays requests
     return assembly

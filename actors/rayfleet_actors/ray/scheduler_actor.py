@@ -17,6 +17,10 @@ class SchedulerActor:
         """Return why the scheduler could not start, if it could not."""
         return await self._service.startup.problem()
 
+    async def notes(self) -> list[str]:
+        """Return what whoever has brought the head up should know, such as the age of a restored copy."""
+        return (await self._service.startup.assembly()).notes()
+
     async def http(self, *request: Any) -> Any:
         """Serve the API to callers on other nodes, which cannot reach the head's loopback."""
         return await self._service.startup.http(*request)

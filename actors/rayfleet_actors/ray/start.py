@@ -11,13 +11,16 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rayfleet.errors import FleetError
 from rayfleet.protocol.catalog import NAMESPACE, SCHEDULER_ACTOR
+from rayfleet.protocol.notices import NOTE
 from rayfleet.storage.files import state_folder
+from rayfleet_actors.head.config import FleetConfig
+from rayfleet_actors.head.recovery import succession
 from rayfleet_actors.head.store import backup
 from rayfleet_actors.ray import _ray, scheduler_actor
 from rayfleet_actors.ray.cluster import AGENT_PREFIX
 from rayfleet_actors.ray.line import end_named_actor, find_named_actor, is_of_first_release
 
-_START_SECONDS = 300
+_START_SECONDS = 1800  # a restore of a large store is part of it
 
 
 def _end_the_previous() -> None:
@@ -37,8 +40,9 @@ def start() -> str | None:
     """Start the scheduler's actor, and return why it cannot run, if it cannot."""
     config = yaml.safe_load(Path("~/ray_bootstrap_config.yaml").expanduser().read_bytes())
     ray.init("auto", namespace=NAMESPACE, log_to_driver=False, logging_level=logging.ERROR)
+    copy_found = succession.prepare_for_up(FleetConfig.of(config), state_folder())
     _end_the_previous()
-    backup.restore(state_folder())
+    backup.restore(state_folder(), copy_found=copy_found)
     options = {
         "name": SCHEDULER_ACTOR,
         "lifetime": "detached",
@@ -55,6 +59,9 @@ def start() -> str | None:
     actor_class = ray.remote(scheduler_actor.SchedulerActor)
     actor = actor_class.options(**options).remote(config, port, _ray.auth_token())
     problem: str | None = ray.get(actor.problem.remote(), timeout=_START_SECONDS)
+    if problem is None:
+        for note in ray.get(actor.notes.remote(), timeout=_START_SECONDS):
+            print(f"{NOTE}{note}")
     return problem
 
 

@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from rayfleet.errors import FleetError, Unavailable
-from rayfleet_actors.head.recovery.shipping import Shipper, Superseded
+from rayfleet.errors import FleetError, StoreError, Unavailable
+from rayfleet_actors.head.recovery.shipping import RolledBack, Shipper, Superseded
 from rayfleet_actors.head.recovery.threads import Threads
 from rayfleet_actors.head.store import copying
 from rayfleet_actors.head.store.database import Store
@@ -81,6 +81,9 @@ class Copier:
                     tasks.create_task(_for_ever(step))
         except* Superseded as group:
             self._store.journal = None
+            if group.subgroup(RolledBack):
+                with suppress(StoreError):
+                    copying.leave_epoch(self._store)  # its commits since then bear the copy's numbers
             self.superseded.set_result(str(group.exceptions[0]))
 
     async def _ship_when_due(self) -> None:

@@ -27,6 +27,10 @@ class Superseded(Unavailable):
     """The copy is no longer this head's to write, so the head must stop. Trying again cannot help."""
 
 
+class RolledBack(Superseded):
+    """The store lacks commits that this same head has shipped."""
+
+
 def replaced_by(successor: str) -> Superseded:
     return Superseded(
         f"This head has been replaced by {successor}. Connect to that one, and end this machine. "
@@ -49,7 +53,7 @@ class Shipper:
         self.check_in_charge()
         own = [part for part in copies.list_parts(self._objects) if part.epoch_id == self._epoch.id]
         if any(part.last > commits for part in own):
-            raise Superseded(
+            raise RolledBack(
                 f"This head's store is older than its copy in {self._objects}. "
                 "Run `rayfleet up`, which restores the copy."
             )

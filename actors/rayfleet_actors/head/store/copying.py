@@ -82,6 +82,11 @@ def enter_epoch(store: Store, history: str, epoch_id: str) -> None:
     shelf.put("commits", last_commit(store))
 
 
+def leave_epoch(store: Store) -> None:
+    shelf = store.shelf(SHELF)
+    shelf.put("epochs", shelf.get("epochs")[:-1])
+
+
 def skip_events(store: Store, count: int) -> None:
     if not store.rows("SELECT 1 FROM sqlite_sequence WHERE name = 'events'"):
         store.write("INSERT INTO sqlite_sequence VALUES ('events', 0)")

@@ -37,6 +37,7 @@ class Store:
         self._shown_as = scratch_of or self.path
         self._seal = str(folder / SEAL_FILE) if folder else None
         self._reported: set[str] = set()
+        self.before_write: Callable[[], None] = lambda: None  # may free some of the disk
         self.journal: Journal | None = None  # is given every commit, if the store has a copy
         self._uncommitted: list[Statement] = []
         try:
@@ -107,6 +108,7 @@ class Store:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
+        self.before_write()
         self.rows("BEGIN IMMEDIATE")
         self._uncommitted = []
         try:
