@@ -1,7 +1,7 @@
 """`python -m rayfleet_actors.ending VERB` does the steps of `down` and `up` that must know the store.
 
-The provider runs it on the head, and for `compare` and `from-copy` on the user's machine. Later releases
-call it on this one's heads, so its name and its verbs stay.
+The provider runs it on the head or on the user's machine. Later releases call it on this one's heads, so its
+name and its verbs stay.
 """
 
 import argparse
@@ -13,8 +13,11 @@ from pathlib import Path
 from typing import IO, cast
 
 from rayfleet.errors import FleetError
+from rayfleet.protocol import copies
 from rayfleet.protocol.backups import BEGIN, END
 from rayfleet.storage.files import state_folder
+from rayfleet.storage.objects import Objects
+from rayfleet_actors.head.recovery import for_down
 from rayfleet_actors.head.store import backup, descent, packing, shutdown
 from rayfleet_actors.head.store.database import HEAD_FOLDER
 
@@ -24,7 +27,9 @@ _FILES_A_SIGN = 1000
 def describe(arguments: argparse.Namespace) -> None:
     """Say how large the backup would be, and how many attempts are on nodes."""
     head = state_folder() / HEAD_FOLDER
-    _answer(size=packing.size_of(head, _listed(head)), placed=shutdown.count_placed(head))
+    replaced = for_down.has_lost_charge(head.parent)
+    placed = None if replaced else shutdown.count_placed(head)
+    _answer(size=packing.size_of(head, _listed(head)), placed=placed, replaced=replaced)
 
 
 def send(arguments: argparse.Namespace) -> None:
@@ -58,6 +63,25 @@ def compare(arguments: argparse.Namespace) -> None:
     _answer(actions=descent.actions_only_in(arguments.older, arguments.newer))
 
 
+def mark_final(arguments: argparse.Namespace) -> None:
+    """Mark the bucket's copy as that of a cluster that was shut down."""
+    copies.mark_final(_bucket(arguments), arguments.at)
+    _answer()
+
+
+def from_copy(arguments: argparse.Namespace) -> None:
+    """Make an archive of the bucket's copy, for a head that could not be saved."""
+    fetched = for_down.archive_copy(_bucket(arguments), arguments.file)
+    _answer(**(fetched._asdict() if fetched else {}))
+
+
+def _bucket(arguments: argparse.Namespace) -> Objects:
+    from rayfleet.specs.storage import StorageSettings  # slow to import, and most clusters have no bucket
+    from rayfleet.storage.opening import open_storage
+
+    return open_storage(StorageSettings.parse(arguments.storage), arguments.cluster)
+
+
 def _listed(head: Path) -> list[packing.Packed]:
     entries = []
     for entry in packing.contents(head):
@@ -85,7 +109,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     verbs = parser.add_subparsers(required=True)
     steps = {}
-    for step in (describe, send, receive, compare):
+    for step in (describe, send, receive, compare, mark_final, from_copy):
         steps[step] = verbs.add_parser(step.__name__.replace("_", "-"), help=step.__doc__)
         steps[step].set_defaults(step=step)
     steps[send].add_argument("--final", action="store_true")
@@ -95,6 +119,11 @@ def _parser() -> argparse.ArgumentParser:
     steps[receive].add_argument("--drop-tokens", action="store_true")
     steps[compare].add_argument("older", type=Path)
     steps[compare].add_argument("newer", type=Path)
+    for step in (mark_final, from_copy):
+        steps[step].add_argument("cluster")
+        steps[step].add_argument("storage", type=json.loads)
+    steps[mark_final].add_argument("at", type=float)
+    steps[from_copy].add_argument("file", type=Path)
     return parser
 
 

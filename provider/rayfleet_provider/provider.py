@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from types import ModuleType
 
-from rayfleet.errors import FleetError, NotFound
+from rayfleet.errors import NotFound
 from rayfleet.formats import connection
 from rayfleet.protocol.exchange import MachineOrders
 from rayfleet.specs.cluster import shortage_memory
@@ -15,15 +15,16 @@ from rayfleet.specs.settings import FleetSettings
 from rayfleet.storage.files import state_folder
 from rayfleet_provider import _ray
 from rayfleet_provider import tags as tag
+from rayfleet_provider.autoscale.fence import Fence
 from rayfleet_provider.autoscale.inventory import LIVE, Inventory
 from rayfleet_provider.autoscale.launcher import Launcher
 from rayfleet_provider.autoscale.upkeep import Upkeep
 from rayfleet_provider.cloud import Cloud, Config, Instance, State, Tags
 from rayfleet_provider.clouds import cloud_class
-from rayfleet_provider.errors import CloudError, InstanceNotFound, Throttled, Unreachable, UnreadableRecord
+from rayfleet_provider.errors import CloudError, InstanceNotFound, Throttled, Unreachable
 from rayfleet_provider.node.shell import ON_HEAD
-from rayfleet_provider.notices import warn
-from rayfleet_provider.setup import head, prepare, shipping
+from rayfleet_provider.setup import backups, head, prepare, shipping
+from rayfleet_provider.setup.ending import Ending
 from rayfleet_provider.setup.exits import exit_for, exiting_on_error
 from rayfleet_provider.setup.runner import FleetRunner
 
@@ -32,7 +33,6 @@ logger = logging.getLogger(__name__)
 _FRESH_ENOUGH = 15  # seconds for which questions about one machine are answered from the last listing
 _FRESH_WHILE_WAITING = 2
 _CACHED_FILE_LIFE = 86400
-_HEAD_KEPT = "The head was kept. Try again, or give up its queue and history with `rayfleet down`."
 _EXISTING = [state for state in State if state is not State.ENDING]
 
 
@@ -49,6 +49,9 @@ class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
     ) -> None:
         super().__init__(provider_config, cluster_name)
         self.cloud = cloud or cloud_class(provider_config["cloud"])(provider_config, cluster_name)
+        fence = Fence.of(self.cloud, state_folder()) if provider_config.get(ON_HEAD) else None
+        if fence:
+            self.cloud = fence.guarded_cloud()
         self._clock = clock
         self._inventory = Inventory(self.cloud, clock)
         reuse = provider_config.get("cache_stopped_nodes", self.cloud.caches_stopped_nodes)
@@ -56,10 +59,12 @@ class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
         self._launcher = Launcher(self.cloud, self._inventory, clock, memory=memory, reuse=reuse)
         self._going_down = False
         self._keeping_ray = False  # `ray up --no-restart` on a head that was already there
-        self._pool_may_have_work = True
-        self._saved: set[str] = set()
+        self._replacing_head = False
+        self._doomed: set[str] | None = None  # the machines that there were once `ray down` could go ahead
+        source = provider_config.get(prepare.SOURCE)  # only the user's commands have it
+        self._ending = None if source is None else Ending(self.cloud, source)
         self.upkeep: Upkeep | None = None
-        if provider_config.get(ON_HEAD):
+        if fence:
             _ray.hush_legacy_warning()
             join_timeout = FleetSettings.of({"provider": provider_config}).join_timeout
             self.upkeep = Upkeep(
@@ -70,6 +75,7 @@ class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
                 state=state_folder(),
                 join_timeout=join_timeout,
                 reuse=reuse,
+                is_in_charge=fence.is_in_charge,
             )
         elif prepare.SOURCE in provider_config:
             self._expire_cached_file()
@@ -106,7 +112,7 @@ class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
     def prepare_for_head_node(self, cluster_config: Config) -> Config:
         heads = [each for each in self._inventory.all() if _matches(each, {tag.KIND: tag.HEAD}, LIVE)]
         was_up = any(each.tags.get(tag.STATUS) != tag.UNINITIALIZED for each in heads)
-        self._keeping_ray = bool(cluster_config.get("no_restart")) and was_up and not self._saved
+        self._keeping_ray = bool(cluster_config.get("no_restart")) and was_up and not self._replacing_head
         return prepare.for_head(cluster_config, self.cloud)
 
     # Asking
@@ -116,6 +122,10 @@ class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
             instances = self._inventory.refresh()
         hidden = self.upkeep.after_listing(instances) if self.upkeep and not tag_filters else set()
         return [each.id for each in instances if _matches(each, tag_filters, LIVE) and each.id not in hidden]
+
+    def safe_to_scale(self) -> bool:
+        """Ray asks after each listing, and otherwise leaves the machines alone until the next."""
+        return self.upkeep is None or self.upkeep.may_act
 
     def instance(self, node_id: str) -> Instance:
         found = self._find(node_id)
@@ -221,7 +231,7 @@ class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
         if self._keeping_ray:  # Ray has skipped the start commands, and with them the scheduler's
             shell = self.cloud.shell(self.instance(head_id))
             print(shell.run(head.START_COMMAND, timeout=600), end="")
-        head.drop_handover(self.cluster_name)
+        backups.retire_handover(self.cluster_name)
         head.remember_file(self.cluster_name, self.provider_config[prepare.SOURCE])
         self._record(self.instance(head_id))
 
@@ -241,21 +251,36 @@ class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
         if not self.cloud.rented:
             _ray.hurry_teardown()
         with self._plain_errors():
-            found = [each for each in self._inventory.refresh() if _matches(each, tag_filters, _EXISTING)]
-        if tag_filters.get(tag.KIND) == tag.HEAD:
-            self._wind_up(found)
-        return [each.id for each in found]
+            machines = [each for each in self._inventory.refresh() if each.state in _EXISTING]
+            if tag_filters.get(tag.KIND) == tag.HEAD:
+                self._wind_up(machines)
+            elif _ray.teardown_under_way() == "workers":
+                machines = self._drained(machines)
+        return [each.id for each in machines if _matches(each, tag_filters, _EXISTING)]
 
-    def _wind_up(self, heads: list[Instance]) -> None:
+    def _wind_up(self, machines: list[Instance]) -> None:
         """Do what needs the head now, since Ray stops its container before terminating it."""
-        for each in heads:
-            self._save_store(each)
-        if self._pool_may_have_work:
-            self._pool_may_have_work = False
+        heads = [each for each in machines if each.tags.get(tag.KIND) == tag.HEAD]
+        if self._doomed is None:
+            if self._ending:
+                self._ending.before_down(machines)
+            self._doomed = {each.id for each in machines}
             shells = [self.cloud.shell(each) for each in heads if each.state is State.RUNNING]
             head.empty_pool(self.cluster_name, self.provider_config, shells)
         if not heads:
             connection.forget(self.cluster_name)
+            if self._ending:
+                self._ending.after_down()
+
+    def _drained(self, machines: list[Instance]) -> list[Instance]:
+        """Drain the workers of a head that lives on. Those that it rents meanwhile are spared."""
+        if self._ending is None:
+            return machines
+        if self._doomed is None:
+            self._ending.before_ending_workers(machines)
+            self._doomed = {each.id for each in machines}
+            machines = self._inventory.refresh()
+        return [each for each in machines if each.id in self._doomed]
 
     def terminate_node(self, node_id: str) -> None:
         self.terminate_nodes([node_id])
@@ -267,8 +292,8 @@ class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
             self.upkeep.release(instances)
             return
         for each in instances:
-            if each.tags.get(tag.KIND) == tag.HEAD:
-                self._save_store(each)
+            if each.tags.get(tag.KIND) == tag.HEAD and not self._going_down:
+                self._before_replacing(each)
         if instances:
             with self._plain_errors():
                 self._terminate([each.id for each in instances])
@@ -282,30 +307,21 @@ class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
             logger.warning("%s; trying again", error)  # `ray down` repeats until none is listed
         else:
             self._inventory.note_ended(node_ids)
+            if self._ending:
+                self._ending.after_ending(node_ids)
 
     def _plain_errors(self) -> contextlib.AbstractContextManager[None]:
         """Make an error end the user's command. In the head's autoscaler it is raised as usual."""
         in_a_command = prepare.SOURCE in self.provider_config
         return exiting_on_error() if in_a_command else contextlib.nullcontext()
 
-    def _save_store(self, instance: Instance) -> None:
-        was_set_up = tag.RUNTIME_CONFIG in instance.tags and instance.state is State.RUNNING
-        if instance.id in self._saved or not was_set_up or prepare.SOURCE not in self.provider_config:
+    def _before_replacing(self, old: Instance) -> None:
+        if self._ending is None:
             return
-        if not self._going_down:
-            with exiting_on_error():  # before the old head is given up
-                prepare.check_local_paths(self.provider_config[prepare.SOURCE])
-        self._saved.add(instance.id)
-        try:
-            head.save_store(self.cluster_name, self.cloud.shell(instance), final=self._going_down)
-        except UnreadableRecord as error:  # the store itself is sound, so it is not given up
-            raise exit_for(error) from None
-        except (CloudError, OSError) as error:
-            if not self._going_down:
-                raise exit_for(
-                    FleetError(f"Could not save the head's store: {error}\n{_HEAD_KEPT}")
-                ) from None
-            warn(f"The cluster's history could not be saved: {error}")
+        with exiting_on_error():
+            prepare.check_local_paths(self.provider_config[prepare.SOURCE])  # before the old head is given up
+            self._ending.before_replacing(old)
+        self._replacing_head = True
 
 
 def _matches(instance: Instance, wanted: Tags, states: Collection[State]) -> bool:

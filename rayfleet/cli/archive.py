@@ -26,7 +26,8 @@ def cluster_named(given: str | None) -> str | None:
 def saved_history(cluster: str | None, down: NotFound) -> "SavedHistory":
     """Open that cluster's history, else that of the one last taken down. Raises `down` if there is none."""
     name = cluster_named(cluster)
-    archives = list(connection.clusters_folder().glob(f"{name or '*'}/{connection.HISTORY_FILE}"))
+    patterns = [f"{name or '*'}/{file}" for file in (connection.HISTORY_FILE, connection.BUCKET_HISTORY_FILE)]
+    archives = [archive for pattern in patterns for archive in connection.clusters_folder().glob(pattern)]
     if not archives:
         raise down
     from rayfleet_actors.backup import open_history

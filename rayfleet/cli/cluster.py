@@ -16,6 +16,7 @@ from rayfleet.cli.output import counted, say
 from rayfleet.cli.progress import Progress
 from rayfleet.errors import FleetError, InvalidInput, NotFound
 from rayfleet.formats import connection
+from rayfleet.protocol.notices import PROGRESS
 from rayfleet.protocol.views import LIVE_STATES
 
 _USUAL_FILE = "cluster.yaml"
@@ -122,23 +123,28 @@ def _this_machine() -> Path:
 
 @click.command()
 @_file
+@click.option("--force", is_flag=True, help="End it even if its results cannot be saved.")
 @yes_option
 @_verbose
 @cluster_option
-def down(file: str | None, yes: bool, verbose: bool, cluster: str | None) -> None:
-    """End a cluster, with its machines and actions. Its history stays here."""
+def down(file: str | None, force: bool, yes: bool, verbose: bool, cluster: str | None) -> None:
+    """End a cluster, with its machines and actions. Its results stay here.
+
+    Actions are stopped and saved first. If that or the backup fails, the cluster stays up.
+    """
     from rayfleet.client.tunnel import close_tunnel
     from rayfleet_provider.setup import lifecycle
 
     path = _file_named(file or cluster) or connection.cluster_file(connection.last().name)
     name = lifecycle.check(path)["cluster_name"]
     if not yes:
-        confirm(f"End cluster {name!r}{_at_stake(name)}?", yes=False)
+        regardless = ", even if its results cannot be saved" if force else ""
+        confirm(f"End cluster {name!r}{_at_stake(name)}{regardless}?", yes=False)
     record = None
     with suppress(NotFound):
         record = connection.by_name(name)
     with _relaying(f"Ending cluster {name!r}", verbose) as progress:
-        lifecycle.down(path, progress=progress)
+        lifecycle.down(path, force=force, progress=progress)
     if record and record.ssh:
         for port in (record.api_port, record.gateway_port):
             close_tunnel(record.ssh, port)
@@ -168,7 +174,7 @@ def _file_named(given: str | None) -> str | Path | None:
 
 @contextmanager
 def _relaying(doing: str, verbose: bool) -> Iterator[Callable[[str], None]]:
-    """Give a callback for Ray's output, which shows all of it if `verbose`, and else its numbered steps."""
+    """Give a callback for Ray's output, which shows all of it if `verbose`, and else its steps."""
     if verbose:
         yield say
         return
@@ -176,7 +182,9 @@ def _relaying(doing: str, verbose: bool) -> Iterator[Callable[[str], None]]:
 
         def relay(line: str) -> None:
             number, _, step = line.strip().partition("] ")
-            if number.startswith("[") and number[1:].replace("/", "").isdigit():
+            if PROGRESS in line:
+                progress.update(line.partition(PROGRESS)[2])
+            elif number.startswith("[") and number[1:].replace("/", "").isdigit():
                 progress.update(f"{doing}: {number}] {step}")
 
         yield relay

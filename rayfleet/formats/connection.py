@@ -10,8 +10,9 @@ from rayfleet.storage.versions import Format, from_known_fields
 
 CONNECTION = Format("connection file")
 _RECORD = "connection.json"
-_CLUSTER_FILE = "cluster.yaml"
+CLUSTER_FILE = "cluster.yaml"
 HISTORY_FILE = "backup.tar"  # from `down`: nothing in it is live
+BUCKET_HISTORY_FILE = "from-bucket.tar"  # from a `down` that could not save the head; it is only read
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def cluster_folder(name: str) -> Path:
 
 def cluster_file(name: str) -> Path:
     """Give the path of the cluster file as it was last brought up, a copy that `ray down` accepts."""
-    return cluster_folder(name) / _CLUSTER_FILE
+    return cluster_folder(name) / CLUSTER_FILE
 
 
 def by_name(name: str) -> Connection:
@@ -116,7 +117,7 @@ def last() -> Connection:
 
 
 def _brought_up_at(name: str) -> int:
-    file = clusters_folder() / name / _CLUSTER_FILE
+    file = clusters_folder() / name / CLUSTER_FILE
     return file.stat().st_mtime_ns if file.exists() else 0
 
 

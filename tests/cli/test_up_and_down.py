@@ -23,7 +23,7 @@ available_node_types:
 def ray_calls(monkeypatch):
     calls = []
 
-    def run_ray(arguments, cluster, progress):
+    def run_ray(arguments, cluster, progress, variables=None):
         calls.append((arguments[0], cluster))
         name = cluster["cluster_name"]
         connection.Connection(name, "local", 1, 1, 1, None).save()

@@ -3,7 +3,6 @@
 import json
 import socket
 import subprocess
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -13,7 +12,7 @@ from rayfleet_provider import FleetProvider
 from rayfleet_provider.cloud import Instance, State
 from rayfleet_provider.clouds.local import LocalCloud
 from rayfleet_provider.node.processes import kill_all, marked_processes, marking
-from rayfleet_provider.setup import head, lifecycle
+from rayfleet_provider.setup import lifecycle
 from rayfleet_provider.setup.runner import FleetRunner
 from rigs.cluster import example
 from rigs.memory_cloud import MemoryCloud, worker_tags
@@ -93,22 +92,6 @@ def test_a_local_worker_whose_processes_were_all_killed_is_lost_but_a_head_waits
         cloud.terminate([worker.id, first.id])
 
 
-@pytest.mark.slow
-def test_a_head_whose_store_cannot_be_saved_is_not_replaced_but_does_go_down(capsys):
-    config = {"cloud": "local", "source": {}}
-    up = FleetProvider(config, "demo")
-    up.create_node({}, {"ray-node-type": "head", "ray-runtime-config": "set-up"}, 1)  # but it has no store
-    [node_id] = up.non_terminated_nodes({})
-
-    with pytest.raises(SystemExit):
-        up.terminate_node(node_id)
-    assert "The head was kept" in capsys.readouterr().err and up.non_terminated_nodes({}) == [node_id]
-
-    down = FleetProvider(config, "demo")
-    down.terminate_nodes(down.nodes_for_teardown({"ray-node-type": "head"}))
-    assert down.non_terminated_nodes({}) == []
-
-
 def test_down_without_a_head_says_how_to_remove_the_work_on_kubernetes(capsys):
     down = FleetProvider({"cloud": "local", "fleet": {"kubernetes": {"namespace": "ml"}}}, "demo")
 
@@ -125,33 +108,6 @@ def test_a_local_head_is_told_where_the_users_own_files_are(tmp_path, monkeypatc
     fleet = LocalCloud({}, "demo").prepare_for_head(cluster)["provider"]["fleet"]
 
     assert fleet == {"kubernetes": {"kubeconfig": f"{tmp_path}/config"}, "listen": 8443}
-
-
-def test_the_saved_store_is_all_that_follows_a_login_scripts_greeting(tmp_path):
-    archive = bytes(range(256)) * 10_000
-    shell = SimpleNamespace(run=lambda _, stdout, timeout: stdout.write(b"Hi\nrayfleet-begin\n" + archive))
-
-    head.save_store("demo", shell, final=True)
-
-    assert (tmp_path / "clusters/demo/backup.tar").read_bytes() == archive
-
-
-@pytest.mark.slow
-def test_a_replaced_heads_queue_goes_to_the_next_head_only(tmp_path):
-    cloud = LocalCloud({"cloud": "local"}, "demo")
-    [instance] = cloud.launch({}, {"ray-node-type": "head"}, 1, zone="local", key="a")
-    shell = cloud.shell(instance)
-    (tmp_path / "clusters/demo/backup.tar").write_text("history")
-    (tmp_path / "clusters/demo/handover.tar").write_text("queue")
-    try:
-        head.restore_store("demo", shell)
-        assert (shell.state / "restore.tar").read_text() == "queue"
-
-        head.drop_handover("demo")
-        head.restore_store("demo", shell)
-        assert (shell.state / "restore.tar").read_text() == "history"
-    finally:
-        cloud.terminate([instance.id])
 
 
 @pytest.mark.slow

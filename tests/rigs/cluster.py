@@ -201,7 +201,7 @@ class Cluster(Terminal):
         """`ray down`, and by force whatever that leaves."""
         try:
             if self.nodes():
-                self.down(check=False, timeout=120)
+                self.down(check=False, timeout=120, env={"RAYFLEET_FORCE_DOWN": "1"})
         finally:
             for node in self.nodes():
                 node.kill()

@@ -1,29 +1,28 @@
 """The head as the user's machine sees it: its record, and its store between one head and the next."""
 
-import os
-import shutil
-import tempfile
-from pathlib import Path
-
 import yaml
 
+from rayfleet.errors import FleetError
 from rayfleet.formats import connection
-from rayfleet.formats.connection import HISTORY_FILE, Connection, cluster_folder
+from rayfleet.formats.connection import Connection
 from rayfleet.specs.kubernetes import leftovers_advice
 from rayfleet.specs.settings import FleetSettings
-from rayfleet.storage.files import private_folder, replace_file
+from rayfleet.storage.files import replace_file
 from rayfleet_provider.cloud import Config
 from rayfleet_provider.errors import CloudError
 from rayfleet_provider.node.shell import NodeShell
-from rayfleet_provider.notices import warn
+from rayfleet_provider.notices import Progress, note, warn
+from rayfleet_provider.setup import backups, steps, transfer
 
 START_COMMAND = 'RAY_ADDRESS="${RAY_ADDRESS:-auto}" python -m rayfleet_actors.start'
-_HANDOVER = "handover.tar"  # from a replaced head: good for the next head only, or it would rerun old work
-_TRANSFER_SECONDS = 3600
+STORE = '"$RAYFLEET_STATE_DIR/head/fleet.db"'  # as shell text
+_HAS_STORE = f"echo; [ -e {STORE} ] && echo true || echo false"
 _BEGIN = "rayfleet-begin"  # a login script may print before it
 
 
 def remember_file(name: str, source: Config) -> None:
+    for backup in backups.existing(name):
+        backup.note()  # one of the first release is judged by when this file was last written
     replace_file(connection.cluster_file(name), yaml.safe_dump(source, sort_keys=False).encode())
 
 
@@ -34,28 +33,6 @@ def record(name: str, cloud: str, shell: NodeShell) -> Connection:
     found = Connection(name, cloud, ports.api, ports.gateway, ports.dashboard, token, shell.ssh)
     found.save()
     return found
-
-
-def save_store(name: str, shell: NodeShell, *, final: bool) -> None:
-    """Copy the head's store to this machine. Ray is stopped first, so that no later action is accepted."""
-    script = (
-        'ray stop >&2 && file="$RAYFLEET_STATE_DIR/backup.tar" && rm -f "$file" && '
-        f'python -m rayfleet_actors.backup "$file" {"--final" if final else ""} >&2 && '
-        f'echo {_BEGIN} && cat "$file" && rm "$file"'
-    )
-    folder = private_folder(cluster_folder(name))
-    with tempfile.TemporaryFile(dir=folder) as reply:
-        shell.run(script, stdout=reply, timeout=_TRANSFER_SECONDS)
-        reply.seek(0)
-        if not any(line.endswith(f"{_BEGIN}\n".encode()) for line in reply):
-            raise CloudError("the head sent no archive")
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as draft:
-            shutil.copyfileobj(reply, draft)
-            draft.flush()
-            os.fsync(draft.fileno())
-    os.replace(draft.name, folder / (HISTORY_FILE if final else _HANDOVER))
-    if final:
-        drop_handover(name)
 
 
 def empty_pool(name: str, provider: Config, heads: list[NodeShell]) -> None:
@@ -74,20 +51,26 @@ def empty_pool(name: str, provider: Config, heads: list[NodeShell]) -> None:
     warn(f"{cause}\n{leftovers_advice(name, settings)}")
 
 
-def restore_store(name: str, shell: NodeShell) -> None:
-    if archive := _archive(name):
-        script = (
-            'umask 077 && mkdir -p "$RAYFLEET_STATE_DIR" && cd "$RAYFLEET_STATE_DIR" && '
-            "cat > restore.part && mv restore.part restore.tar"
+def restore_store(name: str, provider: Config, shell: NodeShell) -> None:
+    """Give a new head the newest backup on this machine, and say how old it is."""
+    backup = next(iter(backups.existing(name)), None)
+    if backup is None or steps.run_on(shell, _HAS_STORE):
+        return
+    has_bucket = FleetSettings.of({"provider": provider}).storage is not None
+    unless = ", unless the bucket's copy is newer" if has_bucket else ""
+    note(f"Restoring the backup of {backup.age} ago{unless}: {backup.path}")
+    is_trusted = backup.give_to(shell.instance.id)  # first, as the head may serve however `up` ends
+    try:
+        dropped = transfer.send(shell, backup, keep_tokens=is_trusted)
+    except (CloudError, OSError) as error:
+        raise FleetError(
+            f"Could not restore the backup: {error}\nIf the head lacks room, give it a larger disk."
+        ) from None
+    Progress().show("Starting the scheduler")
+    if not is_trusted:
+        warn(f"A head has run since this backup was saved, and what it did is not restored{unless}.")
+    if dropped:
+        warn(
+            f"The backup's tokens ({dropped}) are dropped{unless}, as one may have been revoked since. "
+            "Make them again with `rayfleet token create`."
         )
-        with archive.open("rb") as stream:
-            shell.run(script, stdin=stream, timeout=_TRANSFER_SECONDS)
-
-
-def drop_handover(name: str) -> None:
-    (cluster_folder(name) / _HANDOVER).unlink(missing_ok=True)
-
-
-def _archive(name: str) -> Path | None:
-    paths = (cluster_folder(name) / file for file in (_HANDOVER, HISTORY_FILE))
-    return next((path for path in paths if path.exists()), None)

@@ -7,7 +7,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import yaml
@@ -16,13 +16,13 @@ from rayfleet.errors import FleetError
 from rayfleet.formats import connection
 from rayfleet.formats.documents import read_document
 from rayfleet.protocol.catalog import CardOffer
-from rayfleet.protocol.notices import WARNING
+from rayfleet.protocol.notices import NOTE, PROGRESS, WARNING
 from rayfleet.specs.cluster import PROVIDER_MODULE
 from rayfleet.specs.units import format_mib
 from rayfleet.storage.files import replace_file
-from rayfleet_provider import notices
 from rayfleet_provider.cloud import Config
 from rayfleet_provider.setup import prepare
+from rayfleet_provider.setup.ending import FORCE_VARIABLE
 
 THIS_MACHINE = "this-machine"  # the name of the cluster that needs no file
 
@@ -31,7 +31,9 @@ Progress = Callable[[str], None]
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _LOG_PREFIX = re.compile(r"^\d{4}-\d\d-\d\d [\d:,]+\s+[A-Z]+ \w+\.py:\d+ -- ")
+_OUR_MESSAGE = re.compile(f"(?:{WARNING}|{NOTE}).*")
 _LINES_SHOWN = 25
+_UNDOING_SECONDS = 15
 
 
 def example() -> str:
@@ -80,11 +82,17 @@ def up(file: File, *, restart: bool = True, progress: Progress | None = None) ->
     return connection.by_name(cluster["cluster_name"])
 
 
-def down(file: File, *, progress: Progress | None = None) -> None:
-    _run_ray(["down"], check(file), progress)
+def down(file: File, *, force: bool = False, progress: Progress | None = None) -> None:
+    """End a cluster. Unless forced, it stays up if its actions and its head cannot be saved."""
+    _run_ray(["down"], check(file), progress, {FORCE_VARIABLE: "1" if force else ""})
 
 
-def _run_ray(arguments: list[str], cluster: Config, progress: Progress | None) -> None:
+def _run_ray(
+    arguments: list[str],
+    cluster: Config,
+    progress: Progress | None,
+    variables: Mapping[str, str] | None = None,
+) -> None:
     # A copy, since we read files that Ray's reader would refuse, such as UTF-16.
     with tempfile.NamedTemporaryFile("w", prefix=f"{cluster['cluster_name']}-", suffix=".yaml") as copy:
         yaml.safe_dump(cluster, copy, sort_keys=False)
@@ -97,39 +105,52 @@ def _run_ray(arguments: list[str], cluster: Config, progress: Progress | None) -
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
+            env={**os.environ, **(variables or {})},
         ) as ray:
             assert ray.stdout is not None
             try:
-                last_lines, warnings = _follow(ray.stdout, progress)
+                last_lines = _follow(ray.stdout, progress)
             except BaseException:
-                ray.terminate()
+                _interrupt(ray, _UNDOING_SECONDS if arguments == ["down"] else 0)
                 raise
-    if warnings:
-        notices.warn("\n".join(warnings))
     if ray.returncode:
-        advice = "Machines may be running: fix this and try again, or run `rayfleet down FILE`."
-        raise FleetError(f"`ray {arguments[0]}` failed. {_cause(last_lines)}\n{advice}")
+        raise _failure(arguments[0], last_lines)
 
 
-def _follow(output: Iterable[str], progress: Progress | None) -> tuple[list[str], list[str]]:
-    """Read Ray's output to its end. Returns its last lines, and our warnings once each."""
+def _interrupt(ray: "subprocess.Popen[str]", patience: float) -> None:
+    """End Ray's command. A Ctrl-C has reached it too, and it may be making the head usable again."""
+    try:
+        ray.communicate(timeout=patience)
+    except subprocess.TimeoutExpired:
+        pass
+    finally:
+        ray.terminate()
+
+
+def _follow(output: Iterable[str], progress: Progress | None) -> list[str]:
+    """Read Ray's output to its end, and return its last lines. Our own messages are shown once each."""
     last_lines: collections.deque[str] = collections.deque(maxlen=_LINES_SHOWN)
-    warnings = []
+    shown = set()
     for raw in output:
         line = _LOG_PREFIX.sub("", _COLOUR.sub("", raw)).rstrip()
-        if WARNING in line:
-            warnings.append(line.partition(WARNING)[2])
+        if ours := _OUR_MESSAGE.search(line):
+            if ours[0] not in shown:
+                print(ours[0].removeprefix(NOTE), file=sys.stderr)
+            shown.add(ours[0])
         elif line:
-            last_lines.append(line)
+            if PROGRESS not in line:
+                last_lines.append(line)
             if progress:
                 progress(line)
-    return list(last_lines), list(dict.fromkeys(warnings))
+    return list(last_lines)
 
 
-def _cause(last_lines: list[str]) -> str:
+def _failure(verb: str, last_lines: list[str]) -> FleetError:
     """Pick the provider's own message out of Ray's last lines, or else give them all."""
     output = "\n".join(last_lines)
     ours = re.search(r"^Error: (?!Failed to setup head)(.*)\Z", output, re.MULTILINE | re.DOTALL)
-    if ours and len(ours[1].splitlines()) < 12:
-        return ours[1]
-    return f"It ended with:\n{output}"
+    cause = ours[1] if ours and len(ours[1].splitlines()) < 12 else f"It ended with:\n{output}"
+    if FORCE_VARIABLE in cause:  # it already says what is left, and what to do
+        return FleetError(cause)
+    advice = "Machines may be running: fix this and try again, or run `rayfleet down FILE`."
+    return FleetError(f"`ray {verb}` failed. {cause}\n{advice}")

@@ -7,11 +7,12 @@ from typing import Any
 
 from rayfleet.protocol.catalog import NODE_ID_LABEL, NODE_TYPE_LABEL
 from rayfleet.specs.settings import FleetSettings
-from rayfleet_provider import tags
+from rayfleet_provider import _ray, tags
 from rayfleet_provider.cloud import Cloud, Instance
 from rayfleet_provider.errors import CloudError
 from rayfleet_provider.node.shell import NODES_FOLDER, ON_HEAD, NodeShell
 from rayfleet_provider.setup import head
+from rayfleet_provider.setup.exits import exiting_on_error
 
 WATCH_COMMAND = "python -m rayfleet_provider.on_node watch"  # completed here, for each machine
 _LABELS_VARIABLE = "RAY_OVERRIDE_LABELS"
@@ -36,6 +37,8 @@ class FleetRunner:
         return getattr(self._inner, name)
 
     def run(self, cmd: str | None = None, *arguments: Any, **options: Any) -> Any:
+        if cmd == "ray stop" and _ray.teardown_under_way() and not self._cloud.provider.get(ON_HEAD):
+            return b""  # the provider does it later: the scheduler must first stop the actions and be saved
         if not self._cloud.rented:
             options.pop("shutdown_after_run", None)
             cmd = cmd and cmd.removesuffix(_SHUTDOWN)
@@ -61,7 +64,8 @@ class FleetRunner:
 
     def _completed(self, cmd: str, shell: NodeShell) -> str:
         if cmd.endswith(head.START_COMMAND) and tags.RUNTIME_CONFIG not in shell.instance.tags:
-            head.restore_store(self._cloud.cluster_name, shell)
+            with exiting_on_error():
+                head.restore_store(self._cloud.cluster_name, self._cloud.provider, shell)
         if cmd.endswith(WATCH_COMMAND):
             flag = _flag(shell)
             after = FleetSettings.of({"provider": self._cloud.provider}).orphan_timeout
