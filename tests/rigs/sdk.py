@@ -40,3 +40,13 @@ def fleet_without_capacity(folder, **settings):
 def once_there(file, then="true"):
     """A command that goes on when the test makes the file."""
     return f"while [ ! -e {file} ]; do sleep 0.02; done; {then}"
+
+
+@contextmanager
+def storage_of(request):
+    """For a fixture whose parameter is `disk` or `bucket`: that bucket or None, and the fleet's settings."""
+    if request.param == "disk":
+        yield None, {}
+    else:
+        with request.getfixturevalue("s3_server").bucket() as bucket:
+            yield bucket, {"storage": bucket.setting}
