@@ -89,6 +89,7 @@ def accept(request: Request, body: Submission, *, lease: bool) -> Response:
 @needs("submit")
 async def submit(request: Request, body: Submission) -> Response:
     """Store all of the actions, or none. Give each an `id`, and the request is safe to repeat."""
+    await runtime_of(request).sources.check(body.actions)
     return accept(request, body, lease=False)
 
 
@@ -176,6 +177,7 @@ async def restart(request: Request, id: str, body: Restart | None = None) -> Res
     scheduler = scheduler_of(request)
     caller = caller_of(request)
     body = body or Restart()
+    await runtime_of(request).sources.check_restart(id, body.changes)
     owner = None if caller.role == "admin" else caller.user
     restarted = scheduler.restart(id, body.changes, body.same_container, body.downstream, owner)
     others = {"downstream": [other for other in restarted if other != id]} if body.downstream else {}
@@ -218,6 +220,7 @@ async def samples(request: Request, id: str) -> Response:
 @needs("read-only")
 async def dry_run(request: Request, body: Submission) -> Response:
     """What submitting these would launch and cost."""
+    await runtime_of(request).sources.check(body.actions)
     return reply(scheduler_of(request).dry_run(body.actions))
 
 
