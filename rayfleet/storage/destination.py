@@ -5,6 +5,7 @@ No link is ever followed below the top: folders are made first, in place of any 
 
 import os
 import stat
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,8 +16,10 @@ _DRAFT_SUFFIX = ".rayfleet-part"
 
 
 class Destination:
-    def __init__(self, top: Path, read_only: bool, keep_times: bool) -> None:
+    def __init__(self, top: Path, entries: Iterable[Entry], read_only: bool, keep_times: bool) -> None:
         self._top = str(top)
+        # A tree that was made of an unfinished download has drafts among its own files.
+        self._like_drafts = {self.path_of(entry) for entry in entries if entry.path.endswith(_DRAFT_SUFFIX)}
         self._read_only = read_only
         self._keep_times = keep_times
 
@@ -25,8 +28,12 @@ class Destination:
 
     def draft_of(self, entry: Entry) -> str:
         """Name the place where a file grows. It is the same in every run, so that the next can go on."""
-        folder, name = os.path.split(self.path_of(entry))
-        return os.path.join(folder, f".{digest_of(os.fsencode(name))[:24]}{_DRAFT_SUFFIX}")
+        draft = self.path_of(entry)
+        while True:
+            folder, slash, name = draft.rpartition("/")
+            draft = f"{folder}{slash}.{digest_of(os.fsencode(f'{name}/{entry.path}'))[:24]}{_DRAFT_SUFFIX}"
+            if draft not in self._like_drafts:
+                return draft
 
     def make_folder(self, entry: Entry) -> None:
         path = self.path_of(entry)
@@ -56,8 +63,12 @@ class Destination:
         except FileExistsError:
             os.unlink(draft)
             descriptor = _create(draft)
-        _write_and_close(descriptor, data, 0)
-        self.publish(entry, draft)
+        try:
+            _write_and_close(descriptor, data, 0)
+            self.publish(entry, draft)
+        except OSError:
+            os.unlink(draft)
+            raise
 
     def resume_draft(self, entry: Entry) -> bool:
         """Tell whether an earlier run left a draft that can be used. Any other is removed."""

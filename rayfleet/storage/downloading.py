@@ -56,7 +56,7 @@ def download(
     """
     check_entries(manifest.entries)
     (target.parent if manifest.is_single_file else target).mkdir(parents=True, exist_ok=True)
-    destination = Destination(target, read_only, keep_times)
+    destination = Destination(target, manifest.entries, read_only, keep_times)
     transfer = Transfer(sum(entry.size for entry in manifest.entries), progress, cancelled)
     folders = [entry for entry in manifest.entries if entry.kind == "folder"]
     for folder in folders:

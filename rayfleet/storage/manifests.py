@@ -5,6 +5,7 @@ its SHA-256 and never changes. A large file is cut into *pieces* of one object e
 object. The *manifest* lists the tree's entries and says where their pieces lie. It is an object itself.
 
 A manifest is stored as gzipped lines of JSON: a header, then a line for each object, then one for each entry.
+The pieces of a huge file go on in further lines, so that no line takes long to read.
 """
 
 import gzip
@@ -14,7 +15,7 @@ import json
 import re
 import time
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,6 +27,7 @@ from rayfleet.storage.versions import Format
 PIECE_BYTES = 16 * 2**20
 MOST_ENTRIES = 1_000_000
 MOST_OBJECTS = 1_000_000
+MOST_PIECES = 2**18  # of one file, which makes 4 TiB
 MOST_MANIFEST_BYTES = 128 * 2**20  # as it is stored
 WHOLE = "."  # the path of the only entry, in a tree that is a single file
 DIGEST = re.compile(r"[0-9a-f]{64}")
@@ -34,9 +36,12 @@ Kind = Literal["file", "folder", "link"]
 
 _FORMAT = Format("manifest")
 _MOST_TEXT_BYTES = 512 * 2**20
-_MOST_LINE_BYTES = 16 * 2**20  # enough for a file of 2 TiB
+_MOST_LINE_BYTES = 256 * 2**10
+_MOST_LINES = 2 * MOST_ENTRIES + MOST_OBJECTS
+_PIECES_IN_LINE = 1000
 _MOST_PATH_BYTES = 4095
-_LINES_BETWEEN_PAUSES = 20
+_END: Any = object()
+_BYTES_BETWEEN_PAUSES = 8 * 2**10
 
 
 class Piece(NamedTuple):
@@ -83,6 +88,11 @@ class Manifest:
     def summary(self) -> Summary:
         return _sum_up(self.entries, self.objects)
 
+    @cached_property
+    def stored_as(self) -> str:
+        """The name of the object that the manifest itself is stored as."""
+        return digest_of(self.dump())
+
     @property
     def is_single_file(self) -> bool:
         return bool(self.entries) and self.entries[0].path == WHOLE
@@ -108,7 +118,7 @@ class Manifest:
             yield [name, self.objects[name]]
         for entry in self.entries:
             pieces = [[digest, numbers[name], offset, size] for digest, name, offset, size in entry.pieces]
-            yield [*entry[:-1], pieces]
+            yield from _entry_rows(entry, pieces)
 
     @classmethod
     def load(cls, data: bytes) -> "Manifest":
@@ -117,6 +127,7 @@ class Manifest:
             reader = _Reader(data)
             manifest = cls(tuple(reader.entries()), reader.objects)
             reader.confirm(manifest.summary)
+        vars(manifest)["stored_as"] = digest_of(data)
         return manifest
 
 
@@ -144,13 +155,20 @@ def check_entries(entries: Iterable[Entry]) -> None:
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
+def _entry_rows(entry: Entry, pieces: Sequence[object]) -> Iterator[object]:
+    yield [*entry[:-1], pieces[:_PIECES_IN_LINE]]
+    for start in range(_PIECES_IN_LINE, len(pieces), _PIECES_IN_LINE):
+        yield {"pieces": pieces[start : start + _PIECES_IN_LINE]}
+
+
 def _sum_up(entries: Iterable[Entry], objects: dict[str, int]) -> Summary:
     content = hashlib.sha256()
     size = 0
     files = 0
     for entry in entries:
         pieces = [(piece.digest, piece.size) for piece in entry.pieces]
-        content.update(_to_json([*entry[:-1], pieces]).encode())
+        for row in _entry_rows(entry, pieces):
+            content.update(_to_json(row).encode())
         size += entry.size
         files += entry.kind != "folder"
     return Summary(content.hexdigest(), size, files, objects)
@@ -176,6 +194,8 @@ class _Layout:
             raise ValueError(f"{entry.path[:200]!r} is listed twice")
         if len(self._is_folder) >= MOST_ENTRIES:
             raise LimitExceeded(f"A stored folder may have at most {MOST_ENTRIES:,} files and folders.")
+        if entry.kind == "link" and not _name_bytes(entry.target):
+            raise ValueError(f"the link {entry.path[:200]!r} has no target")
         self._is_folder[hash(path)] = entry.kind == "folder"
 
 
@@ -200,8 +220,15 @@ class _Reader:
 
     def entries(self) -> Iterator[Entry]:
         layout = _Layout()
-        for path, kind, mode, modified_ns, target, pieces in self._rows:
-            entry = Entry(path, kind, mode, modified_ns, target, tuple(self._piece(*row) for row in pieces))
+        row: Any = next(self._rows, _END)
+        while row is not _END:
+            path, kind, mode, modified_ns, target, listed = row
+            pieces = [self._piece(*fields) for fields in listed]
+            while isinstance(row := next(self._rows, _END), dict):
+                pieces += [self._piece(*fields) for fields in row["pieces"]]
+                if len(pieces) > MOST_PIECES:
+                    raise _too_large()
+            entry = Entry(path, kind, mode, modified_ns, target, tuple(pieces))
             layout.add(entry)
             if not _is_well_formed(entry):
                 raise ValueError(f"{path[:200]!r} has a wrong kind, mode, time or target")
@@ -230,12 +257,14 @@ def _rows_of(data: bytes) -> Iterator[Any]:
     text = gzip.GzipFile(fileobj=io.BytesIO(data))
     count = 0
     read = 0
+    paused_at = 0
     while line := text.readline(_MOST_LINE_BYTES + 1):
         count += 1
         read += len(line)
-        if len(line) > _MOST_LINE_BYTES or read > _MOST_TEXT_BYTES:
+        if len(line) > _MOST_LINE_BYTES or read > _MOST_TEXT_BYTES or count > _MOST_LINES:
             raise _too_large()
-        if count % _LINES_BETWEEN_PAUSES == 0:
+        if read - paused_at > _BYTES_BETWEEN_PAUSES:
+            paused_at = read
             time.sleep(0)  # hands the interpreter to a thread that waits, such as the scheduler's
         yield json.loads(line.decode())
 
@@ -244,7 +273,7 @@ def _is_well_formed(entry: Entry) -> bool:
     if not _is_within(entry.mode, 0, 0o777) or not _is_within(entry.modified_ns, -(2**63), 2**63 - 1):
         return False
     if entry.kind == "link":
-        return bool(_name_bytes(entry.target)) and not entry.pieces
+        return not entry.pieces
     return entry.target == "" and (entry.kind == "file" or (entry.kind == "folder" and not entry.pieces))
 
 

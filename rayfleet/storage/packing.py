@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from rayfleet.storage.manifests import PIECE_BYTES, Manifest, Piece
+from rayfleet.errors import LimitExceeded
+from rayfleet.storage.manifests import MOST_PIECES, PIECE_BYTES, Manifest, Piece
 from rayfleet.storage.scanning import Found
 
 SMALL_BYTES = 2**20  # a piece under this size goes into a pack
@@ -26,6 +27,8 @@ class Cut:
 
 def cut_up(file: Found, earlier: Sequence[Piece] = ()) -> list[Cut]:
     """Cut a file into pieces. One that may have been appended to is cut where it was earlier, too."""
+    if file.size > (MOST_PIECES - _MOST_TAIL_PIECES) * PIECE_BYTES:
+        raise LimitExceeded(f"{file.source} is too large: a stored file must be under 4 TiB. Split it.")
     tail_start = file.size - file.size % PIECE_BYTES
     starts = set(range(0, file.size, PIECE_BYTES))
     earlier_ends = []

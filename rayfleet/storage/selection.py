@@ -16,21 +16,30 @@ def only(manifest: Manifest, globs: Sequence[str]) -> Manifest:
         return manifest
     import pathspec
 
+    if globs[0].startswith("!"):
+        globs = ["*", *globs]
     try:
-        patterns = pathspec.GitIgnoreSpec.from_lines(map(_as_line, globs))
+        matchers = [pathspec.GitIgnoreSpec.from_lines([_as_line(glob)]).match_file for glob in globs]
     except ValueError as error:
         raise InvalidInput(f"A pattern cannot be read: {error}. Write it as in .gitignore.") from None
+    latest_first = list(zip(globs, matchers, strict=True))[::-1]
     chosen: set[str] = set()
     for entry in manifest.entries:
-        if patterns.match_file(f"{entry.path}/" if entry.kind == "folder" else entry.path):
-            path = entry.path
-            while path and path not in chosen:
-                chosen.add(path)
-                path = path.rpartition("/")[0]
+        name = _on_one_line(f"{entry.path}/" if entry.kind == "folder" else entry.path)
+        deciding = next((glob for glob, matches in latest_first if matches(name)), "!")
+        path = "" if deciding.startswith("!") else entry.path
+        while path and path not in chosen:
+            chosen.add(path)
+            path = path.rpartition("/")[0]
     return manifest.with_entries(entry for entry in manifest.entries if entry.path in chosen)
 
 
 def _as_line(glob: str) -> str:
-    if glob.startswith("./"):
-        return glob[1:]
-    return f"\\{glob}" if glob.startswith("#") else glob
+    line = _on_one_line(glob.removeprefix("!"))
+    if line.startswith("./"):
+        return line[1:] if line != "./" else "*"
+    return f"\\{line}" if line.startswith(("#", "!")) else line
+
+
+def _on_one_line(text: str) -> str:
+    return text.replace("\n", "\0")  # pathspec's wildcards stop at a line break

@@ -9,6 +9,7 @@ from rayfleet.storage.manifests import Entry, Manifest
 
 OUTPUT_DIR = "outputs"  # what was in $RAYFLEET_OUTPUT_DIR
 WORKING_FOLDER = "work"  # what was kept of the working folder
+_FOLDERS_AT_PLACES = {"outputs": OUTPUT_DIR, "work": WORKING_FOLDER, "code": WORKING_FOLDER}  # in a container
 _MOST_NAME_BYTES = 255
 
 
@@ -72,11 +73,20 @@ def _other_names(path: str) -> Iterator[str]:
         yield posixpath.join(folder, name + suffix)
 
 
+def _within_snapshot(path: str, places: Sequence[str]) -> str:
+    """Give a path that lies in one of the places as the snapshot names it, and any other as it is."""
+    for place in places:
+        for name, folder in _FOLDERS_AT_PLACES.items():
+            top = posixpath.join(place, name)
+            if f"{path}/".startswith(f"{top}/"):
+                return folder + path[len(top) :]
+    return path
+
+
 def _merged_target(link: Entry, new_paths: dict[str, str], places: Sequence[str]) -> str:
     """Give the way from a link to its end in the merged tree. One that ends elsewhere stays as it is."""
     end = posixpath.normpath(posixpath.join(posixpath.dirname(link.path), link.target))
-    for place in places:
-        end = end.removeprefix(f"{place.rstrip('/')}/")
+    end = _within_snapshot(end, places)
     known = end
     while known not in new_paths:  # the rest of the way may lie behind another link
         known = known.rpartition("/")[0]

@@ -37,7 +37,9 @@ class Transfer:
     def advance(self, done: int, moved: int = 0) -> None:
         with self._lock:
             before = self.progress
-            self.progress = Progress(before.done + done, before.total, before.moved + moved)
+            self.progress = Progress(
+                min(before.done + done, before.total), before.total, before.moved + moved
+            )
             if self._on_progress:
                 self._on_progress(self.progress)
 

@@ -1,36 +1,22 @@
 """Stores scanned files as a tree, and sends only what the repository lacks."""
 
-import os
-import stat
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
-from typing import BinaryIO
+import time
+from collections.abc import Iterable, Mapping
 
-from rayfleet.errors import Conflict, FleetError, NotFound
+from rayfleet.errors import Conflict, NotFound
 from rayfleet.storage import packing
 from rayfleet.storage.downloading import read_manifest
 from rayfleet.storage.manifests import PIECE_BYTES, Entry, Manifest, Piece, check_entries, digest_of
 from rayfleet.storage.packing import SMALL_BYTES, Cut
+from rayfleet.storage.reading import FileChanged, OpenFile, open_source, read_cut
 from rayfleet.storage.remembered import Remembered
-from rayfleet.storage.repository import Repository
+from rayfleet.storage.repository import RENEW_SECONDS, Repository
 from rayfleet.storage.scanning import Found, Scan
 from rayfleet.storage.transfers import IsCancelled, OnProgress, Transfer, in_batches
 
-# Called once for each piece, from any thread. The file is read with `pread`, so threads may share one.
-OpenFile = Callable[[Found], AbstractContextManager[BinaryIO]]
+__all__ = ["FileChanged", "OpenFile", "commit_tree", "describe", "upload"]
 
 _HELD_BYTES = 48 * 2**20  # of small pieces, between hashing and packing; the rest are read again
-
-
-class FileChanged(FleetError):
-    """A file shrank, vanished or was rewritten between the scan and the end of its upload."""
-
-    def __init__(self, source: str) -> None:
-        super().__init__(source)
-        self.source = source
-
-    def __str__(self) -> str:
-        return f"{self.source} changed while it was being sent. Try again when nothing writes to it."
 
 
 def upload(
@@ -47,20 +33,18 @@ def upload(
     """Send a scan's files, each to the size that it had then. Without `commit`, `commit_tree` must follow.
 
     Pieces of the `base` are not sent again, and files that it remembers as unchanged are not read.
+    Raises FileChanged if a file has shrunk or gone. One that is rewritten in place may go unnoticed.
     """
     earlier = base if isinstance(base, Remembered) else Remembered(base or Manifest((), {}))
     transfer = Transfer(scan.size, progress, cancelled)
-    sending = _Upload(scan, repository, earlier, keep_times, open_file or _open_source, transfer)
-    manifest = sending.stored_tree()
-    if manifest is None:
-        sending.send_large_pieces()
-        sending.hash_small_pieces()
-        manifest = sending.stored_tree()
-    if manifest is None:
-        manifest = sending.send_small_pieces()
-        transfer.stop_if_cancelled()
-        if commit:
-            _send_manifest(manifest, repository)
+    if _is_as_remembered(scan, earlier, keep_times) and _is_stored(earlier.manifest, repository):
+        transfer.finish()
+        return earlier.manifest
+    sending = _Upload(scan, repository, earlier, keep_times, open_file or open_source, transfer)
+    try:
+        manifest = sending.run(commit)
+    except Conflict:  # some of what was sent has been collected since
+        manifest = sending.run(commit)
     transfer.finish()
     return manifest
 
@@ -82,27 +66,27 @@ def commit_tree(manifest: Manifest, repository: Repository) -> None:
         _send_manifest(manifest, repository)
 
 
+def _is_as_remembered(scan: Scan, earlier: Remembered, keep_times: bool) -> bool:
+    entries = earlier.manifest.entries
+    return 0 < len(entries) == len(scan.found) and all(
+        entry == _entry(found, entry.pieces, keep_times)
+        and (found.kind != "file" or earlier.is_unchanged(found))
+        for found, entry in zip(scan.found, entries, strict=True)
+    )
+
+
+def _is_stored(manifest: Manifest, repository: Repository) -> bool:
+    """Tell whether the repository has the tree, with its pieces where this manifest has them."""
+    name = repository.find(manifest.tree)
+    return name is not None and name == manifest.stored_as
+
+
 def _send_manifest(manifest: Manifest, repository: Repository) -> None:
     data = manifest.dump()
     name = digest_of(data)
     if repository.missing({name: len(data)}):
         repository.put(name, data)
-    try:
-        repository.commit(name)
-    except Conflict:
-        # A long upload can outlast the wait that its first objects were given. Announcing renews it.
-        if repository.missing(manifest.objects):
-            raise
-        repository.commit(name)
-
-
-def _open_source(file: Found) -> BinaryIO:
-    # It may have been swapped since the scan, for a link, or for a pipe that would block for ever.
-    descriptor = os.open(file.source, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-        os.close(descriptor)
-        raise FileChanged(file.source)
-    return open(descriptor, "rb", buffering=0)
+    repository.commit(name)
 
 
 class _Discarding:
@@ -140,16 +124,16 @@ class _Upload:
         self._keep_times = keep_times
         self._open_file = open_file
         self._transfer = transfer
-        check_entries(self._entry(found, ()) for found in scan.found)
+        check_entries(_entry(found, (), keep_times) for found in scan.found)
         before = {entry.path: entry for entry in self._base.entries if entry.kind == "file"}
         self._cuts = [self._cut(found, before.get(found.path), earlier) for found in scan.found]
         self._small = [cut for cuts in self._cuts for cut in cuts if cut.size < SMALL_BYTES]
         self._large = [cut for cuts in self._cuts for cut in cuts if cut.size >= SMALL_BYTES]
         self._packed: dict[str, Piece] = {}  # by digest
-        self._objects: dict[str, int] = {}
+        self._objects: dict[str, int] = {}  # those of the tree that the repository has
         self._held: dict[str, bytes] = {}  # by digest
         self._senders: dict[str, Cut] = {}  # by digest: of equal large pieces, the one that is sent
-        self._has_looked = False
+        self._renewed_at = time.monotonic()
 
     def _cut(self, found: Found, before: Entry | None, earlier: Remembered) -> list[Cut]:
         if before and before.size == found.size and earlier.is_unchanged(found):
@@ -157,24 +141,38 @@ class _Upload:
         # A tree without times is cut in one way only, so that the same content always has the same id.
         return packing.cut_up(found, before.pieces if before and self._keep_times else ())
 
-    def stored_tree(self) -> Manifest | None:
-        """Give the tree if the repository has it. That can be asked once every piece has its digest."""
-        if self._has_looked or not all(cut.digest for cuts in self._cuts for cut in cuts):
-            return None
-        self._has_looked = True
-        tree = self._manifest().tree
-        if self._repository.find(tree) is None:
-            return None
-        return self._base if tree == self._base.tree else read_manifest(self._repository, tree)
+    def run(self, commit: bool) -> Manifest:
+        """Small pieces go last, as only then is it known whether the tree is there, in other packs."""
+        is_known = all(cut.digest for cuts in self._cuts for cut in cuts)
+        if is_known and (stored := self._stored_tree()):
+            return stored
+        self._send_large_pieces()
+        self._hash_small_pieces()
+        if not is_known and (stored := self._stored_tree()):
+            return stored
+        self._send_small_pieces()
+        self._base = self._manifest()
+        self._transfer.stop_if_cancelled()
+        if commit:
+            _send_manifest(self._base, self._repository)
+        return self._base
 
-    def send_large_pieces(self) -> None:
-        known = {cut.digest: cut.size for cut in self._large if cut.digest}
-        missing = self._repository.missing(known) if known else set()
+    def _stored_tree(self) -> Manifest | None:
+        tree = self._manifest().tree
+        name = self._repository.find(tree)
+        if name is None:
+            return None
+        is_base = tree == self._base.tree and name == self._base.stored_as
+        return self._base if is_base else read_manifest(self._repository, tree)
+
+    def _send_large_pieces(self) -> None:
+        self._objects.clear()
+        self._senders.clear()
+        missing = self._announce({cut.digest: cut.size for cut in self._large if cut.digest})
         unsent = [cut for cut in self._large if not cut.digest or cut.digest in missing]
         self._transfer.advance(_size(self._large) - _size(unsent))
         batches = list(in_batches(unsent, lambda cut: cut.size, PIECE_BYTES))
         self._transfer.in_parallel(self._send_each, batches)
-        self._objects.update((cut.digest, cut.size) for cut in self._large)
 
     def _send_each(self, cuts: list[Cut]) -> None:
         contents = {}
@@ -184,12 +182,13 @@ class _Upload:
                 contents[cut.digest] = data
         self._send(contents, _size(cuts))
 
-    def hash_small_pieces(self) -> None:
+    def _hash_small_pieces(self) -> None:
+        """Read the small pieces whose digests are not known. That counts as half of their progress."""
         unread = [cut for cut in self._small if not cut.digest]
-        batches = list(in_batches(unread, lambda cut: cut.size, PIECE_BYTES // 4))
+        self._transfer.advance((_size(self._small) - _size(unread)) // 2)
         jobs = []
         size = 0
-        for batch in batches:
+        for batch in in_batches(unread, lambda cut: cut.size, PIECE_BYTES // 4):
             size += _size(batch)
             jobs.append((batch, size <= _HELD_BYTES))
         self._transfer.in_parallel(lambda job: self._hash(*job), jobs)
@@ -199,59 +198,54 @@ class _Upload:
             data = self._read(cut)
             if hold:
                 self._held[cut.digest] = data
+        self._transfer.advance(_size(cuts) // 2)
+        self._renew_if_due()
 
-    def send_small_pieces(self) -> Manifest:
+    def _send_small_pieces(self) -> None:
         kept = packing.worth_keeping(self._base, {cut.digest for cut in self._small})
-        packs = {piece.object: self._base.objects[piece.object] for piece in kept}
-        collected = self._repository.missing(packs) if packs else set()
-        self._objects.update((name, size) for name, size in packs.items() if name not in collected)
-        self._packed.update((piece.digest, piece) for piece in kept if piece.object not in collected)
+        collected = self._announce({piece.object: self._base.objects[piece.object] for piece in kept})
+        self._packed = {piece.digest: piece for piece in kept if piece.object not in collected}
         unsent = {cut.digest: cut for cut in self._small if cut.digest not in self._packed}
-        self._transfer.advance(_size(self._small) - _size(list(unsent.values())))
+        self._transfer.advance((_size(self._small) - _size(unsent.values())) // 2)
         self._transfer.in_parallel(self._send_pack, list(packing.in_packs(unsent.values())))
-        return self._manifest()
 
     def _send_pack(self, cuts: list[Cut]) -> None:
         data = b"".join(self._held.pop(cut.digest, b"") or self._read(cut) for cut in cuts)
         name = digest_of(data)
-        self._send({name: data}, len(data))
-        self._objects[name] = len(data)
+        self._send({name: data}, len(data) // 2)
         offset = 0
         for cut in cuts:
             self._packed[cut.digest] = Piece(cut.digest, name, offset, cut.size)
             offset += cut.size
 
     def _send(self, contents: dict[str, bytes], done: int) -> None:
-        sizes = {name: len(data) for name, data in contents.items()}
-        missing = self._repository.missing(sizes) if sizes else set()
+        missing = self._announce({name: len(data) for name, data in contents.items()})
         for name in missing:
             self._transfer.stop_if_cancelled()
             self._repository.put(name, contents[name])
-        self._transfer.advance(done, moved=sum(sizes[name] for name in missing))
+            self._objects[name] = len(contents[name])
+        self._transfer.advance(done, moved=sum(len(contents[name]) for name in missing))
+        self._renew_if_due()
+
+    def _announce(self, sizes: dict[str, int]) -> set[str]:
+        """Give the objects that are missing, and note the others as part of the tree."""
+        missing = self._repository.missing(sizes) if sizes else set()
+        self._objects.update({name: size for name, size in sizes.items() if name not in missing})
+        return missing
+
+    def _renew_if_due(self) -> None:
+        """Name again what has been sent, which nothing else keeps from being collected."""
+        now = time.monotonic()
+        if now - self._renewed_at >= RENEW_SECONDS:
+            self._renewed_at = now
+            self._repository.missing(dict(self._objects))
 
     def _read(self, cut: Cut) -> bytes:
-        """Read a piece, and note its digest, which must be the one that it had if it was read before."""
-        source = cut.file.source
-        try:
-            with self._open_file(cut.file) as file:
-                data = os.pread(file.fileno(), cut.size, cut.start)
-                while len(data) < cut.size and (
-                    more := os.pread(file.fileno(), cut.size - len(data), cut.start + len(data))
-                ):
-                    data += more
-        except OSError as error:
-            if os.path.islink(source) or not os.path.isfile(source) or isinstance(error, FileNotFoundError):
-                raise FileChanged(source) from None
-            raise FleetError(f"Cannot read {source}: {error.strerror}.") from None
-        digest = digest_of(data)
-        if len(data) < cut.size or cut.digest not in ("", digest):
-            raise FileChanged(source)
-        cut.digest = digest
-        return data
+        return read_cut(cut, self._open_file)
 
     def _manifest(self) -> Manifest:
         entries = (
-            self._entry(found, tuple(map(self._piece, cuts)))
+            _entry(found, tuple(map(self._piece, cuts)), self._keep_times)
             for found, cuts in zip(self._scan.found, self._cuts, strict=True)
         )
         return Manifest(tuple(entries), dict(self._objects))
@@ -259,10 +253,11 @@ class _Upload:
     def _piece(self, cut: Cut) -> Piece:
         return self._packed.get(cut.digest) or Piece(cut.digest, cut.digest, 0, cut.size)
 
-    def _entry(self, found: Found, pieces: tuple[Piece, ...]) -> Entry:
-        modified_ns = found.modified_ns if self._keep_times else 0
-        return Entry(found.path, found.kind, found.mode, modified_ns, found.target, pieces)
+
+def _entry(found: Found, pieces: tuple[Piece, ...], keep_times: bool) -> Entry:
+    modified_ns = found.modified_ns if keep_times else 0
+    return Entry(found.path, found.kind, found.mode, modified_ns, found.target, pieces)
 
 
-def _size(cuts: list[Cut]) -> int:
+def _size(cuts: Iterable[Cut]) -> int:
     return sum(cut.size for cut in cuts)

@@ -5,7 +5,10 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+import pytest
+
 from rayfleet.errors import Conflict, InvalidInput, NoRoom, NotFound, Unavailable
+from rayfleet.storage import downloading, packing, uploading
 from rayfleet.storage.manifests import digest_of, read_summary
 from rayfleet.storage.objects import Objects
 
@@ -121,3 +124,21 @@ class ServedDesk:
 
 def noise(size: int, seed: int = 0) -> bytes:
     return random.Random(seed).randbytes(size)
+
+
+PIECE = 16 * 2**10
+SMALL = 2**10
+
+
+def scale_down(monkeypatch: pytest.MonkeyPatch) -> None:
+    """Make pieces and packs a thousandth of their size, so that small folders have many."""
+    for module in (packing, uploading, downloading):
+        for name in (
+            "PIECE_BYTES",
+            "SMALL_BYTES",
+            "_LEAST_PACK_BYTES",
+            "_MOST_PACK_BYTES",
+            "_MOST_GAP_BYTES",
+        ):
+            if hasattr(module, name):
+                monkeypatch.setattr(module, name, getattr(module, name) // 1024)
