@@ -28,16 +28,14 @@ class Api:
         metrics = Metrics(runtime)
         self._app.state.metrics = metrics
         runtime.spawn(metrics.follow_events())
-        self._files = getattr(runtime, "files", None)
-        self._listeners = Listeners(self._app, self._files)
+        self._listeners = Listeners(self._app, runtime.files)
 
     async def listen(self, port: int, node_address: str = LOOPBACK) -> None:
         """Answer on this port of loopback, and where `fleet.listen` says.
 
         Nodes are sent to the file server at `node_address`, which is the head's own within the cluster.
         """
-        if self._files:
-            self._files.host = node_address
+        self._runtime.files.host = node_address
         public = self._runtime.config.settings.listen
         certificate = self._runtime.certificate
         if public and certificate:

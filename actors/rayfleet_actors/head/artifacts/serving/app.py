@@ -17,6 +17,7 @@ from starlette.types import Receive, Scope, Send
 
 from rayfleet.errors import FleetError, InvalidInput, NoRoom, NotFound, Unauthorized, Unavailable
 from rayfleet.storage.files import private_folder
+from rayfleet.storage.folder_objects import FolderObjects
 from rayfleet.storage.objects import Objects
 from rayfleet_actors.head.artifacts.serving.signing import Signer
 
@@ -83,7 +84,10 @@ class FilesApp:
     def _store(self, draft: "_Draft", digest: str) -> None:
         if draft.finish() != digest:
             raise InvalidInput("The upload does not match its SHA-256; send it again.")
-        self._objects.write(_name(digest), draft.path)
+        if isinstance(self._objects, FolderObjects):
+            self._objects.move_in(_name(digest), draft.path)
+        else:
+            self._objects.write(_name(digest), draft.path)
 
     async def _get(self, digest: str, headers: Headers, receive: Receive, send: Send) -> None:
         size = await self._blocking(self._objects.size, _name(digest))
