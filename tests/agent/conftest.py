@@ -1,7 +1,16 @@
 import pytest
 
+from rayfleet_actors.agent.workspace import disks
 from rigs.agent import Node
 from rigs.images import image
+
+
+@pytest.fixture(autouse=True)
+def var_tmp(tmp_path_factory, monkeypatch):
+    """Stands in for /var/tmp, where tests that run at once would meet, as their actions share ids."""
+    folder = tmp_path_factory.mktemp("var-tmp")
+    monkeypatch.setattr(disks, "ON_EVERY_MACHINE", str(folder))
+    return folder
 
 
 @pytest.fixture(scope="package")

@@ -143,8 +143,9 @@ def test_a_new_agent_finds_actions_with_their_logs_secrets_and_exit_codes(either
     either.printed(ends, "before"), either.printed(stays, "up"), until(lambda: pids_of(sleep))
     started_at = either.running(stays).started_at
 
+    outputs = either.agent._attempts[ends].job.workspace.outputs
     either.close_agent()
-    next(either.state.rglob(f"{ends.action}.1.outputs")).joinpath("go").touch()
+    Path(outputs, "go").touch()
     until(lambda: not pids_of(sleep))
     either.start_agent()
 
@@ -217,7 +218,7 @@ def test_a_killed_supervisor_leaves_no_action_running_unseen(either):
 
 
 def test_teardown_ends_its_own_node_alone_and_a_later_agent_finds_the_action_lost(either, tmp_path):
-    with Node(tmp_path / "other", defaults=either.defaults) as other:
+    with Node(tmp_path / "other-fleet/node", defaults=either.defaults) as other:
         key = either.launch(f"setsid {(ours := unique_sleep())} & wait")
         other.launch(theirs := unique_sleep(), key=key)
         either.running(key), until(lambda: pids_of(ours) and pids_of(theirs))

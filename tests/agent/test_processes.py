@@ -44,7 +44,7 @@ def test_a_stop_that_overtakes_its_launch_keeps_it_from_running(node, tmp_path):
     node.apply(launch=[launch])
 
     assert (node.ended(launch.key).outcome, node.ended(launch.key).started_at) == ("stopped", None)
-    assert node.output(f"ls {tmp_path}") == "node\n"
+    assert "ran" not in node.output(f"ls {tmp_path}").split()
 
 
 def test_calls_of_an_older_session_are_refused(node):
@@ -133,7 +133,7 @@ def test_a_log_that_the_disk_refuses_costs_the_action_nothing(node):
     assert node.ended(key).exit_code == 6 and "disk was full" in node.ended(key).notices[0]
 
 
-def test_on_the_local_cloud_an_action_without_code_gets_its_submitters_folder_and_path(tmp_path):
+def test_on_the_local_cloud_an_action_without_code_gets_its_submitters_folder_and_path(tmp_path, var_tmp):
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/where").write_text("#!/bin/sh\npwd")
     (tmp_path / "bin/where").chmod(0o755)
@@ -145,7 +145,7 @@ def test_on_the_local_cloud_an_action_without_code_gets_its_submitters_folder_an
         assert f"workdir {tmp_path}/gone: No such" in node.run("true", submitter=typed, workdir="gone").reason
     with Node(tmp_path / "rented", local_cloud=False) as node:
         assert node.run(["where"], submitter=typed).exit_code == 127
-        assert node.output("ls -A; pwd", submitter=typed).startswith(f"{tmp_path}/rented/")
+        assert node.output("ls -A; pwd", submitter=typed).startswith(f"{var_tmp}/rayfleet-test/")
 
 
 def test_a_command_starts_with_default_signals_and_none_of_the_supervisors_files(node):
@@ -280,7 +280,7 @@ def test_workspaces_go_on_the_disk_with_most_room_and_leave_with_the_node(tmp_pa
     )
 
     with Node(tmp_path / "node", local_cloud=False) as node:
-        assert Path(node.output("pwd")).is_relative_to(big)
+        assert Path(node.output("pwd -P")).is_relative_to(big)
     assert list(big.iterdir()) == []
 
 
@@ -290,7 +290,7 @@ resource.setrlimit(resource.RLIMIT_RTTIME, (200_000, 200_000))
 from rigs.agent import *
 import rayfleet_actors.agent.supervisor.supervision as supervision
 import rayfleet_actors.agent.supervisor.daemon as supervisor
-with tempfile.TemporaryDirectory() as warm, Node(pathlib.Path(warm)) as node:
+with tempfile.TemporaryDirectory() as warm, Node(pathlib.Path(warm, "node")) as node:
     node.run("true")  # loads every module while this Python can still be read
 def start(self):
     if not (child := os.fork()):
@@ -300,7 +300,7 @@ def start(self):
     os.waitpid(child, 0)
 supervision.Supervision._start = start
 import ctypes; os.setgid(65534); os.setuid(65534); ctypes.CDLL(None).prctl(4, 1)
-with tempfile.TemporaryDirectory(dir="/tmp") as state, Node(pathlib.Path(state)) as node:
+with tempfile.TemporaryDirectory(dir="/tmp") as state, Node(pathlib.Path(state, "node")) as node:
     key = node.launch(f"(setsid env -i {(sleep := unique_sleep())} &); id -u; sleep 600")
     node.printed(key, "65534"), until(lambda: pids_of(sleep)), node.stop(key)
     print(pids_of(sleep))

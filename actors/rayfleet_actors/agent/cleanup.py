@@ -11,10 +11,11 @@ from typing import Protocol
 
 from rayfleet.specs.settings import FleetSettings
 from rayfleet_actors.agent.attempt import Attempt
+from rayfleet_actors.agent.inputs.store import InputStore
 from rayfleet_actors.agent.launchers.launcher import Leftover
 from rayfleet_actors.agent.tracker.machine import read_disks, share_used
 from rayfleet_actors.agent.workspace.cache import Cache
-from rayfleet_actors.agent.workspace.workspaces import Workspaces, remove
+from rayfleet_actors.agent.workspace.workspaces import Workspace, Workspaces, remove
 from rayfleet_actors.protocol.messages import AttemptKey
 
 _MARGIN = 0.05  # tidying begins this far below the level at which the node takes no new action
@@ -41,11 +42,13 @@ class Cleaner:
         attempts: dict[AttemptKey, Attempt],
         workspaces: Workspaces,
         cache: Cache,
+        inputs: InputStore,
     ) -> None:
         self._settings = settings
         self._attempts = attempts
         self._workspaces = workspaces
         self._cache = cache
+        self._inputs = inputs
         self.containers: Containers | None = None
 
     async def remove(self, attempt: Attempt) -> None:
@@ -70,6 +73,7 @@ class Cleaner:
             Leftover(at, path, partial(self._cache.evict, path, self.in_use), expired=at < stale_before)
             for path, at in self._cache.last_uses().items()
         ]
+        leftovers += self._inputs.leftovers()
         containers = self.containers
         if containers:
             leftovers += await containers.leftovers(self.in_use)
@@ -80,10 +84,12 @@ class Cleaner:
         kept = await containers.workspaces() if containers else set()
         if kept is not None:
             await self._remove_workspaces_but(kept | busy)
+        await self._inputs.measure()
 
     async def _remove_workspaces_but(self, kept: set[str]) -> None:
         for folder, workspace in self._workspaces.folders():
             if workspace not in kept and workspace not in self.in_use():
+                Workspace(workspace).leave_place()  # what comes back goes in the next round
                 await remove(folder)
 
     def in_use(self) -> set[str]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from rayfleet.protocol.views import Progress
 from rayfleet.specs.settings import FleetSettings
 from rayfleet_actors.agent.attempt import Attempt
+from rayfleet_actors.agent.inputs.store import InputStore
 from rayfleet_actors.agent.progress import merged
 from rayfleet_actors.agent.reports import Reports
 from rayfleet_actors.agent.supervisor.logs import masked
@@ -29,12 +30,14 @@ class Monitor:
         attempts: dict[AttemptKey, Attempt],
         reports: Reports,
         children: Callable[[], Awaitable[dict[str, list[Container]]]],
+        inputs: InputStore,
     ) -> None:
         self._tracker = tracker
         self._settings = settings
         self._attempts = attempts
         self._reports = reports
         self._children = children
+        self._inputs = inputs
         self._supervision = supervision
         self._verdict = Verdict()
         self._spot_notice: str | None = None
@@ -46,7 +49,13 @@ class Monitor:
 
     def _publish(self, node: NodeStatus) -> None:
         problem = node.problem or self._supervision.problem
-        self.node = replace(node, spot_notice=self._spot_notice, problem=problem)
+        self.node = replace(
+            node,
+            spot_notice=self._spot_notice,
+            problem=problem,
+            cached=self._inputs.cached(),
+            data_room_mib=self._inputs.room_mib,
+        )
         self._reports.node_changed(self.node)
 
     def accept_progress(self, name: str, news: Progress) -> bool:

@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import shutil
 import signal
 import sys
 import time
@@ -12,6 +11,7 @@ from pathlib import Path
 from rayfleet.storage.files import state_folder
 from rayfleet_actors.agent.supervisor.family import Families, signal_all
 from rayfleet_actors.agent.supervisor.folders import NodeFolder
+from rayfleet_actors.agent.workspace.workspaces import leave_machine
 
 _PATIENCE = 20
 
@@ -53,9 +53,7 @@ def teardown(state: Path) -> list[str]:
         from rayfleet_actors.agent.launchers.containers.leftovers import remove_everything  # slow to import
 
         problems += remove_everything(folder)
-    for link in Path(folder.other_disks).glob("*"):
-        shutil.rmtree(link.readlink(), ignore_errors=True)
-        link.unlink()
+    leave_machine(folder)
     return problems
 
 

@@ -43,8 +43,23 @@ class Job:
         return None if inside is None else os.path.normpath(f"{self.workspace.work}/{inside}")
 
     @property
+    def working_folder_inside(self) -> str | None:
+        """The same folder as the attempt sees it."""
+        return self.facts["workdir"] if self.owns_working_folder else None
+
+    @property
+    def links_stay_within(self) -> str | None:
+        """The folder beyond which a container's links mean nothing on the node."""
+        return self.workspace.work if self.launch.spec.image else None
+
+    @property
     def owns_working_folder(self) -> bool:
         return "working_folder" in self.facts
+
+    @property
+    def input_contents(self) -> dict[str, str]:
+        """Where the node has cached each of its inputs, by name."""
+        return {name: loan["content"] for name, loan in self.facts.get("inputs", {}).items()}
 
     @property
     def places(self) -> list[str]:
@@ -100,8 +115,11 @@ class Running(Protocol):
 
 
 class Launcher(Protocol):
+    async def choose_working_folder(self, job: Job) -> None:
+        """Settle where the attempt works, once its code is there. This may pull, and may be cancelled."""
+
     async def prepare(self, job: Job) -> None:
-        """Do all that may take long, such as a pull. This may be cancelled, and leaves nothing running."""
+        """Do the rest of what may take long. This may be cancelled, and leaves nothing running."""
 
     async def start(self, job: Job, record: dict[str, Any]) -> Running:
         """Write the attempt's record, and only then run it."""

@@ -4,19 +4,24 @@ import errno
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.units import MIB
+from rayfleet_actors.agent.errors import LaunchFailed
 from rayfleet_actors.agent.launchers import environment
 from rayfleet_actors.agent.launchers.launcher import Exit, Job, Running, Stream
 from rayfleet_actors.agent.launchers.ports import LOOPBACK
+from rayfleet_actors.agent.launchers.reserved import keeps_work, reserved_by
 from rayfleet_actors.agent.launchers.streams import CommandStream
 from rayfleet_actors.agent.supervisor.family import TAG_LIMIT
 from rayfleet_actors.agent.supervisor.folders import read_record
 from rayfleet_actors.agent.supervisor.supervision import Supervision, Watch
 from rayfleet_actors.agent.tracker import Container, Tracker, installed_torch
+from rayfleet_actors.agent.workspace import layout
 from rayfleet_actors.agent.workspace.cache import Cache
+from rayfleet_actors.agent.workspace.transfers import on_own_thread
 from rayfleet_actors.protocol.messages import AgentConfig, Launch
 
 _LEFTOVER_GRACE = 5.0  # the most that processes get after the command that started them has exited
@@ -44,6 +49,18 @@ def submitters_folder(launch: Launch, config: AgentConfig) -> str | None:
     return launch.submitter.folder if at_home else None
 
 
+def _real_path_below(path: str, top: str) -> str:
+    return os.path.relpath(os.path.realpath(path), os.path.realpath(top))
+
+
+def _has_data(spec: ActionSpec) -> bool:
+    return bool(spec.inputs) or keeps_work(spec)
+
+
+def needs_work_folder(launch: Launch, config: AgentConfig) -> bool:
+    return _has_data(launch.spec) or not submitters_folder(launch, config)
+
+
 class ProcessLauncher:
     def __init__(self, config: AgentConfig, supervision: Supervision, tracker: Tracker, cache: Cache) -> None:
         self._config = config
@@ -52,13 +69,29 @@ class ProcessLauncher:
         self._cache = cache
         self._inherited = environment.inherited(os.environ)
 
+    async def choose_working_folder(self, job: Job) -> None:
+        """Data never goes into a folder that is not the node's own: it gets one that links to that."""
+        spec = job.launch.spec
+        work = f"{job.places[0]}/work"
+        workdir = job.facts["workdir"] = self._workdir(job, work)
+        if PurePosixPath(workdir).is_relative_to(work):
+            if workdir != work and not os.path.isdir(workdir):
+                raise LaunchFailed(f"workdir {workdir}: {os.strerror(errno.ENOENT)}")
+            job.facts["working_folder"] = "." if workdir == work else _real_path_below(workdir, work)
+        elif _has_data(spec):
+            inside = job.facts["working_folder"] = layout.PRIVATE if spec.code else "."
+            folder = job.facts["workdir"] = os.path.normpath(f"{work}/{inside}")
+            os.makedirs(folder, exist_ok=True)
+            await on_own_thread(lambda _: layout.link_entries(workdir, folder, reserved_by(spec)))
+
     async def prepare(self, job: Job) -> None:
         launch = job.launch
         env = dict(self._inherited)
         if self._config.local_cloud and launch.submitter.path:
             env["PATH"] = launch.submitter.path
-        workdir = job.facts["workdir"] = self._workdir(job, home=env.get("HOME", "/"))
-        job.env = env | {"PWD": workdir} | environment.of_attempt(job, self._config, job.workspace.outputs)
+        workdir = job.facts["workdir"]
+        outputs = f"{job.places[0]}/outputs"
+        job.env = env | {"PWD": workdir} | environment.of_attempt(job, self._config, outputs)
         if launch.spec.requirements:
             # Imported late, as it loads an HTTP client.
             from rayfleet_actors.agent.launchers.requirements import install_for_process
@@ -69,13 +102,13 @@ class ProcessLauncher:
             torch = installed_torch(launch.spec.command, job.env, Path(workdir))
             job.env |= self._tracker.caps(launch, job.env, torch)
 
-    def _workdir(self, job: Job, home: str) -> str:
-        base = submitters_folder(job.launch, self._config) or job.workspace.work
+    def _workdir(self, job: Job, work: str) -> str:
+        base = submitters_folder(job.launch, self._config) or work
         given = job.launch.spec.workdir
         if given is None:
             return base
         if given == "~" or given.startswith("~/"):
-            given = home + given[1:]
+            given = self._inherited.get("HOME", "/") + given[1:]
         return os.path.normpath(os.path.join(base, given))
 
     async def start(self, job: Job, record: dict[str, Any]) -> Running:

@@ -1,7 +1,6 @@
 """`requirements`, installed by pip once per content and node."""
 
 import hashlib
-import io
 import json
 import os
 import posixpath
@@ -19,7 +18,7 @@ from rayfleet_actors.agent.launchers import environment
 from rayfleet_actors.agent.launchers.launcher import Job, Stream
 from rayfleet_actors.agent.launchers.streams import run_to_end
 from rayfleet_actors.agent.workspace.cache import Cache
-from rayfleet_actors.agent.workspace.downloads import download
+from rayfleet_actors.agent.workspace.remote_code import read_small
 
 PIP_INSTALL = ["-m", "pip", "install", "--no-input", "--disable-pip-version-check", "-r"]
 _LISTS_URL = re.compile(
@@ -65,9 +64,7 @@ async def resolve(job: Job, base: str, folder: str) -> Requirements:
 async def _lines_for(entry: str, folder: str) -> list[str]:
     """Fetch a list that is given by URL, and make the path of one in the code absolute."""
     if url := _LISTS_URL.fullmatch(entry):
-        content = io.BytesIO()
-        await download(url[1] or url[2], content, MIB)
-        return decode(content.getvalue()).splitlines()
+        return decode(await read_small(url[1] or url[2], MIB)).splitlines()
     file = None if "://" in entry else _OTHER_FILE.fullmatch(entry)
     if file is None:
         return [entry]

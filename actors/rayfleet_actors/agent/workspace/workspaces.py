@@ -3,40 +3,57 @@
 import asyncio
 import os
 import shutil
-import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 from rayfleet_actors.agent.supervisor.folders import NodeFolder
+from rayfleet_actors.agent.workspace import disks, places
+from rayfleet_actors.agent.workspace.disks import Disk
 
-# Where cloud images and administrators mount disks that are meant for data.
-_DATA_MOUNTS = ("/mnt", "/data", "/scratch", "/raid", "/local", "/nvme", "/ephemeral", "/opt/dlami")
-_UNSAVED = ".unsaved"
+_REMOVERS = ThreadPoolExecutor(4, "removal")  # their own, so that large folders delay no sample
 
 
 @dataclass(frozen=True)
 class Workspace:
-    path: str
+    """An attempt's two folders.
+
+    A process has them in one folder, which moves to its action's place and back. A container sees them at
+    fixed paths anyway, so its folders stay beside `path`, as do those of the first release's processes.
+    """
+
+    path: str  # names it on its node, and is no folder itself
 
     @property
     def work(self) -> str:
-        return f"{self.path}.work"
+        return self._part("work")
 
     @property
     def outputs(self) -> str:
-        return f"{self.path}.outputs"
+        return self._part("outputs")
 
-    async def create(self, with_work: bool) -> None:
-        for folder in (self.outputs, self.work) if with_work else (self.outputs,):
-            try:
-                os.mkdir(folder)
-            except FileExistsError:  # left by a start that the agent did not live to finish
-                await remove(folder)
-                os.mkdir(folder)
+    def _part(self, name: str) -> str:
+        if place := places.place_of(self.path):
+            return f"{place}/{name}"
+        if os.path.isdir(folders := places.at_rest(self.path)):
+            return f"{folders}/{name}"
+        return f"{self.path}.{name}"
+
+    async def create_for_container(self) -> None:
+        for folder in (f"{self.path}.outputs", f"{self.path}.work"):
+            await remove(folder)  # left by a start that the agent did not live to finish
+            os.mkdir(folder)
+
+    async def create_for_process(self, state: str, with_work: bool) -> None:
+        folders = places.at_rest(self.path)
+        places.move_out(self.path)
+        await remove(folders)  # as above
+        places.make_folders(places.Owner(state, self.path))
+        os.mkdir(f"{folders}/outputs")
+        if with_work:
+            os.mkdir(f"{folders}/work")
 
     async def take_over(self, fresh: "Workspace", with_work: bool) -> None:
         """Replace the outputs with those of `fresh`, and the work folder too if asked or if it is gone."""
@@ -48,18 +65,22 @@ class Workspace:
             await asyncio.to_thread(shutil.move, source, target)
         await fresh.remove()
 
-    def set_outputs_aside(self) -> str:
-        """Rename the outputs so that no tidying removes them. Returns where they are."""
-        aside = f"{self.path}.{time.time_ns():x}{_UNSAVED}"
-        try:
-            os.rename(self.outputs, aside)
-        except OSError:
-            return self.outputs
-        return aside
+    def leave_place(self) -> None:
+        """Free the action's paths for its next attempt."""
+        with suppress(OSError):  # as on a disk that has turned read-only; a successor then takes other paths
+            places.move_out(self.path)
 
     async def remove(self) -> None:
-        await remove(self.outputs)
-        await remove(self.work)
+        self.leave_place()
+        folders = places.at_rest(self.path)
+        try:
+            os.unlink(f"{folders}/owner")
+        except OSError:
+            parts = [f"{self.path}.outputs", f"{self.path}.work"]
+        else:
+            parts = [f"{folders}/outputs", f"{folders}/work"]
+        for part in (*parts, folders):
+            await remove(part)
 
 
 async def remove(path: str) -> None:
@@ -68,7 +89,7 @@ async def remove(path: str) -> None:
     except FileNotFoundError:
         pass
     except OSError:
-        await asyncio.to_thread(remove_tree, path)
+        await asyncio.get_running_loop().run_in_executor(_REMOVERS, remove_tree, path)
 
 
 def remove_tree(path: str) -> None:
@@ -79,11 +100,11 @@ def remove_tree(path: str) -> None:
         return
     shutil.rmtree(path, ignore_errors=True)
     if os.path.exists(path):
-        _make_writable(path)
+        make_writable(path)
         shutil.rmtree(path, ignore_errors=True)
 
 
-def _make_writable(top: str) -> None:
+def make_writable(top: str) -> None:
     with suppress(OSError):
         os.chmod(top, 0o700)
     for parent, names, _ in os.walk(top):
@@ -94,46 +115,66 @@ def _make_writable(top: str) -> None:
                     os.chmod(folder, 0o700)
 
 
-def data_disks() -> list[str]:
-    """List the disks that are meant for data: those in `RAYFLEET_WORKSPACE_DISKS`, or the usual mounts."""
-    if (named := os.environ.get("RAYFLEET_WORKSPACE_DISKS")) is not None:
-        return [path for path in named.split(os.pathsep) if path]
-    if os.path.exists("/.dockerenv"):  # a sibling container could not mount what we see
-        return []
-    mounts = {disk.device: disk.mountpoint for disk in psutil.disk_partitions()}
-    return [path for path in mounts.values() if path.startswith(_DATA_MOUNTS)]
-
-
 class Workspaces:
-    def __init__(self, folder: NodeFolder, disks: list[str]) -> None:
-        self.roots = [f"{folder.root}/workspaces"]
-        os.makedirs(self.roots[0], mode=0o700, exist_ok=True)
-        for index, disk in enumerate(disks):
-            root = os.path.abspath(f"{disk}/rayfleet-{folder.mark}")
-            with suppress(OSError):  # not ours to write to
-                Path(root).mkdir(mode=0o700, exist_ok=True)
-                self.roots.append(root)
-                os.makedirs(folder.other_disks, exist_ok=True)
-                os.symlink(root, f"{folder.other_disks}/{index}")
-        self.roomiest = self.roots[0]
+    def __init__(self, folder: NodeFolder, cluster: str, local_cloud: bool) -> None:
+        self.state = folder.state
+        self.common = disks.open_shared(folder, cluster, disks.common_parent(folder, local_cloud))
+        self.disks = disks.open_disks(folder, cluster, self.common, [] if local_cloud else disks.data_disks())
+        self.roots = [disk.root for disk in self.disks]
+        self.roomiest = self.disks[0]
+        self._guard = disks.AgingGuard(self.common or self.disks[0].shared)
 
     def measure(self) -> None:
         """Find the disk with most room, for the workspaces to come. Blocks."""
+        self._guard.renew()
         with suppress(OSError):
-            self.roomiest = max(self.roots, key=lambda root: shutil.disk_usage(root).free // 2**30)
+            self.roomiest = max(self.disks, key=lambda disk: shutil.disk_usage(disk.root).free // 2**30)
 
-    def new(self, name: str) -> Workspace:
-        return Workspace(f"{self.roomiest}/{name}")
+    def close(self) -> None:
+        self._guard.close()
+
+    def new(self, name: str, disk: Disk | None = None) -> Workspace:
+        return Workspace(f"{(disk or self.roomiest).root}/{name}")
+
+    def disk_of(self, workspace: Workspace) -> Disk:
+        return self.disks[self.roots.index(os.path.dirname(workspace.path))]
 
     def find(self, name: str) -> Workspace:
         """Look for an attempt's workspace on every disk. If there is none, the one returned is empty."""
-        candidates = (Workspace(f"{root}/{name}") for root in self.roots)
+        candidates = (self.new(name, disk) for disk in self.disks)
         return next((each for each in candidates if os.path.isdir(each.outputs)), self.new(name))
 
     def folders(self) -> Iterator[tuple[str, str]]:
-        """Yield each folder that may be tidied away, with the path of the workspace that it is part of."""
-        for root in self.roots:
-            for name in os.listdir(root):
-                if not name.endswith(_UNSAVED):
-                    folder = f"{root}/{name}"
-                    yield folder, folder.removesuffix(".lifted").rpartition(".")[0]
+        """Yield each entry that may be tidied away, with the path of the workspace that it is part of."""
+        for disk in self.disks:
+            for name in os.listdir(disk.root):
+                entry = f"{disk.root}/{name}"
+                if entry != disk.inputs and os.path.realpath(entry) != disk.shared:
+                    yield entry, entry.removesuffix(".lifted").rpartition(".")[0]
+
+
+def leave_machine(folder: NodeFolder) -> None:
+    """Leave nothing outside the state folder of a node whose actions have ended, and that easy to remove."""
+    own_root = disks.own_root(folder)
+    other_roots = {link: os.readlink(link) for link in Path(folder.other_disks).glob("*")}
+    for root in (own_root, *other_roots.values()):
+        for link in Path(root).glob("*.place"):
+            Workspace(str(link).removesuffix(".place")).leave_place()
+    remove_tree(f"{own_root}/{disks.INPUTS}")
+    for folder_of_process in Path(own_root).glob(places.at_rest("*")):
+        make_writable(str(folder_of_process))
+    for link, root in other_roots.items():
+        remove_tree(root)
+        link.unlink()
+    for shared in disks.shared_folders(folder):
+        with suppress(OSError):
+            _remove_abandoned(shared)
+            os.rmdir(shared)
+
+
+def _remove_abandoned(shared: str) -> None:
+    """Remove the places of nodes whose state was destroyed without a teardown."""
+    for entry in Path(shared).iterdir():
+        owner = places.owner_of(str(entry))
+        if owner is None or not os.path.isdir(owner.state):
+            remove_tree(str(entry))

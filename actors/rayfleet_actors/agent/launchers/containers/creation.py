@@ -68,6 +68,7 @@ def container_config(
     spec = job.launch.spec
     cards = [] if config.node_type.simulated else [piece["uuid"] for piece in job.launch.slices]
     published = _published_ports(job)
+    workdir = job.facts.get("workdir") or workdir_of(spec, image)
     env = job.env | {
         # CUDA's images ask for all cards, which a node whose default runtime is NVIDIA's would grant.
         "NVIDIA_VISIBLE_DEVICES": ",".join(cards) or "void",
@@ -78,12 +79,13 @@ def container_config(
         "Entrypoint": image.get("Entrypoint") or [""],  # which is how Docker is told "none"
         "Cmd": _command(spec.command, image),
         "Env": [f"{name}={value}" for name, value in env.items()],
-        "WorkingDir": _workdir(spec, image),
+        "WorkingDir": workdir,
         "ExposedPorts": {port: {} for port in published},
         "Volumes": {each.target: {} for each in map(parse_volume, spec.volumes) if each.source is None},
         "HostConfig": {
             "Init": True,  # a command that is process 1 would ignore TERM
             "Binds": _own_binds(job, progress) + volume_binds(job, config, socket),
+            "Mounts": _data_mounts(job, workdir),
             "NetworkMode": spec.network,
             "PortBindings": published,
             **_limits(job.launch),
@@ -94,7 +96,7 @@ def container_config(
     }
 
 
-def _workdir(spec: ActionSpec, image: dict[str, Any]) -> str:
+def workdir_of(spec: ActionSpec, image: dict[str, Any]) -> str:
     base = CODE_FOLDER if spec.code else image.get("WorkingDir")
     return posixpath.normpath(posixpath.join(base or "/", spec.workdir or "."))
 
@@ -104,6 +106,17 @@ def _own_binds(job: Job, progress: str) -> list[str]:
     if job.launch.spec.code:
         binds.append(f"{job.workspace.work}:{CODE_FOLDER}")
     return binds
+
+
+def _data_mounts(job: Job, workdir: str) -> list[dict[str, Any]]:
+    """Mount the inputs and a private working folder. Unlike a bind, a mount may have a colon in its path."""
+    mounts = [
+        {"Type": "bind", "Source": content, "Target": posixpath.join(workdir, name), "ReadOnly": True}
+        for name, content in job.input_contents.items()
+    ]
+    if job.facts.get("mounts_workdir"):
+        mounts.append({"Type": "bind", "Source": job.working_folder, "Target": workdir})
+    return mounts
 
 
 def _published_ports(job: Job) -> dict[str, list[dict[str, str]]]:

@@ -1,6 +1,5 @@
 """Starts attempts as containers beside the agent, even where the agent is in one itself."""
 
-import asyncio
 import hmac
 import itertools
 import json
@@ -26,13 +25,16 @@ from rayfleet_actors.agent.launchers.containers.running import (
     variables,
     while_docker_restarts,
 )
+from rayfleet_actors.agent.launchers.containers.working_folder import WorkingFolders
 from rayfleet_actors.agent.launchers.launcher import Job, Running
 from rayfleet_actors.agent.launchers.ports import Ports
 from rayfleet_actors.agent.progress import SOCKET_NAME
 from rayfleet_actors.agent.supervisor.folders import begin_record
 from rayfleet_actors.agent.supervisor.supervision import Supervision
 from rayfleet_actors.agent.tracker import Tracker
+from rayfleet_actors.agent.workspace import layout, restoring
 from rayfleet_actors.agent.workspace.cache import Cache
+from rayfleet_actors.agent.workspace.transfers import on_own_thread
 from rayfleet_actors.agent.workspace.workspaces import Workspace
 from rayfleet_actors.protocol.messages import AgentConfig
 
@@ -64,6 +66,15 @@ def _runs_as_root(image_config: dict[str, Any]) -> bool:
     return user.partition(":")[0] in ("0", "root")
 
 
+def _bring_restored_work(job: Job, fresh: Workspace) -> None:
+    """Lay the saved outputs over a kept working folder, as an attempt on another node may have saved them."""
+    inside = job.facts.get("working_folder")
+    if job.restored and inside:
+        work = restoring.work_of(job.restored, list(job.launch.spec.inputs))
+        files = (os.path.normpath(f"{inside}/{each.path}") for each in work.entries if each.kind != "folder")
+        layout.move_files(files, fresh.work, job.workspace.work)
+
+
 class DockerLauncher:
     def __init__(
         self, config: AgentConfig, supervision: Supervision, tracker: Tracker, cache: Cache, ports: Ports
@@ -76,6 +87,7 @@ class DockerLauncher:
         self._mark = self._folder.mark
         self._engine = Engine()
         self._images = Images(self._engine, self._folder, cache)
+        self._working_folders = WorkingFolders(self._engine, self._mark)
         self.kept = Kept(self._engine, self._images, self._folder, tracker)
         self.children = Children(self._engine, self._mark)
         Path(self._folder.used_docker).touch()
@@ -84,15 +96,18 @@ class DockerLauncher:
         self.children.close()
         self._engine.close()
 
-    async def prepare(self, job: Job) -> None:
-        creation.volume_binds(job, self._config, self._engine.socket)  # refuse before a long pull
+    async def choose_working_folder(self, job: Job) -> None:
+        volumes = creation.volume_binds(job, self._config, self._engine.socket)  # refuse before a long pull
         await self.kept.find_disk()
-        named, image = await self._images.for_job(job)
-        image_config = named["Config"] or {}
+        named, _ = await self._images.for_job(job)
+        job.facts["image_config"] = named["Config"] or {}
+        await self._working_folders.choose(job, job.facts["image_config"], volumes)
+
+    async def prepare(self, job: Job) -> None:
+        image_config = job.facts["image_config"]
         job.facts |= {
-            "image_config": image_config,
             "boot": boot_id(),
-            "fingerprint": self._fingerprint(job, image["Id"]),
+            "fingerprint": self._fingerprint(job, job.facts["image"]),
             "progress": os.path.dirname(job.env["RAYFLEET_PROGRESS_SOCKET"]),
         }
         job.env["RAYFLEET_PROGRESS_SOCKET"] = f"{creation.PROGRESS_FOLDER}/{SOCKET_NAME}"
@@ -103,7 +118,7 @@ class DockerLauncher:
         writable = [job.workspace.outputs]  # even for root, which an entry point may drop
         if not _runs_as_root(image_config):
             writable.append(job.workspace.work)  # otherwise code keeps its modes, as a build copies them
-        await asyncio.to_thread(_open_to_all, writable)
+        await on_own_thread(lambda _: _open_to_all(writable))
 
     async def start(self, job: Job, record: dict[str, Any]) -> Running:
         image = job.facts.pop("image_config")
@@ -153,6 +168,9 @@ class DockerLauncher:
         launch = job.launch
         spec = launch.spec.model_dump(mode="json", include=_SHAPES_A_CONTAINER)
         shape = [image, spec, launch.slices, launch.cpus, launch.env, launch.secrets, launch.replica]
+        # Only where there is data, so that the first release's containers can still be restarted.
+        if "inputs" in job.facts or "mounts_workdir" in job.facts:
+            shape += [job.input_contents, job.facts.get("mounts_workdir")]
         text = json.dumps(shape, sort_keys=True)
         return hmac.digest(self._folder.signing_key, text.encode(), "sha256").hex()
 
@@ -224,5 +242,7 @@ class DockerLauncher:
         job.workspace = Workspace(origin.workspace)
         job.facts["container"] = container
         if job.workspace != fresh:
+            if not with_work and job.restored and os.path.isdir(job.workspace.work):
+                await on_own_thread(lambda _: _bring_restored_work(job, fresh))
             await job.workspace.take_over(fresh, with_work)
         return True

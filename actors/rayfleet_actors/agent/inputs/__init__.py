@@ -1,0 +1,1 @@
+"""Fetches inputs, keeps them on the node, and lends them to attempts."""
