@@ -29,6 +29,7 @@ __all__ = [
     "Unauthorized",
     "Unavailable",
     "WaitTimeout",
+    "checkpoint",
     "connect",
     "report",
 ]
@@ -42,7 +43,7 @@ if TYPE_CHECKING:
     from rayfleet.client.action import Action, Result
     from rayfleet.client.fleet import Fleet, connect
     from rayfleet.client.lease import Lease
-    from rayfleet.client.progress import report
+    from rayfleet.client.progress import checkpoint, report
 else:
     # Every process of a cluster imports this package, and few of them need the SDK.
     _MODULES = {
@@ -51,6 +52,7 @@ else:
         "Fleet": "fleet",
         "connect": "fleet",
         "Lease": "lease",
+        "checkpoint": "progress",
         "report": "progress",
     }
 

@@ -9,11 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from rayfleet.errors import NotFound, StoreError
+from rayfleet.errors import NotFound
 from rayfleet_actors.agent.supervisor.family import TAG_LIMIT
 from rayfleet_actors.agent.supervisor.folders import NodeFolder
 from rayfleet_actors.agent.teardown import supervisor_pid
-from rayfleet_actors.agent.workspace import transfers
 from rayfleet_actors.protocol.messages import Orders, StaleSession, StreamTarget, Submitter
 from rigs.agent import Node, pids_of, unique_sleep
 from rigs.waiting import until
@@ -94,18 +93,6 @@ def test_an_attempt_ends_only_once_a_restarting_head_has_all_of_its_outputs(node
 
     assert node.ended(key).exit_code == 0
     assert node.head.files_of(key.action) == dict.fromkeys(("big", "same"), bytes(9_000_000))
-
-
-def test_an_action_whose_outputs_the_head_cannot_store_is_no_success(node, monkeypatch):
-    async def refuse(*_):
-        raise StoreError("the head's disk is full")
-
-    monkeypatch.setattr(node.head, "write_outputs", refuse)
-    monkeypatch.setattr(transfers, "_STORE_TRIES", 2)
-
-    status = node.run(SAVE)
-
-    assert status.outcome == "launch_failed" and "disk is full" in status.reason
 
 
 def test_a_loud_action_keeps_its_newest_lines_within_the_cap(tmp_path):

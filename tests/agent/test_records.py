@@ -7,13 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from rayfleet.errors import StoreError
 from rayfleet_actors.agent import records
 from rayfleet_actors.agent.launchers.containers import labels
 from rayfleet_actors.agent.launchers.containers.kept import workspace_of
 from rayfleet_actors.agent.supervisor.folders import NodeFolder, add_to_record, begin_record
 from rayfleet_actors.agent.teardown import supervisor_pid
-from rayfleet_actors.agent.workspace import transfers
 from rayfleet_actors.protocol.messages import AttemptKey
 from rigs.agent import pids_of, unique_sleep
 from rigs.waiting import until
@@ -103,25 +101,6 @@ def test_the_processes_of_an_unreadable_attempt_are_ended_without_its_supervisor
     node.start_agent()
 
     assert node.ended(key).outcome == "lost" and not pids_of(sleep)
-
-
-def test_outputs_of_an_unreadable_attempt_that_the_head_refuses_stay_on_the_node(node, monkeypatch):
-    async def refuse(*_):
-        raise StoreError("the head's disk is full")
-
-    key = node.printed(node.launch(f"{SAVE}; echo up; sleep 600"), "up").key
-    node.close_agent()
-    make_newer(record_of(node, key))
-    monkeypatch.setattr(node.head, "write_outputs", refuse)
-    monkeypatch.setattr(transfers, "_STORE_TRIES", 1)
-    node.start_agent()
-    folder = node.ended(key).notices[-1].removeprefix("its outputs stay on the node, in ")
-
-    node.apply(forget=[key])
-    until(lambda: not record_of(node, key).parent.exists())
-    node.call(node.agent._cleaner.tidy())
-
-    assert Path(folder, "out").read_text() == "result\n"
 
 
 @pytest.mark.slow

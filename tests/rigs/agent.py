@@ -45,7 +45,6 @@ _LAUNCH_FIELDS = (
     "slices",
     "whole_cards",
     "submitter",
-    "restore_outputs",
     "same_container",
     "replica",
     "snapshot",
@@ -67,7 +66,7 @@ class MemoryHead:
     """The head's calls, over a repository in memory whose bytes travel by HTTP."""
 
     def __init__(self):
-        self.code, self.outputs, self._drafts = {}, {}, {}
+        self.code = {}
         self.repository = MemoryRepository()
         self.snapshots = {}  # the latest of each action
         self.saved = defaultdict(list)  # all of each action
@@ -152,33 +151,12 @@ class MemoryHead:
             self.saved[key.action].append(snapshot)
 
     def files_of(self, action):
-        if action in self.snapshots:
-            return self.files_in(self.snapshots[action])
-        with tarfile.open(fileobj=io.BytesIO(self.outputs[action])) as archive:
-            return {each.name: archive.extractfile(each).read() for each in archive if each.isreg()}
+        return self.files_in(self.snapshots[action])
 
     def _check_up(self):
         if self.down:
             self.refusals += 1
             raise Unavailable("The scheduler is restarting.")
-
-    async def read_code(self, digest, offset):
-        self._check_up()
-        if digest not in self.code:
-            raise NotFound("No such code.")
-        self.code_reads += offset == 0
-        return self.code[digest][offset : offset + 2**20]
-
-    async def read_outputs(self, action, offset):
-        self._check_up()
-        return self.outputs.get(action, b"")[offset : offset + 2**20]
-
-    async def write_outputs(self, key, offset, data, last):
-        self._check_up()
-        assert offset in (0, len(self._drafts.get(key, b"")))
-        self._drafts[key] = self._drafts.get(key, b"")[:offset] + data
-        if last:
-            self.outputs[key.action] = self._drafts.pop(key)
 
 
 class Node:

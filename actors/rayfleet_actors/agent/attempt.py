@@ -16,11 +16,12 @@ from rayfleet_actors.agent import records
 from rayfleet_actors.agent.health import until_unhealthy
 from rayfleet_actors.agent.launchers.launcher import Exit, Job, Launcher, Running
 from rayfleet_actors.agent.launchers.ports import Ports
-from rayfleet_actors.agent.preparation import fill_workspace
+from rayfleet_actors.agent.preparation import Preparation
 from rayfleet_actors.agent.records import AttemptRecord, Ending
+from rayfleet_actors.agent.saving.saver import FindWriters, Saver
+from rayfleet_actors.agent.saving.sending import Uplink
 from rayfleet_actors.agent.supervisor.folders import NodeFolder, add_to_record, attempt_name
 from rayfleet_actors.agent.supervisor.logs import log_size, masked, read_tail
-from rayfleet_actors.agent.workspace import transfers
 from rayfleet_actors.agent.workspace.cache import Cache
 from rayfleet_actors.agent.workspace.workspaces import Workspace, Workspaces
 from rayfleet_actors.protocol.messages import AgentConfig, AttemptKey, AttemptStatus, Head, Launch, Outcome
@@ -45,6 +46,7 @@ class Surroundings:
     head: Head
     folder: NodeFolder
     workspaces: Workspaces
+    preparation: Preparation
     cache: Cache
     ports: Ports
     launcher_for: Callable[[ActionSpec], Awaitable[Launcher]]
@@ -52,6 +54,8 @@ class Surroundings:
     end_children: Callable[[str], Awaitable[None]]
     end_unrecorded: Callable[[Job], Awaitable[None]]
     changed: Callable[["Attempt", bool], None]  # and whether its status did, or only its log
+    uplink: Uplink
+    find_writers: FindWriters
 
 
 class Attempt:
@@ -67,6 +71,8 @@ class Attempt:
         self.task: asyncio.Task[None] | None = None
         self._preparing = False
         self._ending: Ending | None = None
+        self._saver: Saver | None = None
+        self._guards: list[asyncio.Task[None]] = []  # they last while its processes do
 
     @property
     def keepsake(self) -> str | None:
@@ -80,12 +86,28 @@ class Attempt:
         if text not in self.status.notices:
             self.update(notices=[*self.status.notices, text][-_MOST_NOTICES:])
 
+    def replace_notice(self, old: str | None, new: str | None) -> None:
+        if old == new:
+            return
+        self.update(notices=[text for text in self.status.notices if text != old])
+        if new:
+            self.notice(new)
+
+    async def checkpoint(self) -> None:
+        """Save its outputs now. Raises a FleetError with the cause if that cannot be done."""
+        await self._saving.checkpoint()
+
+    def release_outputs(self, by: str) -> None:
+        """Have it end even if its last outputs cannot be saved."""
+        if self._saver:
+            self._saver.release(by)
+
     def remember_figures(self, peak: Usage) -> None:
         records.save_figures(self.folder, records.Figures(peak, self.status.progress))
 
     def launch(self, launch: Launch) -> None:
         self.job = self._job(launch, self._node.workspaces.new(self.name))
-        self.task = asyncio.create_task(self._live(self._start))
+        self.task = asyncio.create_task(self._live(self._start, may_have_run=False))
 
     def resume(self, record: AttemptRecord) -> None:
         """Take over from an earlier agent."""
@@ -100,12 +122,13 @@ class Attempt:
         self._node.ports.take(self.name, job.ports)
         figures = records.load_figures(self.folder)
         self.update(peak=figures.peak, progress=figures.progress)
+        self._saving.resume()
 
         async def find() -> Running:
             launcher = await self._node.launcher_for(record.spec)
             return await launcher.find(job, record.started_at)
 
-        self.task = asyncio.create_task(self._live(find))
+        self.task = asyncio.create_task(self._live(find, may_have_run=True))
 
     def give_up(self, problem: str) -> None:
         """End an attempt whose record cannot be read, save its outputs, and report it as lost."""
@@ -113,6 +136,7 @@ class Attempt:
         self.job = self._job(unknown, self._node.workspaces.find(self.name))
         self._ending = Ending("lost", f"its record on the node cannot be read ({problem})")
         self._on_log(log_size(self.folder))
+        self._saving.resume()
         self.task = asyncio.create_task(self._salvage(self.job, Exit(None, "lost", self._ending.reason)))
 
     def end(self, outcome: Outcome, reason: str | None = None) -> None:
@@ -126,10 +150,19 @@ class Attempt:
         if outcome == "overrun":
             grace = min(grace, _OVERRUN_GRACE)
         self._ending = Ending(outcome, reason, time.time(), grace)
-        if self.running:
+        if self.running and self._saving.may_be_writing:
+            self._guards.append(asyncio.create_task(self._look_and_signal(self.running)))
+        elif self.running:
             self._signal(self.running)
         elif self._preparing and self.task:
             self.task.cancel()
+
+    async def _look_and_signal(self, running: Running) -> None:
+        add_to_record(self.folder, ending=self._ending)
+        await self._saving.look_before_signal(running)
+        assert self._ending
+        self._ending = self._ending._replace(ordered_at=time.time())  # the look takes none of its grace
+        self._signal(running)
 
     def _signal(self, running: Running) -> None:
         assert self._ending
@@ -141,14 +174,23 @@ class Attempt:
             self.update(reason=masked(text, launch.secrets.values()))
 
         facts = {"secrets": list(launch.secrets)}
-        return Job(self.name, launch, workspace, self._on_log, say, self.notice, facts=facts)
+        job = Job(self.name, launch, workspace, self._on_log, say, self.notice, facts=facts)
+        node = self._node
+        keep_for = node.config.settings.retention.unsaved
+        self._saver = Saver(job, self.folder, self, node.uplink, node.find_writers, keep_for)
+        return job
+
+    @property
+    def _saving(self) -> Saver:
+        assert self._saver  # it has one as soon as it has a job
+        return self._saver
 
     def _on_log(self, size: int) -> None:
         if size > self.log_size:
             self.log_size = size
             self._node.changed(self, False)
 
-    async def _live(self, begin: Callable[[], Awaitable[Running | None]]) -> None:
+    async def _live(self, begin: Callable[[], Awaitable[Running | None]], may_have_run: bool) -> None:
         assert self.job
         running = None
         try:
@@ -158,22 +200,24 @@ class Attempt:
             if not isinstance(error, FleetError | OSError):
                 _log.exception("Attempt %s failed", self.name)
             end = Exit(None, "lost" if running else "launch_failed", str(error) or type(error).__name__)
-        end = self._explain(end)
-        self._ending = self._ending or Ending(end.outcome, end.reason)
         if running:
+            may_have_run = running.started_at is not None or end.outcome == "lost"
             await self._node.end_children(self.job.known_as)
-            problem = await self._save_outputs()
-            if problem and end.outcome == "exited" and end.code == 0:
-                end = replace(end, outcome="launch_failed", reason=problem)  # no success without its results
-        self._report(end)
+        ordered = self._ending
+        told = self._explain(end)
+        self._ending = ordered or Ending(told.outcome, told.reason)
+        if may_have_run:
+            told = await self._save_outputs(end, ordered, told)
+        await self._node.preparation.finish(self.job)
+        self._report(told)
         add_to_record(self.folder, ended=vars(self.status))
 
     async def _salvage(self, job: Job, end: Exit) -> None:
         """End the attempt and save its outputs. Its record is left alone, as its format is not known."""
         await self._node.end_unrecorded(job)
         await self._node.end_children(job.known_as)
-        if await self._save_outputs():
-            self.notice(f"its outputs stay on the node, in {job.workspace.set_outputs_aside()}")
+        await self._save_outputs(end, None, end)
+        await self._node.preparation.finish(job)
         self._report(end)
 
     def _report(self, end: Exit) -> None:
@@ -210,8 +254,8 @@ class Attempt:
         launcher = await node.launcher_for(job.launch.spec)
         job.ports = node.ports.assign(self.name, job.launch)
         job.env = node.own_env(self.name)
-        await fill_workspace(job, node.config, node.head, node.cache)
-        await launcher.prepare(job)
+        await node.preparation.prepare(job, launcher)
+        await self._saving.begin()
         return launcher
 
     async def _watch(self, running: Running) -> Exit:
@@ -229,19 +273,22 @@ class Attempt:
         )
         if self._ending:
             self._signal(running)
-        guards: list[asyncio.TimerHandle | asyncio.Task[None]] = []
+        self._guards.append(asyncio.create_task(self._saving.keep_saving(running)))
         if spec.timeout:
-            reason = f"it ran past its timeout of {format_seconds(spec.timeout)}"
-            left = running.started_at + spec.timeout - time.time()
-            guards.append(asyncio.get_running_loop().call_later(left, self.end, "timeout", reason))
+            self._guards.append(asyncio.create_task(self._time_out(running.started_at, spec.timeout)))
         if spec.health_check:
-            guards.append(asyncio.create_task(self._check_health(running, spec)))
+            self._guards.append(asyncio.create_task(self._check_health(running, spec)))
         try:
             return await running.wait()
         finally:
             self.running = None
-            for guard in guards:
+            for guard in self._guards:
                 guard.cancel()
+            await asyncio.wait(self._guards)  # so that no earlier save overtakes the last
+
+    async def _time_out(self, started_at: float, timeout: float) -> None:
+        await asyncio.sleep(started_at + timeout - time.time())
+        self.end("timeout", f"it ran past its timeout of {format_seconds(timeout)}")
 
     async def _check_health(self, running: Running, spec: ActionSpec) -> None:
         def tell(healthy: bool) -> None:
@@ -262,17 +309,11 @@ class Attempt:
             return replace(end, outcome="gpu_out_of_memory", reason=reason)
         return end
 
-    async def _save_outputs(self) -> str | None:
-        """Send the outputs to the head. Returns the problem if that fails."""
-        assert self.job
-        folder = self.job.workspace.outputs
-        try:
-            if transfers.has_outputs(folder):
-                self.update(reason="saving its outputs")
-                if unread := await transfers.save_outputs(self._node.head, self.key, folder):
-                    self.notice(f"{len(unread)} of its outputs could not be read, such as {unread[0]!r}")
-        except Exception as error:
-            problem = f"its outputs could not be saved: {error}"
-            self.notice(problem)
-            return problem
-        return None
+    async def _save_outputs(self, end: Exit, ordered: Ending | None, told: Exit) -> Exit:
+        """Save its last outputs, however long that takes. Returns the end to tell of, in place of `told`."""
+        self.update(usage={}, used_by_card={})
+        saved = await self._saving.save_last(end, ordered)
+        self.update(outputs_lost=saved.is_incomplete)
+        if saved.failure and (told.outcome, told.code) == ("exited", 0):
+            return replace(told, outcome="launch_failed", reason=saved.failure)  # no success without results
+        return told

@@ -17,17 +17,20 @@ from rayfleet_actors.agent.attempt import Attempt, Surroundings
 from rayfleet_actors.agent.cleanup import Cleaner
 from rayfleet_actors.agent.forgotten import Forgotten
 from rayfleet_actors.agent.launchers import streams
-from rayfleet_actors.agent.launchers.launcher import Job, Launcher
+from rayfleet_actors.agent.launchers.launcher import Job, Launcher, Running
 from rayfleet_actors.agent.launchers.ports import Ports
 from rayfleet_actors.agent.launchers.process import ProcessLauncher
 from rayfleet_actors.agent.monitor import Monitor
+from rayfleet_actors.agent.preparation import Preparation
 from rayfleet_actors.agent.progress import ProgressServer
 from rayfleet_actors.agent.reports import Reports
+from rayfleet_actors.agent.saving.sending import Uplink
+from rayfleet_actors.agent.saving.writers import Writers, find_writers
 from rayfleet_actors.agent.supervisor.folders import NodeFolder, attempt_name
 from rayfleet_actors.agent.supervisor.supervision import Supervision
 from rayfleet_actors.agent.tracker import Container, Tracker
 from rayfleet_actors.agent.workspace.cache import Cache
-from rayfleet_actors.agent.workspace.workspaces import Workspaces, data_disks, remove_tree
+from rayfleet_actors.agent.workspace.workspaces import Workspaces, remove_tree
 from rayfleet_actors.protocol.messages import (
     AgentConfig,
     AttemptKey,
@@ -66,24 +69,32 @@ class NodeAgent:
         self._supervision = Supervision(self._folder)
         remembered_for = min(_FORGOTTEN_SECONDS, config.settings.retention.age)
         self._forgotten = Forgotten(self._folder.forgotten, remembered_for)
-        workspaces = Workspaces(self._folder, [] if config.local_cloud else data_disks())
+        workspaces = Workspaces(self._folder, config.cluster, config.local_cloud)
         cache = Cache(f"{self._folder.root}/cache")
+        preparation = Preparation(config, head, workspaces, cache, self._live_jobs)
         disks = [Path(state), *map(Path, workspaces.roots[1:])]
         self._tracker = Tracker(config, disks, families=self._supervision.families)
         self._monitor = Monitor(
-            self._tracker, self._supervision, config.settings, self._attempts, self._reports, self._children
+            self._tracker,
+            self._supervision,
+            config.settings,
+            self._attempts,
+            self._reports,
+            self._children,
+            preparation.inputs,
         )
-        self._progress = ProgressServer(self._folder, self._monitor.accept_progress)
+        self._progress = ProgressServer(self._folder, self._monitor.accept_progress, self._checkpoint)
         self._processes = ProcessLauncher(config, self._supervision, self._tracker, cache)
         self._docker: DockerLauncher | None = None
         self._loading_docker = asyncio.Lock()
-        self._cleaner = Cleaner(config.settings, self._attempts, workspaces, cache)
+        self._cleaner = Cleaner(config.settings, self._attempts, workspaces, cache, preparation.inputs)
         self._closed = False
         self._shared = Surroundings(
             config=config,
             head=head,
             folder=self._folder,
             workspaces=workspaces,
+            preparation=preparation,
             cache=cache,
             ports=Ports(config),
             launcher_for=self._launcher_for,
@@ -91,13 +102,15 @@ class NodeAgent:
             end_children=self._end_children,
             end_unrecorded=self._end_unrecorded,
             changed=self._reports.changed,
+            uplink=Uplink(head, self._reports.heard_for),
+            find_writers=self._find_writers,
         )
 
     async def start(self) -> None:
         # Before any record is read: from here on, no order of an earlier agent is carried out.
         await self._supervision.connect()
+        await self._shared.preparation.start()
         await self._monitor.sample()
-        await asyncio.to_thread(self._shared.workspaces.measure)
         if self._config.settings.docker_socket or os.path.exists(self._folder.used_docker):
             await self._load_docker()
         self._take_over_attempts()
@@ -118,6 +131,7 @@ class NodeAgent:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        await self._shared.preparation.close()
         await self._streams.close_idle(float("inf"))
         await self._supervision.close()
         if self._docker:
@@ -146,6 +160,9 @@ class NodeAgent:
                 self._add(launch.key).end("launch_failed", "an attempt of this id has just run on this node")
             else:
                 self._add(launch.key).launch(launch)
+        for key in orders.discard:
+            if known := self._attempts.get(key):
+                known.release_outputs("its owner asked")
         for key in orders.forget:
             self._forget(key)
 
@@ -198,6 +215,9 @@ class NodeAgent:
             await self._docker.end_unrecorded(job, self._cleaner.in_use)
         await self._processes.end_unrecorded(job)
 
+    def _live_jobs(self) -> list[Job]:
+        return [each.job for each in self._attempts.values() if each.job and each.status.phase != "ended"]
+
     def _add(self, key: AttemptKey) -> Attempt:
         attempt = self._attempts[key] = Attempt(AttemptKey(*key), self._shared)
         return attempt
@@ -207,6 +227,7 @@ class NodeAgent:
         if attempt and attempt.task and not attempt.task.done():
             # The scheduler gave it up while this node was cut off; it must not run on unseen.
             attempt.end("stopped")
+            attempt.release_outputs("the scheduler had given the attempt up")
             attempt.task.add_done_callback(lambda task: None if task.cancelled() else self._forget(key))
             return
         self._forgotten.add(attempt_name(*key))
@@ -257,6 +278,17 @@ class NodeAgent:
         if self._config.settings.docker_socket:
             env["RAYFLEET_CONTAINER_LABEL"] = f"rayfleet.parent={self._folder.mark}.{name}"
         return env
+
+    async def _checkpoint(self, name: str) -> bool:
+        for attempt in self._attempts.values():
+            if attempt.job and attempt.job.known_as == name and attempt.status.phase != "ended":
+                await attempt.checkpoint()
+                return True
+        return False
+
+    async def _find_writers(self, job: Job, running: Running) -> Writers | None:
+        children = (await self._children()).get(job.known_as, [])
+        return await find_writers(job, running, self._supervision.families, [each.id for each in children])
 
     async def _children(self) -> dict[str, list[Container]]:
         """List the containers that attempts started, which they can only where the socket is allowed."""

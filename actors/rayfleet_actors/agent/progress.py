@@ -1,11 +1,11 @@
-"""Where attempts report their progress: HTTP on a socket file, which containers can mount."""
+"""Where attempts report progress and ask for checkpoints: HTTP on a socket file, which containers mount."""
 
 import asyncio
 import hmac
 import json
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from http import HTTPStatus
@@ -13,6 +13,7 @@ from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingUnixStreamServer
 from typing import Any, cast
 
+from rayfleet.errors import FleetError
 from rayfleet.protocol.views import Progress
 from rayfleet_actors.agent.supervisor.folders import NodeFolder, listen_at
 
@@ -77,15 +78,17 @@ class _Handler(BaseHTTPRequestHandler):
     do_POST = do_GET = do_HEAD = do_PUT = do_PATCH = do_DELETE = do_OPTIONS = _respond
 
     def _answer(self) -> tuple[HTTPStatus, str]:
-        if (self.command, self.path) != ("POST", "/progress"):
-            return HTTPStatus.NOT_FOUND, "only POST /progress is served"
+        if self.command != "POST" or self.path not in ("/progress", "/checkpoint"):
+            return HTTPStatus.NOT_FOUND, "only POST /progress and POST /checkpoint are served"
         try:
             size = int(self.headers.get("Content-Length", 0))
             if not 0 <= size <= MOST_BYTES:
                 return HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"send at most {MOST_BYTES} bytes"
             token = self.headers.get("Authorization", "").strip().removeprefix("Bearer ")
-            if self.server.take(token, self.rfile.read(size)):
+            if self.server.take(self.path, token, self.rfile.read(size)):
                 return HTTPStatus.OK, ""
+        except FleetError as error:
+            return HTTPStatus.INSUFFICIENT_STORAGE, str(error)
         except (ValueError, RecursionError) as error:
             return HTTPStatus.BAD_REQUEST, str(error)
         return HTTPStatus.UNAUTHORIZED, "send a live attempt's RAYFLEET_PROGRESS_TOKEN as a bearer token"
@@ -104,7 +107,7 @@ class _Server(ThreadingUnixStreamServer):
 
     daemon_threads = True
 
-    def __init__(self, listener: socket.socket, take: Callable[[str, bytes], bool]) -> None:
+    def __init__(self, listener: socket.socket, take: Callable[[str, str, bytes], bool]) -> None:
         super().__init__("", _Handler, bind_and_activate=False)
         self.socket.close()
         self.socket = listener
@@ -116,13 +119,21 @@ class _Server(ThreadingUnixStreamServer):
 
 
 class ProgressServer:
-    """Hears attempts' reports. `accept` takes an attempt's name and its news, and says whether it is live."""
+    """Hears attempts. `accept` and `checkpoint` take an attempt's name, and say whether it is live."""
 
-    def __init__(self, folder: NodeFolder, accept: Callable[[str, Progress], bool]) -> None:
+    def __init__(
+        self,
+        folder: NodeFolder,
+        accept: Callable[[str, Progress], bool],
+        checkpoint: Callable[[str], Awaitable[bool]],
+    ) -> None:
         self.folder = f"{folder.root}/progress"  # containers mount this, as the socket is made anew
         self._socket = f"{self.folder}/{SOCKET_NAME}"
         self._key = folder.signing_key
         self._accept = accept
+        self._checkpoint = checkpoint
+        self._answering: set[asyncio.Task[Any]] = set()
+        self._is_closed = False
         self._server: _Server | None = None
 
     async def start(self) -> None:
@@ -132,13 +143,18 @@ class ProgressServer:
         os.chmod(self._socket, 0o666)
         loop = asyncio.get_running_loop()
 
-        def take_on_the_loop(token: str, body: bytes) -> bool:
-            return asyncio.run_coroutine_threadsafe(self._take(token, body), loop).result(_PATIENCE)
+        def take_on_the_loop(path: str, token: str, body: bytes) -> bool:
+            answer = asyncio.run_coroutine_threadsafe(self._take(path, token, body), loop)
+            return answer.result(_PATIENCE if path == "/progress" else None)
 
         self._server = _Server(listener, take_on_the_loop)
         loop.add_reader(listener.fileno(), self._server.handle_request)
 
     def close(self) -> None:
+        """Hang up on those that wait, too, so that they ask the next agent."""
+        self._is_closed = True
+        for task in self._answering:
+            task.cancel()
         if self._server:
             asyncio.get_running_loop().remove_reader(self._server.fileno())
             self._server.server_close()
@@ -150,7 +166,17 @@ class ProgressServer:
         signature = hmac.digest(self._key, name.encode(), "sha256").hex()[:32]
         return f"{name}.{signature}"
 
-    async def _take(self, token: str, body: bytes) -> bool:
+    async def _take(self, path: str, token: str, body: bytes) -> bool:
         name = token.rpartition(".")[0]
-        genuine = hmac.compare_digest(token.encode(), self._token(name).encode())
-        return genuine and self._accept(name, _parse(body))
+        if not hmac.compare_digest(token.encode(), self._token(name).encode()):
+            return False
+        if path == "/progress":
+            return self._accept(name, _parse(body))
+        task = asyncio.current_task()
+        if task is None or self._is_closed:
+            raise asyncio.CancelledError
+        self._answering.add(task)
+        try:
+            return await self._checkpoint(name)
+        finally:
+            self._answering.discard(task)

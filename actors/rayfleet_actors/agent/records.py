@@ -154,8 +154,8 @@ def load_record(folder: str) -> AttemptRecord:
     """Read a record and check its whole shape, so that nothing in it can raise later."""
     try:
         stored = _RECORD.upgrade(read_record(folder), os.path.basename(folder))
-        record = _checked(AttemptRecord, stored)
-        _checked(_ProcessFacts if record.spec.image is None else _ContainerFacts, record.facts)
+        record = checked(AttemptRecord, stored)
+        checked(_ProcessFacts if record.spec.image is None else _ContainerFacts, record.facts)
     except ValidationError as error:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"]))
@@ -177,13 +177,13 @@ def load_figures(folder: str) -> Figures:
         stored = json.loads(path.read_bytes())
         if isinstance(stored, list):  # as the first release wrote them
             stored = dict(zip(("peak", "progress"), stored, strict=True))
-        return _checked(Figures, _FIGURES.upgrade(stored, path))
+        return checked(Figures, _FIGURES.upgrade(stored, path))
     return Figures()
 
 
-def _checked(shape: type[_T], data: object) -> _T:
-    checked: _T = _adapter(shape).validate_python(data)  # type: ignore[arg-type]
-    return checked
+def checked(shape: type[_T], data: object) -> _T:
+    valid: _T = _adapter(shape).validate_python(data)  # type: ignore[arg-type]
+    return valid
 
 
 @cache

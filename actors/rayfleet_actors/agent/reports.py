@@ -1,6 +1,7 @@
 """What the scheduler has not been told yet."""
 
 import asyncio
+import time
 from dataclasses import replace
 
 from rayfleet_actors.agent.attempt import Attempt
@@ -16,6 +17,7 @@ from rayfleet_actors.protocol.messages import (
 from rayfleet_actors.waiting import happened
 
 _SMALLEST_SHARE = 2**16
+_LONGEST_SILENCE = 10.0  # samples make a scheduler that is there poll every second
 
 
 class Reports:
@@ -26,6 +28,13 @@ class Reports:
         self._offsets: dict[AttemptKey, int] = {}
         self._node: NodeStatus | None = None
         self._news = asyncio.Event()
+        self._heard_since = 0.0
+        self._heard_at = float("-inf")
+
+    def heard_for(self) -> float:
+        """Say for how long the scheduler has been listening without a break."""
+        now = time.monotonic()
+        return now - self._heard_since if now - self._heard_at < _LONGEST_SILENCE else 0
 
     def check(self, session: str) -> None:
         if session != self._session:
@@ -33,6 +42,7 @@ class Reports:
 
     def begin(self, session: str | None, log_offsets: dict[AttemptKey, int]) -> None:
         self._session = session
+        self._heard_since = time.monotonic()
         self._offsets = dict(log_offsets)
         self._news.set()  # a poll of the older session must leave
         self._news = asyncio.Event()
@@ -61,6 +71,9 @@ class Reports:
 
     def take(self) -> Report:
         """Return the news, and forget it. An attempt's end waits until all of its log has been taken."""
+        if not self.heard_for():
+            self._heard_since = time.monotonic()
+        self._heard_at = time.monotonic()
         chunks = self._take_logs()
         statuses = []
         for key, attempt in list(self._statuses.items()):

@@ -3,8 +3,8 @@
 from pathlib import PurePosixPath
 
 from rayfleet.specs.action import ActionSpec
-from rayfleet_actors.agent.saving.patterns import Patterns
 from rayfleet_actors.agent.workspace.layout import Reserved
+from rayfleet_actors.agent.workspace.patterns import Patterns
 
 
 def keeps_work(spec: ActionSpec) -> bool:

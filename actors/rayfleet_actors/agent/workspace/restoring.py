@@ -11,8 +11,8 @@ from rayfleet.storage.manifests import Entry, Manifest
 from rayfleet.storage.repository import Source
 from rayfleet.storage.snapshots import OUTPUT_DIR, WORKING_FOLDER
 from rayfleet.storage.transfers import OnProgress, Progress
-from rayfleet_actors.agent.saving.patterns import SET_ASIDE
 from rayfleet_actors.agent.workspace import layout
+from rayfleet_actors.agent.workspace.patterns import SET_ASIDE
 from rayfleet_actors.agent.workspace.places import IN_CONTAINER
 from rayfleet_actors.agent.workspace.workspaces import remove_tree
 
