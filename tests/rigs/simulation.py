@@ -29,11 +29,11 @@ class FailingDisk:
     """Stands in for the store's connection, and fails one statement when told to."""
 
     def __init__(self, connection):
-        self._connection = connection
+        self.connection = connection
         self.writes_left = None
 
     def __getattr__(self, name):
-        return getattr(self._connection, name)
+        return getattr(self.connection, name)
 
     def execute(self, sql, values=()):
         if self.writes_left is not None and not sql.lstrip().startswith(("SELECT", "ROLLBACK")):
@@ -41,7 +41,7 @@ class FailingDisk:
             if self.writes_left < 0:
                 self.writes_left = None
                 raise sqlite3.OperationalError("database or disk is full")
-        return self._connection.execute(sql, values)
+        return self.connection.execute(sql, values)
 
 
 class Simulation:

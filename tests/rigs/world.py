@@ -4,7 +4,9 @@ Time is a number and nothing runs in the background, so a test or the simulation
 """
 
 import itertools
+import sqlite3
 from collections import Counter
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -139,7 +141,9 @@ class World:
 
     def lose_head(self):
         """Replace the head by one that has only the copy."""
-        self.store.db.deserialize(self.copy)
+        with closing(sqlite3.connect(":memory:")) as copy:
+            copy.deserialize(self.copy)  # not into the store itself, which would crash some SQLite releases
+            copy.backup(getattr(self.store.db, "connection", self.store.db))
         self.report = None
         self.restart_head()
         self.scheduler.take_over()

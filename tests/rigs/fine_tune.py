@@ -1,0 +1,130 @@
+"""Runs examples/fine_tune on a local cluster with the real PyTorch and transformers, and kills its node."""
+
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import rayfleet
+from rigs.needs import need
+from rigs.waiting import until
+
+ROOT = Path(__file__).resolve().parents[2]
+EXAMPLE = ROOT / "examples" / "fine_tune"
+_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+RIG = Path(os.environ.get("RAYFLEET_FRAMEWORKS_RIG") or _CACHE / "rayfleet" / "frameworks-rig")
+_OFFLINE = {
+    "HF_HOME": str(RIG / "models"),
+    "HF_HUB_OFFLINE": "1",
+    "PIP_NO_INDEX": "1",
+    "OMP_NUM_THREADS": "1",
+}
+_MODEL = "distilbert/distilgpt2"
+_PATIENCE = 300
+
+
+def command(steps, save_steps):
+    """The example's command, with small batches so that two cores get through it."""
+    return [
+        *("python3", "train.py", "--corpus", "corpus", "--output_dir", "checkpoints", "--model_dir", "model"),
+        *("--max_steps", str(steps), "--save_steps", str(save_steps), "--save_total_limit", "2"),
+        *("--per_device_train_batch_size", "1", "--block_size", "32", "--disable_tqdm", "true"),
+    ]
+
+
+def weights_of(folder):
+    with (folder / "model" / "model.safetensors").open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def undisturbed_weights(steps):
+    """Train with no fleet and no checkpoint. A run that resumes rightly every time ends with the same."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        shutil.copy(EXAMPLE / "train.py", folder)
+        (folder / "corpus").symlink_to(ROOT / "docs" / "guides")
+        env = {**os.environ, **_OFFLINE, "PATH": str(RIG / "bin")}
+        words = [*command(steps, steps), "--save_strategy", "no"]
+        subprocess.run(words, cwd=folder, env=env, check=True, capture_output=True)
+        return weights_of(folder)
+
+
+class Kill(NamedTuple):
+    attempt: int
+    doing: str
+    saved: str  # the checkpoint from which the next attempt must start, or the model's name
+
+
+class FineTune:
+    def __init__(self, cluster, steps, save_steps):
+        need((RIG / "complete").exists(), "run scripts/install-frameworks-rig")
+        self._cluster = cluster
+        variables = [word for name, value in _OFFLINE.items() for word in ("--env", f"{name}={value}")]
+        submitted = cluster.rayfleet(
+            *("submit", "-f", EXAMPLE / "action.yaml", "--sync", "2s", *variables),
+            *("--", *command(steps, save_steps)),
+            env={"PATH": f"{RIG / 'bin'}:{cluster.env['PATH']}"},  # a local node runs with its submitter's
+        )
+        self.id = submitted.stdout.strip()
+        self._fleet = rayfleet.connect(cluster.file)
+        self.action = self._fleet.action(self.id)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self._fleet.close()
+
+    def view(self):
+        view = self.action.show()
+        assert view["state"] not in ("failed", "stopped"), f"{view['reason']}\n{self.log(view['attempt'])}"
+        return view
+
+    def log(self, attempt):
+        return self._cluster.rayfleet("logs", self.id, "--attempt", attempt).stdout
+
+    def await_placement(self):
+        until(lambda: self.view()["state"] != "pending", "a node", timeout=_PATIENCE, every=0.2)
+
+    def await_checkpoint(self):
+        def has_one():
+            saved = self.view()["saved"]
+            return saved is not None and saved["files"] > 0
+
+        until(has_one, "a saved checkpoint", timeout=_PATIENCE, every=0.2)
+
+    def kill_node(self):
+        """Kill its node with SIGKILL, and wait until it is requeued. Returns None if it has succeeded."""
+        view = self.view()
+        if view["state"] == "succeeded":
+            return None
+        (node,) = [node for node in self._cluster.workers() if node.id == view["node"]]
+        node.kill()
+
+        def is_requeued():
+            now = self.view()
+            return now["attempt"] > view["attempt"] or now["state"] == "succeeded"
+
+        until(is_requeued, "the loss to be noticed", timeout=_PATIENCE, every=0.2)
+        return Kill(view["attempt"], view["reason"] or view["state"], self._last_saved())
+
+    def _last_saved(self):
+        """Name the latest checkpoint that `get` gives, however little of it there is."""
+        with tempfile.TemporaryDirectory() as folder:
+            self._cluster.rayfleet("get", self.id, folder, "--only", "config.json", check=False)
+            steps = [int(path.name.rpartition("-")[2]) for path in Path(folder).glob("checkpoints/*")]
+        return f"checkpoints/checkpoint-{max(steps)}" if steps else _MODEL
+
+    def started_from(self, attempt):
+        """Say what an attempt resumed from, or None if it did not live to say."""
+        found = re.search(r"^starting from (\S+)$", self.log(attempt), re.MULTILINE)
+        return found[1] if found else None
+
+    def fetch_model(self, folder, timeout=_PATIENCE):
+        until(lambda: self.view()["state"] == "succeeded", "its end", timeout=timeout, every=0.2)
+        self._cluster.rayfleet("get", self.id, folder, "--only", "model")
+        return weights_of(folder)
