@@ -84,6 +84,7 @@ def _examine(target: str, timeout: float) -> Iterator[tuple[str, _Check]]:
         yield _HERE, finding("cluster file", "skip", "none is known; name one to have it checked")
     if config:
         yield from ((_HERE, check) for check in _access(config))
+        yield from ((_HERE, check) for check in _storage(config))
     yield from ((_HERE, check) for check in _this_machine(config, runs_actions="://" not in target))
     if config or "://" in target:
         yield from _nodes(str(config["cluster_name"]) if config else target, timeout)
@@ -152,6 +153,17 @@ def _access(config: _Config) -> Iterator[_Check]:
         yield from _cloud(config)
     elif not problems:
         yield from _hosts(config)
+
+
+def _storage(config: _Config) -> Iterator[_Check]:
+    from rayfleet_provider.setup.storage import examine
+
+    for status, detail in examine(config, may_write=False):
+        cause, _, fix = detail.partition("; ")
+        if status in ("ok", "skip"):
+            yield finding("storage", status, detail)
+        else:
+            yield finding("storage", status, cause, fix or "correct provider.fleet.storage")
 
 
 def _cloud(config: _Config) -> Iterator[_Check]:
@@ -247,6 +259,11 @@ def _nodes(target: str, timeout: float) -> Iterator[tuple[str, _Check]]:
         fix = "run `rayfleet up` again, or check the URL and RAYFLEET_TOKEN"
         yield "nodes", finding("cluster", "fail", str(error), fix)
         return
-    yield "nodes", finding("cluster", "ok", f"the scheduler answers, for {counted(len(nodes), 'node')}")
+    yield (
+        "nodes",
+        finding(
+            "cluster", "ok", f"the scheduler answers, for {counted(len(nodes.keys() - {'head'}), 'node')}"
+        ),
+    )
     for node, checks in nodes.items():
         yield from ((node, check) for check in checks)

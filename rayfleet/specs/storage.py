@@ -38,13 +38,21 @@ def _endpoint(url: str) -> str:
     return url.rstrip("/")
 
 
+def _keys_file(path: str) -> str:
+    """Never quote the value, which may be the keys themselves."""
+    if not path.startswith(("/", "~/")) or "\n" in path:
+        raise InvalidInput("must be the path of a file of keys, starting with / or ~/")
+    return path
+
+
 class StorageSettings(Spec):
     """A bucket and how to reach it. Text alone stands for `url`."""
 
     url: Annotated[Text, AfterValidator(_bucket)]
     endpoint: Annotated[Text, AfterValidator(_endpoint)] | None = None
     region: Text | None = None
-    credentials: Text | None = None  # a file on the user's computer, which `up` sends to the head
+    # A file on the user's computer, which `up` sends to the head.
+    credentials: Annotated[Text, AfterValidator(_keys_file)] | None = None
     direct: bool = True  # whether nodes and clients can reach the bucket themselves
 
     @model_validator(mode="before")

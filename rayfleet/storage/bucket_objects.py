@@ -6,6 +6,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from itertools import islice
@@ -28,6 +29,7 @@ _PARTS_AT_ONCE = 4
 _PAGE = 1000
 _LONGEST_SIGNATURE = 7 * 86400
 _SIGN_AGAIN_AFTER = 600
+_SIGNATURES_AT_ONCE = 32
 
 _STATUS = re.compile(r"status code: (\d{3})")
 _CODE = re.compile(r"<Code>(\w+)</Code>")
@@ -142,25 +144,20 @@ class BucketObjects:
         refused_at = self._signing_refused_at
         if not self._direct or (refused_at is not None and time.monotonic() < refused_at + _SIGN_AGAIN_AFTER):
             return None
-        try:
-            with self._explained("sign links to", ""):
-                return self._sign(method, [self._key(name) for name in names], seconds)
-        except Forbidden as refusal:
-            if refused_at is None:
-                log.warning("%s Until that is mended, its bytes pass through the head.", refusal)
-            self._signing_refused_at = time.monotonic()
-            return None
-
-    def _sign(self, method: Literal["GET", "PUT"], keys: list[str], seconds: float) -> list[str]:
         connection = self._connection
+        keys = [self._key(name) for name in names]
         if connection.public_url:
             return [f"{connection.public_url}/{quote(key)}" for key in keys]
-        if not connection.can_sign:
-            raise Forbidden(
-                f"Cannot sign links to {self.url}: only a service account can, not a person's login."
-            )
-        lifetime = timedelta(seconds=min(math.ceil(seconds), _LONGEST_SIGNATURE))
-        return list(obstore.sign(connection.store, method, keys, lifetime))
+        try:
+            with self._explained("sign links to", ""):
+                return _signed(connection, method, keys, seconds)
+        except (Unavailable, InvalidInput):
+            raise
+        except FleetError as refusal:
+            if refused_at is None:
+                log.warning("%s Until that is mended, the bytes of %s pass through the head.", refusal, self)
+            self._signing_refused_at = time.monotonic()
+            return None
 
     def _key(self, name: str) -> str:
         return "/".join(filter(None, (self._prefix, name)))
@@ -181,6 +178,18 @@ class BucketObjects:
             advice = "" if kind in (NotFound, Conflict) else self._advice
             target = f"{self.url}/{name}".rstrip("/")
             raise kind(f"Cannot {verb} {target}: {_cause_of(error)}. {advice}".strip()) from None
+
+
+def _signed(
+    connection: Connection, method: Literal["GET", "PUT"], keys: list[str], seconds: float
+) -> list[str]:
+    if connection.signer is None:
+        raise Forbidden("These Google credentials cannot sign links, which takes a service account.")
+    lifetime = timedelta(seconds=min(math.ceil(seconds), _LONGEST_SIGNATURE))
+    if connection.signer == "key":
+        return list(obstore.sign(connection.store, method, keys, lifetime))
+    with ThreadPoolExecutor(_SIGNATURES_AT_ONCE) as threads:
+        return list(threads.map(lambda key: obstore.sign(connection.store, method, key, lifetime), keys))
 
 
 class _PastTheEnd(FleetError):

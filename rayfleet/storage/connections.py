@@ -6,16 +6,17 @@ own libraries find them, and obstore is always either handed some or told to use
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from obstore.store import GCSStore, S3Store
 
 from rayfleet.errors import FleetError, InvalidInput, Unavailable, require_extra
+from rayfleet.storage.keys import read_google_key, read_s3_keys
 
 if TYPE_CHECKING:
     from obstore.store import ClientConfig, GCSCredential, RetryConfig, S3Credential
@@ -24,9 +25,12 @@ _GCS = "https://storage.googleapis.com"
 _GCS_SCOPE = "https://www.googleapis.com/auth/cloud-platform"  # signBlob takes no narrower one
 # A key that keeps obstore from looking for any other.
 _NOBODY = json.dumps({"disable_oauth": True, "client_email": "", "private_key": "", "private_key_id": ""})
+_LOCAL_CLOUD = "RAYFLEET_USER_HOME"  # set on its nodes alone
 _DEFAULT_REGION = "us-east-1"
 # obstore asks again five minutes before this ends. botocore renews a role's keys ten minutes before they do.
 _KEYS_LAST = timedelta(minutes=6)
+
+_Keys = Callable[[], "S3Credential"]
 
 
 class NoCredentials(FleetError):
@@ -39,7 +43,7 @@ class Access:
 
     endpoint: str | None = None
     region: str | None = None
-    keys_file: Path | None = None
+    keys_file: Callable[[], Path] | None = None  # asked late, as `up` may be about to send it
     env: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False)
     anonymous: bool = False
     patience: float = 20  # seconds for which a failing request is tried again
@@ -47,7 +51,7 @@ class Access:
 
 class Connection(NamedTuple):
     store: S3Store | GCSStore
-    can_sign: bool = True
+    signer: Literal["key", "service"] | None = "key"  # a service takes a request for each link
     public_url: str | None = None  # of the bucket, if it is used without credentials
 
 
@@ -121,22 +125,21 @@ def _no_keys() -> "S3Credential":
     raise NoCredentials("This bucket is used without credentials.")
 
 
-def _given_keys(access: Access) -> Any:
-    from rayfleet.storage.keys import read_s3_keys
+def _given_keys(access: Access) -> _Keys | None:
+    def current() -> "S3Credential":
+        given = read_s3_keys(access.keys_file()) if access.keys_file else access.env
+        return {
+            "access_key_id": given.get("AWS_ACCESS_KEY_ID", ""),
+            "secret_access_key": given.get("AWS_SECRET_ACCESS_KEY", ""),
+            "token": given.get("AWS_SESSION_TOKEN") or None,
+            "expires_at": datetime.now(UTC) + _KEYS_LAST,  # so that new keys in the file are noticed
+        }
 
-    given = read_s3_keys(access.keys_file) if access.keys_file else access.env
-    if not (given.get("AWS_ACCESS_KEY_ID") and given.get("AWS_SECRET_ACCESS_KEY")):
-        return None
-    keys: S3Credential = {
-        "access_key_id": given["AWS_ACCESS_KEY_ID"],
-        "secret_access_key": given["AWS_SECRET_ACCESS_KEY"],
-        "token": given.get("AWS_SESSION_TOKEN") or None,
-        "expires_at": None,
-    }
-    return lambda: keys
+    keys = current()
+    return current if keys["access_key_id"] and keys["secret_access_key"] else None
 
 
-def _usual_keys() -> tuple[Any, Mapping[str, Any]]:
+def _usual_keys() -> tuple[_Keys, Mapping[str, Any]]:
     """Follow boto3's chain of profiles, single sign-on and roles. Also give the profile's settings."""
     session = _library("botocore.session", "aws").get_session()
     with _asking("AWS"):
@@ -184,17 +187,16 @@ def _connect_gcs(bucket: str, access: Access) -> Connection:
         store = GCSStore(bucket, service_account_key=_NOBODY, skip_signature=True, **options)
         return Connection(store, public_url=f"{endpoint}/{bucket}")
     tokens, is_of_this_vm = _usual_tokens()
-    if not is_of_this_vm:
-        options["service_account_key"] = _NOBODY
-    # For a VM's account, obstore asks the metadata server for its name, and has IAM sign with signBlob.
-    return Connection(GCSStore(bucket, credential_provider=tokens, **options), can_sign=is_of_this_vm)
+    if is_of_this_vm and _LOCAL_CLOUD not in os.environ:
+        # To sign, obstore asks the metadata server for the account's name, and then IAM's signBlob.
+        return Connection(GCSStore(bucket, credential_provider=tokens, **options), signer="service")
+    store = GCSStore(bucket, credential_provider=tokens, service_account_key=_NOBODY, **options)
+    return Connection(store, signer=None)
 
 
 def _service_account_key(access: Access) -> str | None:
-    from rayfleet.storage.keys import read_google_key
-
     if access.keys_file:
-        return read_google_key(access.keys_file)
+        return read_google_key(access.keys_file())
     if key := access.env.get("GOOGLE_SERVICE_ACCOUNT_KEY"):
         return key
     if path := os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):

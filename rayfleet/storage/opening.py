@@ -46,5 +46,5 @@ def open_bucket(
 def access_to(storage: StorageSettings | None, cluster: str) -> Access:
     if storage is None:
         return Access()
-    keys = keys_file(storage.credentials, cluster) if storage.credentials else None
+    keys = partial(keys_file, storage.credentials, cluster) if storage.credentials else None
     return Access(storage.endpoint, storage.region, keys)

@@ -232,6 +232,23 @@ def test_the_bootstrap_makes_rays_account_key_and_network_through_faults(gce, ho
     assert len(Head(gce, cluster).add()) == 1
 
 
+def test_with_a_bucket_the_heads_account_may_sign_as_itself_and_a_refusal_only_warns(gce, home, capsys):
+    def bring_up():
+        file = cluster_file(gce, TWO_T4S)
+        file["provider"] = file["provider"] | {"fleet": {"storage": "gs://team/fleet"}}
+        prepared(file)
+
+    gce.refuse("serviceAccounts.setIamPolicy", 403, "PERMISSION_DENIED", times=1)
+    bring_up()
+    assert "passes through the head" in capsys.readouterr().err
+    bring_up()
+    bring_up()
+
+    [(email, policy)] = gce.account_policies.items()
+    role = "roles/iam.serviceAccountTokenCreator"
+    assert policy["bindings"] == [{"role": role, "members": [f"serviceAccount:{email}"]}]
+
+
 def test_a_mistyped_project_is_not_created(gce):
     cluster = cluster_file(gce, project_id="test-projcet")
 

@@ -85,7 +85,7 @@ def test_rayfleet_is_installed_last_and_once_on_every_type_even_after_the_head_m
     cluster = prepare_config(prepared(ssh_cluster(setup_commands=["all"], head_setup_commands=["head"])))
 
     install = "bash ~/rayfleet_dist/install.sh"
-    assert cluster["head_setup_commands"] == ["all", "head", install]
+    assert cluster["head_setup_commands"] == ["all", "head", f"{install} head"]
     assert cluster["worker_setup_commands"] == ["all", install]
     assert cluster["available_node_types"]["gpu"]["worker_setup_commands"] == ["own", install]
 
@@ -103,7 +103,8 @@ def test_the_shipped_wheel_holds_all_three_packages_and_does_not_change_by_itsel
     } <= {*names}
     assert not [name for name in names if name.endswith(".pyc")]
     assert {entry.date_time for entry in zipfile.ZipFile(wheel).infolist()} == {(1980, 1, 1, 0, 0, 0)}
-    assert ".whl[aws,gcp]\nray[default]==2." in wheel.with_name("requirements.txt").read_text()
+    assert ".whl[aws]\nray[default]==2." in wheel.with_name("requirements.txt").read_text()
+    assert wheel.with_name("head.txt").read_text().endswith(".whl[gcp]\n")
 
 
 def test_a_fleet_of_this_machine_offers_its_real_cards():

@@ -37,6 +37,7 @@ class FakeGce(FakeService):
         self.takes = {}  # seconds until an operation is done, by call
         self.page_size = 500
         self.accounts, self.policy = {}, {"bindings": []}
+        self.account_policies = {}  # by email
         self.project_metadata = {"fingerprint": "0"}
         self.metadata = {}  # what the metadata server gives, by path under instance/
         self.environment = {
@@ -317,6 +318,15 @@ class FakeGce(FakeService):
         if (email := given["name"].rpartition("/")[2]) not in self.accounts:
             raise Refusal(404, "NOT_FOUND", "Unknown service account")
         return self.accounts[email]
+
+    def _service_accounts_get_iam_policy(self, given):
+        email = self._service_accounts_get({"name": given["resource"]})["email"]
+        return self.account_policies.get(email, {"etag": "ACAB"})
+
+    def _service_accounts_set_iam_policy(self, given):
+        email = self._service_accounts_get({"name": given["resource"]})["email"]
+        self.account_policies[email] = given["body"]["policy"]
+        return self.account_policies[email]
 
     def _service_accounts_create(self, given):
         email = f"{given['body']['accountId']}@{self.project}.iam.gserviceaccount.com"

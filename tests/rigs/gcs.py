@@ -45,6 +45,12 @@ def service_account_key():
     return json.dumps({"type": "service_account", **fields})
 
 
+def access_token():
+    """Make a token that the fake accepts, as Google's login would give one."""
+    signature = _private_key().sign(b"person", padding.PKCS1v15(), hashes.SHA256())
+    return f"person.{base64.urlsafe_b64encode(signature).decode()}"
+
+
 def _xml(root, *children):
     return f'<?xml version="1.0" encoding="UTF-8"?><{root}>{"".join(children)}</{root}>'.encode()
 
@@ -231,7 +237,7 @@ class Bucket:
         self._key_file = key_file
 
     def objects(self, prefix=""):
-        return open_bucket(f"{self.url}/{prefix}", Access(self.service.url, keys_file=self._key_file))
+        return open_bucket(f"{self.url}/{prefix}", Access(self.service.url, keys_file=lambda: self._key_file))
 
     def put(self, key, data):
         self.contents[key] = data

@@ -3,17 +3,22 @@
 import errno
 import os
 import stat
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
 import pytest
 
 from rayfleet.errors import Conflict, InvalidInput, NoRoom, NotFound, Unavailable
 from rayfleet.specs.storage import StorageSettings
+from rayfleet.storage import bucket_objects
 from rayfleet.storage.bucket_objects import Forbidden, NoSuchBucket
 from rayfleet.storage.connections import Access
 from rayfleet.storage.folder_objects import FolderObjects
 from rayfleet.storage.opening import open_bucket, open_storage
 from rigs import s3
+from rigs.gcs import access_token
 
 slow = pytest.mark.slow
 
@@ -132,3 +137,64 @@ def test_a_refusal_an_absent_bucket_and_an_outage_are_told_apart(s3_bucket):
         with s3_bucket.cut_off(), pytest.raises(Unavailable):
             use(objects)
     assert objects.read("a") == b"x"
+
+
+def test_a_finished_file_is_moved_in(tmp_path):
+    objects = FolderObjects(tmp_path / "objects")
+    (tmp_path / "done").write_bytes(b"data")
+
+    objects.move_in("a/b", tmp_path / "done")
+
+    assert objects.read("a/b") == b"data" and not (tmp_path / "done").exists()
+    assert stat.S_IMODE(objects.path("a/b").stat().st_mode) == 0o600
+
+
+@slow
+def test_a_given_endpoint_outranks_the_environments(s3_bucket, monkeypatch):
+    with s3_bucket.cut_off():
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", s3_bucket.endpoint)
+        open_bucket(s3_bucket.url, Access(s3_bucket.client.meta.endpoint_url)).write("a", b"x")
+
+    assert s3_bucket.keys() == ["a"]
+
+
+@slow
+def test_links_are_signed_for_the_region_that_the_bucket_names_even_in_a_refusal():
+    class Elsewhere(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response_only(301)
+            self.send_header("x-amz-bucket-region", "eu-north-1")
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Elsewhere) as server:
+        threading.Thread(target=server.handle_request).start()
+        objects = open_bucket("s3://team", Access(f"http://127.0.0.1:{server.server_port}"))
+
+        assert "%2Feu-north-1%2Fs3%2F" in objects.sign("GET", ["a"], 60)[0]
+
+
+@slow
+def test_links_to_gcs_serve_both_methods_until_they_expire(gcs_bucket):
+    objects = gcs_bucket.objects("fleet")
+    [put], [get] = objects.sign("PUT", ["objects/ab"], 60), objects.sign("GET", ["objects/ab"], 60)
+
+    assert httpx.put(put, content=b"data").status_code == 200
+    assert httpx.get(get).content == b"data"
+    assert httpx.put(get, content=b"other").status_code == 403
+    gcs_bucket.service.clock = lambda: time.time() + 90
+    assert httpx.get(get).status_code == 400
+
+
+@slow
+def test_a_login_that_cannot_sign_still_works_and_warns_once(gcs_bucket, monkeypatch, caplog):
+    from google.oauth2.credentials import Credentials
+
+    monkeypatch.setattr("google.auth.default", lambda scopes: (Credentials(access_token()), None))
+    monkeypatch.setattr(bucket_objects, "_SIGN_AGAIN_AFTER", 0)
+    objects = open_bucket("gs://team", Access(gcs_bucket.service.url, env={}))
+
+    objects.write("a", b"data")
+
+    assert [objects.sign("GET", ["a"], 60) for _ in range(2)] == [None, None]
+    assert caplog.text.count("pass through the head") == 1
+    assert gcs_bucket.contents == {"a": b"data"}

@@ -30,7 +30,8 @@ class FirstReleaseService:
             self._messages.AgentConfig,
             config,
             node_type=catalog.NodeType.load(_fields_of(catalog.NodeType, config["node_type"])),
-            settings=_parse_known(self._messages.FleetSettings, config["settings"]),
+            # That release reads `storage` only as text, and its agent has no use for it.
+            settings=_parse_known(self._messages.FleetSettings, {**config["settings"], "storage": None}),
         )
         agent_class = import_module("rayfleet_actors.agent.node").NodeAgent
         self._agent = agent_class(self._config, _Head(), self._state)

@@ -1,6 +1,7 @@
 #!/bin/bash
 # Installs the wheel beside this script, and Ray, into ~/.rayfleet-env. That environment is layered on the
 # machine's own Python: it sees the packages there, such as PyTorch, and changes none of them.
+# With the argument `head`, it adds what only a head needs.
 set -eu
 cd "$(dirname "$0")"
 env=$HOME/.rayfleet-env
@@ -19,7 +20,11 @@ for name in python python3 python3.11 python3.12 python3.13; do
 done
 
 stamp=$({ echo "$base" && cat ./*; } | sha256sum)
-if [ "$stamp" = "$(cat "$env/stamp" 2>/dev/null)" ] && "$python" -c '' 2>/dev/null; then
+stamps=("$env/stamp")
+if [ "${1:-}" = head ] && [ -s head.txt ]; then
+  stamps+=("$env/venv/head-stamp")
+fi
+if [ "$stamp" = "$(cat "${stamps[-1]}" 2>/dev/null)" ] && "$python" -c '' 2>/dev/null; then
   exit 0
 fi
 
@@ -57,9 +62,13 @@ fi
 # Forced, since the code changes more often than its version number.
 install --force-reinstall --no-deps -r wheel.txt
 install -r requirements.txt
+rm -f "$env/venv/head-stamp"
+if [ ${#stamps[@]} -gt 1 ]; then
+  install -r head.txt
+fi
 
 printf '#!/bin/sh\nexec %q "$@"\n' "$python" >"$env/bin/python"
 printf '#!/bin/sh\nexec %q "$@"\n' "$env/venv/bin/rayfleet" >"$env/bin/rayfleet"
 cp ray.sh "$env/bin/ray"
 chmod 755 "$env"/bin/*
-echo "$stamp" >"$env/stamp"
+echo "$stamp" | tee "${stamps[@]}" >/dev/null

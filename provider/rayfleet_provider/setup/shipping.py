@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rayfleet.formats.connection import cluster_folder
+from rayfleet.specs.settings import FleetSettings
 from rayfleet.storage.files import replace_file
 from rayfleet_provider.cloud import Config
 from rayfleet_provider.node.commands import ray_script
@@ -23,7 +24,7 @@ def add_installation(cluster: Config) -> None:
     """Install rayfleet after the user's own set-up, which may bring a Python, or another Ray."""
     cluster["file_mounts"][_ON_NODE] = str(_folder(cluster["cluster_name"]))
     install = f"bash {_ON_NODE}/install.sh"
-    cluster["head_setup_commands"] = [*cluster["head_setup_commands"], install]
+    cluster["head_setup_commands"] = [*cluster["head_setup_commands"], f"{install} head"]
     for section in (cluster, *cluster["available_node_types"].values()):
         if "worker_setup_commands" in section:
             section["worker_setup_commands"] = [*section["worker_setup_commands"], install]
@@ -33,11 +34,12 @@ def pack(provider: Config, cluster_name: str) -> None:
     """Write the files that nodes install. The same code gives the same bytes, so Ray skips a repeat."""
     distribution = importlib.metadata.distribution("rayfleet")
     wheel = f"rayfleet-{distribution.version}-py3-none-any.whl"
-    extras = ",".join(_extras(provider))
-    requirement = f"./{wheel}[{extras}]" if extras else f"./{wheel}"
+    extras = _extras(provider)
+    for_head = [extra for extra in _storage_extras(provider) if extra not in extras]
     files = {
         wheel: build_wheel(distribution),
-        "requirements.txt": f"{requirement}\nray[default]=={_ray_version()}\n".encode(),
+        "requirements.txt": f"{_requirement(wheel, extras)}\nray[default]=={_ray_version()}\n".encode(),
+        "head.txt": f"{_requirement(wheel, for_head)}\n".encode() if for_head else b"",
         "wheel.txt": f"./{wheel}\n".encode(),
         "ray.sh": ray_script('"$(dirname "$0")/python"').encode(),
         "install.sh": importlib.resources.files(__package__).joinpath("install.sh").read_bytes(),
@@ -63,9 +65,20 @@ def _ray_version() -> str:
 
 def _extras(provider: Config) -> list[str]:
     fleet = provider.get("fleet") or {}
-    storage = {"s3": "aws", "gs": "gcp"}.get(str(fleet.get("storage"))[:2])
-    wanted = {provider["cloud"], storage, *(name for name, value in fleet.items() if value is not None)}
+    wanted = {provider["cloud"], *(name for name, value in fleet.items() if value is not None)}
     return [extra for extra in ("aws", "gcp", "kafka", "kubernetes") if extra in wanted]
+
+
+def _storage_extras(provider: Config) -> list[str]:
+    """Name the library with which the head finds its own credentials for the bucket, unless it gets keys."""
+    storage = FleetSettings.of({"provider": provider}).storage
+    if storage is None or storage.credentials:
+        return []
+    return ["aws" if storage.url.startswith("s3://") else "gcp"]
+
+
+def _requirement(wheel: str, extras: list[str]) -> str:
+    return f"./{wheel}[{','.join(extras)}]" if extras else f"./{wheel}"
 
 
 def build_wheel(distribution: importlib.metadata.Distribution) -> bytes:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from rayfleet.specs.publishing import KafkaSettings
 from rayfleet_actors.head.publishing.client import client_options
 from rayfleet_actors.head.publishing.health import Health
-from rayfleet_actors.head.publishing.operations import Received, carry_out
+from rayfleet_actors.head.publishing.operations import Received, carry_out, look_up
 from rayfleet_actors.head.runtime import Runtime
 
 T = TypeVar("T")
@@ -72,7 +72,8 @@ class Consumer:
     async def _handle_batch(self) -> None:
         try:
             for received in await self._next_batch():
-                carry_out(self._runtime.scheduler, received)
+                refusal = await look_up(self._runtime.sources, self._runtime.config.cluster, received)
+                carry_out(self._runtime.scheduler, received, refusal)
                 await asyncio.sleep(0)
             await self._in_thread(self._reader.commit)
         except Exception:

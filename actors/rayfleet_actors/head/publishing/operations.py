@@ -11,6 +11,7 @@ from rayfleet.errors import FleetError, InvalidInput, Unavailable
 from rayfleet.protocol.wire import MOST_BODY_BYTES
 from rayfleet.specs.action import Id, Label
 from rayfleet.specs.fields import Seconds, Spec, suggestion
+from rayfleet_actors.head.artifacts.sources import Sources
 from rayfleet_actors.head.scheduler.core import Scheduler
 
 DEAD_LETTER = "operation.dead_letter"
@@ -34,6 +35,9 @@ class _Operation(Spec):
     def run(self, scheduler: Scheduler) -> dict[str, Any]:
         raise NotImplementedError
 
+    async def look_up(self, sources: Sources) -> None:
+        """Check the URLs that it names."""
+
 
 class _Submit(_Operation):
     action: dict[str, Any] | None = None
@@ -42,8 +46,13 @@ class _Submit(_Operation):
     def run(self, scheduler: Scheduler) -> dict[str, Any]:
         if (self.action is None) == (not self.actions):
             raise InvalidInput("give either action, with an action's fields, or actions, with a list of them")
-        specs = self.actions if self.action is None else [self.action]
-        return {"actions": scheduler.submit(specs, user=self.user)}
+        return {"actions": scheduler.submit(self._specs(), user=self.user)}
+
+    async def look_up(self, sources: Sources) -> None:
+        await sources.check(self._specs())
+
+    def _specs(self) -> list[dict[str, Any]]:
+        return self.actions if self.action is None else [self.action]
 
 
 class _Stop(_Operation):
@@ -64,6 +73,9 @@ class _Restart(_Operation):
         id = scheduler.action(self.action)["id"]
         scheduler.restart(id, self.changes, self.same_container)
         return {"actions": [id]}
+
+    async def look_up(self, sources: Sources) -> None:
+        await sources.check_restart(self.action, self.changes)
 
 
 class _AddNode(_Operation):
@@ -93,8 +105,24 @@ _OPERATIONS: dict[str, type[_Operation]] = {
 }
 
 
-def carry_out(scheduler: Scheduler, received: Received) -> None:
-    """Carry out a message, unless it is for another cluster or was handled before.
+async def look_up(sources: Sources, cluster: str, received: Received) -> str | None:
+    """Say why a message's URL inputs are refused, if they are. Its other mistakes are for `carry_out`."""
+    try:
+        operation = _parse(_decode(received.value))
+    except FleetError:
+        return None
+    try:
+        if operation.cluster == cluster:
+            await operation.look_up(sources)
+    except Unavailable:
+        raise
+    except FleetError as error:
+        return str(error)
+    return None
+
+
+def carry_out(scheduler: Scheduler, received: Received, refusal: str | None = None) -> None:
+    """Carry out a message, or record its `refusal`, unless it is for another cluster or was handled before.
 
     Its effect, its result and the mark that it was handled are stored together, or not at all.
     """
@@ -116,7 +144,7 @@ def carry_out(scheduler: Scheduler, received: Received) -> None:
         return
     with scheduler.atomically():
         if operation:
-            result = _run(operation, scheduler)
+            result = {"ok": False, "error": refusal} if refusal else _run(operation, scheduler)
         name = operation.operation if operation else None
         scheduler.announce("operation.result", key, {**result, "operation": name, **source})
         if not result["ok"]:

@@ -14,6 +14,7 @@ from rayfleet_actors.head.runtime import Runtime
 from rayfleet_actors.head.services.address import Address
 from rayfleet_actors.head.services.deployment import Deployment, News
 from rayfleet_actors.head.services.driver import Driver
+from rayfleet_actors.head.services.inputs import check_stored, pinned, trees_of
 from rayfleet_actors.head.services.logs import read_logs
 from rayfleet_actors.head.services.records import SHELF, Record, Version, load_record
 from rayfleet_actors.head.services.scaling import within_bounds
@@ -37,6 +38,7 @@ class Controller:
         self._services: dict[str, Deployment] = {}
         self._unreadable: dict[str, UnreadableService] = {}
         self._load()
+        runtime.tree_keepers.append(self._trees)
         self._driver = Driver(runtime, gateway, self._address.listener, self._services)
 
     def _load(self) -> None:
@@ -73,6 +75,16 @@ class Controller:
             digests |= unreadable.code_digests()
         return digests
 
+    def _trees(self) -> set[str]:
+        """Name the stored inputs that a replica may yet need, though none is running."""
+        trees: set[str] = set()
+        for service in self._services.values():
+            for version in service.record.known_versions:
+                trees.update(trees_of(version.spec).values())
+        for unreadable in self._unreadable.values():
+            trees |= unreadable.trees()
+        return trees
+
     def show(self, name: str) -> ServiceView:
         if name in self._unreadable:
             return self._unreadable[name].view()
@@ -93,6 +105,7 @@ class Controller:
         return read_logs(self._scheduler, [*record.ended, *record.slots], cursors, tail)
 
     def plan(self, spec: ServiceSpec, submitter: Submitter, force: bool) -> ServicePlanView:
+        spec = pinned(spec, self._scheduler)
         self._scheduler.dry_run([spec.action()])  # refuses what no replica could ever run
         change, more_replicas = self._planned(spec, submitter, force)
         placement = self._scheduler.dry_run([spec.action()] * more_replicas)
@@ -118,6 +131,9 @@ class Controller:
     async def deploy(
         self, spec: ServiceSpec, user: str | None, submitter: Submitter, force: bool, new_token: bool
     ) -> ServiceView:
+        await self._runtime.sources.check([pinned(spec, self._scheduler).action()])
+        # From here until it is stored nothing is awaited, so collection cannot take what is checked.
+        spec = pinned(spec, self._scheduler)
         self._check_runnable(spec)
         now = time.time()
         if spec.name in self.names():
@@ -181,8 +197,9 @@ class Controller:
     def _check_runnable(self, spec: ServiceSpec) -> None:
         self._scheduler.dry_run([spec.action()])  # refuses what no replica could ever run
         digest = _uploaded_code(spec)
-        if digest and not self._runtime.blobs.has_code(digest):
+        if digest and not self._runtime.library.has_code(digest):
             raise InvalidFields([(("code",), "that folder is not on the head; deploy with the SDK or CLI")])
+        check_stored(spec, self._scheduler)
 
     def _new_record(self, name: str, user: str | None, now: float) -> Record:
         if len(self.names()) >= MOST_SERVICES:

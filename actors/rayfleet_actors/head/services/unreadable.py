@@ -10,6 +10,7 @@ import logging
 from rayfleet.protocol.service_views import ServiceView
 from rayfleet.protocol.views import LIVE_STATES
 from rayfleet.specs.action import UPLOADED_CODE
+from rayfleet.specs.data import SNAPSHOT_INPUT, UPLOADED_INPUT
 from rayfleet_actors.head.scheduler.core import Scheduler
 from rayfleet_actors.head.services.records import SHELF
 from rayfleet_actors.head.stored import Unreadable
@@ -27,6 +28,10 @@ class UnreadableService:
 
     def code_digests(self) -> set[str]:
         return set(UPLOADED_CODE.findall(json.dumps(self._shelf.get(self._name))))
+
+    def trees(self) -> set[str]:
+        text = json.dumps(self._shelf.get(self._name))
+        return {*UPLOADED_INPUT.findall(text), *SNAPSHOT_INPUT.findall(text)}
 
     def view(self) -> ServiceView:
         return ServiceView(

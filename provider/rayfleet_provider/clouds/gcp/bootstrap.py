@@ -4,13 +4,16 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+from rayfleet.specs.settings import FleetSettings
 from rayfleet_provider.cloud import Config
 from rayfleet_provider.clouds.gcp import _ray, bodies
 from rayfleet_provider.clouds.gcp.api import GOOGLE_ERRORS, Api, translate
 from rayfleet_provider.clouds.rented import listed_zones, node_configs
-from rayfleet_provider.errors import BadConfig, Denied, InstanceNotFound, Throttled
+from rayfleet_provider.errors import BadConfig, CloudError, Denied, InstanceNotFound, Throttled
+from rayfleet_provider.notices import warn
 
 TPU_ZONES_KEY = "tpu_zones"  # under `provider`: those of its zones that have TPUs, if the file wants any
+_SIGNER = "roles/iam.serviceAccountTokenCreator"
 
 
 def bootstrap(api: Api, cluster: Config) -> Config:
@@ -24,6 +27,7 @@ def bootstrap(api: Api, cluster: Config) -> Config:
         cluster = _step(
             api, _ray.configure_iam_role, cluster, api.service("cloudresourcemanager"), api.service("iam")
         )
+        _let_head_sign(api, cluster)
     compute = api.service("compute")
     cluster = _step(api, _ray.configure_key_pair, cluster, compute)
     try:
@@ -33,6 +37,30 @@ def bootstrap(api: Api, cluster: Config) -> Config:
             f"The project has no subnetwork in {provider['region']}; create one, or give each node type "
             "its networkInterfaces."
         ) from None
+
+
+def _let_head_sign(api: Api, cluster: Config) -> None:
+    """Let Ray's account sign as itself, and as no other, so that nodes reach `fleet.storage` by links."""
+    storage = FleetSettings.of(cluster).storage
+    if storage is None or not storage.url.startswith("gs://") or storage.credentials or not storage.direct:
+        return
+    email = cluster["head_node"]["serviceAccounts"][0]["email"]
+    account = f"projects/{cluster['provider']['project_id']}/serviceAccounts/{email}"
+    member = f"serviceAccount:{email}"
+    try:
+        policy = api.call(
+            "iam.projects.serviceAccounts.getIamPolicy", resource=account, options_requestedPolicyVersion=3
+        )
+        bindings = policy.setdefault("bindings", [])
+        if not any(_grants(each, member) for each in bindings):
+            bindings.append({"role": _SIGNER, "members": [member]})
+            api.call("iam.projects.serviceAccounts.setIamPolicy", resource=account, body={"policy": policy})
+    except CloudError as error:
+        warn(f"Until {email} has {_SIGNER} on itself, stored data passes through the head. {error}")
+
+
+def _grants(binding: Config, member: str) -> bool:
+    return binding["role"] == _SIGNER and member in binding.get("members", ()) and "condition" not in binding
 
 
 def _check_project(api: Api, project: str) -> None:
