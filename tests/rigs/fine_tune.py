@@ -29,11 +29,11 @@ _PATIENCE = 300
 
 def command(steps, save_steps):
     """The example's command, with small batches so that two cores get through it."""
-    return [
-        *("python3", "train.py", "--corpus", "corpus", "--output_dir", "checkpoints", "--model_dir", "model"),
-        *("--max_steps", str(steps), "--save_steps", str(save_steps), "--save_total_limit", "2"),
-        *("--per_device_train_batch_size", "1", "--block_size", "32", "--disable_tqdm", "true"),
-    ]
+    return (
+        "python3 train.py --corpus corpus --output_dir checkpoints --model_dir model "
+        f"--max_steps {steps} --save_steps {save_steps} --save_total_limit 2 "
+        "--per_device_train_batch_size 1 --block_size 32 --disable_tqdm true"
+    )
 
 
 def weights_of(folder):
@@ -48,8 +48,14 @@ def undisturbed_weights(steps):
         shutil.copy(EXAMPLE / "train.py", folder)
         (folder / "corpus").symlink_to(ROOT / "docs" / "guides")
         env = {**os.environ, **_OFFLINE, "PATH": str(RIG / "bin")}
-        words = [*command(steps, steps), "--save_strategy", "no"]
-        subprocess.run(words, cwd=folder, env=env, check=True, capture_output=True)
+        subprocess.run(
+            f"{command(steps, steps)} --save_strategy no",
+            shell=True,
+            cwd=folder,
+            env=env,
+            check=True,
+            capture_output=True,
+        )
         return weights_of(folder)
 
 
@@ -66,7 +72,7 @@ class FineTune:
         variables = [word for name, value in _OFFLINE.items() for word in ("--env", f"{name}={value}")]
         submitted = cluster.rayfleet(
             *("submit", "-f", EXAMPLE / "action.yaml", "--sync", "2s", *variables),
-            *("--", *command(steps, save_steps)),
+            *("--command", command(steps, save_steps)),
             env={"PATH": f"{RIG / 'bin'}:{cluster.env['PATH']}"},  # a local node runs with its submitter's
         )
         self.id = submitted.stdout.strip()
@@ -80,7 +86,7 @@ class FineTune:
         self._fleet.close()
 
     def view(self):
-        view = self.action.show()
+        view = self.action.view
         assert view["state"] not in ("failed", "stopped"), f"{view['reason']}\n{self.log(view['attempt'])}"
         return view
 

@@ -23,7 +23,13 @@ from rayfleet_actors.protocol.messages import (
     StaleSession,
 )
 from rayfleet_actors.protocol.plain import plain
-from rayfleet_actors.protocol.versions import AGENT_ABILITIES, PROTOCOL, SCHEDULER_GREETING, Greeting
+from rayfleet_actors.protocol.versions import (
+    AGENT_ABILITIES,
+    FIRST_RELEASE_ABILITIES,
+    PROTOCOL,
+    SCHEDULER_GREETING,
+    Greeting,
+)
 from rayfleet_actors.ray.cluster import portable_agent_class
 from rigs import first_release
 from rigs.agent import SIMULATED
@@ -104,9 +110,10 @@ async def run_to_its_end(agent, command):
 @pytest.mark.parametrize("protocol", [1, PROTOCOL])
 def test_an_agent_of_either_release_obeys_a_later_head(tmp_path, protocol):
     environment = {"PYTHONPATH": first_release.python_path()} if protocol == 1 else {}
+    abilities = FIRST_RELEASE_ABILITIES if protocol == 1 else AGENT_ABILITIES
 
     async def converse(agent, config):
-        assert await agent.greet(SCHEDULER_GREETING) == Greeting(protocol, AGENT_ABILITIES)
+        assert await agent.greet(SCHEDULER_GREETING) == Greeting(protocol, abilities)
         node = (await agent.attach("session", {})).node
         assert (node.protocol, node.problem, len(node.cards)) == (protocol, None, 2)
         assert await run_to_its_end(agent, "echo hello; exit 3") == (3, b"hello\n")

@@ -32,7 +32,7 @@ LONG_RUN = (
 # It ends while no scheduler runs, so its outputs are on their way as the new one starts.
 ENDS_MEANWHILE = 'until [ -e ~/meanwhile ]; do sleep 0.1; done; echo kept > "$RAYFLEET_OUTPUT_DIR/result"'
 LEAVES_HISTORY = 'echo said; echo model > "$RAYFLEET_OUTPUT_DIR/result"'
-USES_EVERYTHING = 'test "$KEY" = "$(cat expected)" && cp expected "$RAYFLEET_OUTPUT_DIR/result"'
+USES_EVERYTHING = 'test "$KEY" = "$(cat expected)" && cp before/result "$RAYFLEET_OUTPUT_DIR/result"'
 
 
 class Upgrade:
@@ -108,12 +108,14 @@ def test_a_fleet_of_the_first_release_is_upgraded_under_a_live_action(upgrade):
     check_that_all_works(upgrade, before, protocol=1)
     check_what_ended_meanwhile(upgrade)
     check_the_copy_of_the_old_store(upgrade)
-    check_the_old_command_line(upgrade)
+    waiting = check_that_the_old_worker_takes_nothing_new(upgrade)
     check_the_old_sdk_on_the_worker(upgrade)
 
     upgrade.new("up", "--yes")
     assert not upgrade.worker_has_first_release()
     check_that_all_works(upgrade, before, protocol=PROTOCOL)
+    check_a_new_action(upgrade, waiting)
+    check_the_old_command_line(upgrade)
     assert upgrade.supervisor() == supervisor
 
     finish_the_live_action(upgrade)
@@ -174,7 +176,6 @@ def check_that_all_works(upgrade, before, protocol):
         until(lambda: workers() == [("ready", protocol)], "the worker's agent", PATIENCE)
         check_the_history(upgrade, fleet, before)
         check_the_live_action(upgrade, fleet)
-        check_a_new_action(upgrade, fleet)
     assert until(lambda: predict(before), "the service", PATIENCE, every=0.5) == {"y": 7}
     users = upgrade.new("ps", "--json", env={"RAYFLEET_TOKEN": before["token"]})
     assert "long" in [action["id"] for action in json.loads(users)]
@@ -210,15 +211,26 @@ def check_the_live_action(upgrade, fleet):
     assert fleet.action("follower").view["reason_code"] == "dependency"
 
 
-def check_a_new_action(upgrade, fleet):
-    """Its code comes from the head, its secret is from before, and its outputs go back."""
+def check_that_the_old_worker_takes_nothing_new(upgrade):
+    """It cannot fetch inputs, nor save outputs while an action runs. Returns the action that waits."""
     code = upgrade.home / "code"
-    code.mkdir(exist_ok=True)
+    code.mkdir()
     (code / "expected").write_text(SECRET)
-    action = fleet.submit(USES_EVERYTHING, code=code, secrets=["KEY"], gpu_memory="2GiB", cpus=0.1)
-    result = action.wait(timeout=PATIENCE)
-    assert result.state == "succeeded", result.reason
-    assert upgrade.output(action, "result") == SECRET
+    with upgrade.connect() as fleet:
+        fields = {"code": code, "secrets": ["KEY"], "inputs": {"before": "action:done"}}
+        action = fleet.submit(USES_EVERYTHING, gpu_memory="2GiB", cpus=0.1, **fields)
+        assert action.view["reason_code"] == "node_closed"
+        assert "lacks data" in action.why()
+        return action.id
+
+
+def check_a_new_action(upgrade, id):
+    """Its code comes from the head, its secret and its input are from before, and its outputs go back."""
+    with upgrade.connect() as fleet:
+        action = fleet.action(id)
+        result = action.wait(timeout=PATIENCE)
+        assert result.state == "succeeded", result.reason
+        assert upgrade.output(action, "result") == "model"
 
 
 def check_what_ended_meanwhile(upgrade):
@@ -239,6 +251,8 @@ def check_the_old_command_line(upgrade):
     """A teammate who has not upgraded yet goes on working."""
     assert upgrade.old("run", *FEW_CPUS, "--gpu-memory", "1GiB", "--", "echo", "still works") == "still works"
     assert "long" in upgrade.old("ps") and "gpu" in upgrade.old("nodes")
+    upgrade.old("get", "done", upgrade.home / "fetched")
+    assert (upgrade.home / "fetched" / "result").read_text() == "model\n"
 
 
 def check_the_old_sdk_on_the_worker(upgrade):

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 PROTOCOL = 2  # 1 was the first release's: pickled classes, and no greeting
 
 FIRST_RELEASE_ABILITIES = ("processes", "containers", "outputs", "streams", "checks")
-AGENT_ABILITIES = FIRST_RELEASE_ABILITIES
-SCHEDULER_ABILITIES = ("code", "outputs")
+# `data` is inputs and snapshots, which travel as trees.
+AGENT_ABILITIES = (*FIRST_RELEASE_ABILITIES, "data")
+SCHEDULER_ABILITIES = ("code", "outputs", "data")
 
 
 @dataclass(frozen=True)
