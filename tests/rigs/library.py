@@ -110,11 +110,14 @@ class LibraryWorld(World):
         return upload
 
     def write_code(self, content):
+        return self.wait(self.sending_code(content))
+
+    async def sending_code(self, content):
         async def parts():
             yield content
 
         digest = f"sha256:{digest_of(content)}"
-        self.wait(self.library.write_code(digest, parts()))
+        await self.library.write_code(digest, parts())
         return digest
 
     def start(self, id, **spec):

@@ -100,7 +100,7 @@ class Inventory:
         """Keep these objects for an upload, and give those that it must send."""
         absent = self.absent(sizes)
         now = self.now()
-        self.catalog.offer(sizes, now, now + kept, now + RESUMABLE)
+        self.catalog.offer(sizes, now + kept, now + RESUMABLE)
         return absent
 
     def arrived(self, sizes: Mapping[str, int], wanted: float = RESUMABLE) -> None:

@@ -87,20 +87,23 @@ class Catalog:
         )
         return int(self._store.rows(sql, (now,))[0][0])
 
-    def offer(self, sizes: Mapping[str, int], now: float, kept_until: float, wanted_until: float) -> None:
+    def offer(self, sizes: Mapping[str, int], kept_until: float, wanted_until: float) -> None:
         """Count one more upload that relies on these objects. Those that are not present become offered."""
         self._store.write(
             "INSERT INTO objects (name, size, state, offers, kept_until, wanted_until) "
-            "SELECT key, value, 'offered', 1, ?3, ?4 FROM json_each(?1) WHERE true ON CONFLICT DO UPDATE SET "
-            "offers = iif(kept_until > ?2, offers + 1, 1), kept_until = max(kept_until, ?3), "
-            "wanted_until = iif(state = 'present', wanted_until, ?4), "
+            "SELECT key, value, 'offered', 1, ?2, ?3 FROM json_each(?1) WHERE true ON CONFLICT DO UPDATE SET "
+            "offers = offers + 1, kept_until = max(kept_until, ?2), "
+            "wanted_until = iif(state = 'present', wanted_until, ?3), "
             "size = iif(state = 'present', size, excluded.size), "
             "state = iif(state = 'present', state, 'offered')",
-            (json.dumps(sizes), now, kept_until, wanted_until),
+            (json.dumps(sizes), kept_until, wanted_until),
         )
 
     def withdraw_offer(self, names: Iterable[str]) -> None:
-        """Count one upload less, as its tree now keeps these objects."""
+        """Count one upload less, as its tree now keeps these objects.
+
+        An offer that was repeated or abandoned leaves the count too high, so the object waits out its time.
+        """
         self._store.write(
             "UPDATE objects SET offers = max(offers - 1, 0), kept_until = iif(offers > 1, kept_until, 0), "
             f"wanted_until = 0 WHERE name IN {_GIVEN}",
