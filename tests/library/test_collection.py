@@ -175,7 +175,8 @@ def test_a_restored_head_takes_a_commit_of_objects_that_it_never_heard_of(world)
     assert world.files(FIRST.tree)["outputs/model"] == b"first"
 
 
-def test_nothing_is_collected_while_a_restored_head_may_still_adopt_what_names_it(world):
+def test_nothing_is_collected_while_a_restored_head_may_still_adopt_what_names_it(world_with_bucket):
+    world = world_with_bucket
     world.commit(FIRST)
     world.now += DAY
     world.start("other")

@@ -166,7 +166,9 @@ class Story:
         if snapshot and await self.world.library.find_tree(snapshot.tree):
             for name in self.uploads[snapshot.tree].sizes:
                 await self.pause()
-                assert self.epoch != epoch or self.bucket.size(object_name(name)), "a download has lost an object"
+                assert self.epoch != epoch or self.bucket.size(object_name(name)), (
+                    "a download has lost an object"
+                )
 
     async def stop(self):
         self.world.scheduler.stop(self.some_action())
