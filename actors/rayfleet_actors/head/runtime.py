@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rayfleet.errors import Conflict, Unavailable
+from rayfleet.errors import Conflict, StoreError, Unavailable
 from rayfleet.protocol.exchange import CloudReport, MachineOrders
 from rayfleet.specs.units import MIB
 from rayfleet.storage.files import private_folder
@@ -111,6 +111,11 @@ class Runtime:
 
     async def remove(self, actions: Sequence[str], user: str | None = None) -> list[str]:
         """Remove ended actions with their logs and data, all or none, and give their ids."""
+        try:
+            return await self.library.remove(actions, user)
+        except StoreError:
+            if not self._ballast.give_up():
+                raise
         return await self.library.remove(actions, user)
 
     def _kept_by_others(self) -> set[str]:
@@ -203,12 +208,12 @@ class Runtime:
         return CloudReport.read(self._exchange)
 
     async def _tick(self) -> None:
+        self._ballast.give_way()  # also for the files through which the provider is heard and told
         view = await self._cluster.reconcile(self.scheduler.claim_wishes())
         self.scheduler.tick(view, self.cloud_report())
         await self._keep_links(self.scheduler.agent_wishes())
         orders = self.scheduler.for_provider()
         if orders != self._machine_orders:
-            self._ballast.give_way()
             orders.write(self._exchange)
             self._machine_orders = orders
 
@@ -228,7 +233,12 @@ class Runtime:
 
     async def _prune(self) -> None:
         while True:
-            pruned = self.scheduler.prune()
+            try:
+                pruned = self.scheduler.prune()
+            except StoreError:
+                if not self._ballast.give_up():
+                    raise
+                continue
             if len(pruned.actions) + len(pruned.attempts) < retention.BATCH:
                 return
             await asyncio.sleep(0.1)

@@ -50,6 +50,14 @@ class Ballast:
             if lacking > 0:
                 os.truncate(self._file, max(self._file.stat().st_size - lacking, 0))
 
+    def give_up(self) -> bool:
+        """Free all of it if the disk is nearly full, for a write that needs more. Say whether that was so."""
+        with suppress(OSError):
+            if shutil.disk_usage(self._folder).free < self._size:
+                self._file.unlink()
+                return True
+        return False
+
     def restore(self) -> None:
         """Take the space again, if the disk can spare it."""
         with suppress(OSError):
