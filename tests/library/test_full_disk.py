@@ -82,15 +82,15 @@ def test_a_loud_action_can_be_stopped_and_is_told_that_its_log_was_cut(tmp_path,
 
         action.stop()
 
-        until(lambda: action.refresh()["state"] == "stopped")
+        until(lambda: rig.call(rig.scheduler.action, action.id)["state"] == "stopped")
         assert free(disk) > DISK // 10
-        assert "Part of its log is lost" in action.refresh()["notices"][0]
+        assert "Part of its log is lost" in rig.call(rig.scheduler.action, action.id)["notices"][0]
 
 
 def test_stopping_deleting_nodes_removing_and_pruning_work_on_a_disk_that_a_stranger_filled(tmp_path, disk):
     with InProcessFleet(tmp_path) as rig, rayfleet.connect(rig.url, token=rig.token) as fleet:
         action = fleet.submit(command=SLEEP, gpu_memory="1GiB")
-        until(lambda: action.refresh()["state"] == "running")
+        until(lambda: rig.call(rig.scheduler.action, action.id)["state"] == "running")
         [node] = workers(rig)
 
         def on_a_full_disk(step, *arguments):
@@ -98,7 +98,7 @@ def test_stopping_deleting_nodes_removing_and_pruning_work_on_a_disk_that_a_stra
             return rig.call(lambda: (fill(disk), step(*arguments))[1])
 
         on_a_full_disk(rig.scheduler.stop, action.id)
-        until(lambda: action.refresh()["state"] == "stopped")
+        until(lambda: rig.call(rig.scheduler.action, action.id)["state"] == "stopped")
         on_a_full_disk(rig.scheduler.operate_node, "delete", node)
         until(lambda: not workers(rig))
         on_a_full_disk(rig.scheduler.prune)

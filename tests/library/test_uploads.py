@@ -199,4 +199,3 @@ def test_a_terabyte_is_committed_and_freed_in_small_steps(world, monkeypatch):
     assert world.library.usage().kept == 0
     steps = [later - earlier for earlier, later in itertools.pairwise(turns)]
     assert max(steps) < sum(steps) / 20
-    print("STEP", max(steps), sum(steps))

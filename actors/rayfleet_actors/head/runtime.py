@@ -88,7 +88,6 @@ class Runtime:
             self._opened = opened.pop_all()
         self.head = ForAgents(self.library, self.sources)
         self.archives = self.library.archives
-        self.blobs = self.head
         self.scheduler.size_of_url = self.sources.size_of
         self.scheduler.on_change = self._notify
         self.library.on_saved = lambda action: self._notify(Changes(actions={action}))

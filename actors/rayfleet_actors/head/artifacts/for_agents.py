@@ -12,9 +12,6 @@ class ForAgents:
         self._library = library
         self._sources = sources
 
-    def has_code(self, digest: str) -> bool:
-        return self._library.has_code(digest)
-
     async def find_tree(self, tree: str) -> str | None:
         return await self._library.find_tree(tree)
 
