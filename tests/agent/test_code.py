@@ -3,19 +3,24 @@
 import ensurepip
 import io
 import json
+import re
 import sys
 import sysconfig
 import zipfile
 from pathlib import Path
 
+import httpx
 import pytest
 
-from rayfleet_actors.agent.workspace import downloads
+from rayfleet.errors import FleetError
+from rayfleet_actors.agent.workspace import fetching, remote_code
 from rayfleet_actors.protocol.messages import Submitter
+from rigs import s3
 from rigs.agent import Node, tar_of, web_server
-from rigs.gcs import FakeGcs
 from rigs.images import docker, image, libraries_of
 from rigs.needs import need
+from rigs.sources import Site, sources_of
+from rigs.waiting import until
 
 pytestmark = pytest.mark.slow
 ARCHIVE = tar_of({"project-main/data": "fetched"})
@@ -31,7 +36,7 @@ def zip_of(files):
 def test_a_zip_or_a_tar_is_fetched_through_a_passing_fault_and_its_only_folder_is_the_workdir(
     node, monkeypatch
 ):
-    monkeypatch.setattr(downloads, "PAUSES", (0,))
+    monkeypatch.setattr(fetching, "PAUSES", (0,))
     answers = [(503, b""), (200, ARCHIVE), (200, zip_of({"data": "zipped"})), (200, b"<html>"), (404, b"")]
     with web_server(lambda request: answers.pop(0)) as url:
         assert [node.output("cat data", code=f"{url}/code") for _ in range(2)] == ["fetched", "zipped"]
@@ -53,34 +58,64 @@ def test_an_expired_link_is_signed_afresh_by_the_configured_endpoint(node, tmp_p
         assert "code_signer" in node.run("true", code=f"{url}/code?signature=old").reason
 
 
-def test_s3_is_read_with_the_actions_own_keys_and_an_expired_link_of_its_with_the_nodes(node, monkeypatch):
-    paths, download = [], downloads.download
-
-    def answer(request):
-        paths.append(request.path)
-        return (403, b"") if request.path == "/expired" else (200, ARCHIVE)
-
-    with web_server(answer) as url:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", url)
-        keys = {"AWS_ACCESS_KEY_ID": "OWNKEY", "AWS_SECRET_ACCESS_KEY": "own secret"}
-        assert node.output("cat data", code="s3://team/code.tgz", secrets=keys) == "fetched"
-        assert paths[-1].startswith("/team/code.tgz?") and "X-Amz-Credential=OWNKEY" in paths[-1]
-
-        # The link's own host is never asked: the local server answers in its place.
-        here = lambda link, *rest: download(link if link.startswith(url) else f"{url}/expired", *rest)  # noqa: E731
-        monkeypatch.setattr(downloads, "download", here)
-        link = "https://team.s3.eu-west-1.amazonaws.com/old.tgz?X-Amz-Signature=0"
-        assert node.output("cat data", code=link) == "fetched"
-        assert paths[-1].startswith("/team/old.tgz?") and "X-Amz-Credential=testing" in paths[-1]
+def give_the_head(node, storage):
+    sources = sources_of(storage)
+    for call in ("list_source", "sign_source", "read_source"):
+        setattr(node.head, call, getattr(sources, call))
 
 
-def test_gcs_is_read_in_parts(node, monkeypatch):
-    monkeypatch.setattr(downloads, "_GCS_PART_BYTES", len(ARCHIVE) // 2)
-    with FakeGcs() as gcs:
-        gcs.buckets["team"] = {"a/code.tgz": ARCHIVE}
+def keys_file(folder, keys):
+    (folder / "keys").write_text("".join(f"{name}={value}\n" for name, value in keys.items()))
+    return str(folder / "keys")
 
-        assert node.output("cat data", code="gs://team/a/code.tgz") == "fetched"
-        assert "No such object" in node.run("true", code="gs://team/other").reason
+
+def test_a_node_with_no_login_gets_code_from_either_clouds_bucket(node, s3_bucket, gcs_bucket, monkeypatch):
+    def no_login(url, keys):
+        raise FleetError("This node has no credentials.")
+
+    monkeypatch.setattr(remote_code, "_as_this_node", no_login)
+    for bucket in (s3_bucket, gcs_bucket):
+        bucket.put("a/code.tgz", ARCHIVE)
+        give_the_head(node, bucket.setting)
+
+        assert node.output("cat data", code=f"{bucket.url}/a/code.tgz") == "fetched"
+    assert node.run("true", code="gs://team/other").reason == "code: There is nothing at gs://team/other."
+    assert "is a folder" in node.run("true", code="gs://team/a").reason
+
+
+def test_what_the_head_may_not_read_is_read_with_the_actions_keys_or_the_nodes(
+    node, s3_bucket, monkeypatch, tmp_path
+):
+    s3_bucket.put("code.tgz", ARCHIVE)
+    give_the_head(node, s3_bucket.setting | {"credentials": keys_file(tmp_path, s3.STRANGER_KEYS)})
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_bucket.endpoint)
+    code = f"{s3_bucket.url}/code.tgz"
+
+    assert node.output("cat data", code=code) == "fetched"
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    assert node.output("cat data", code=code, secrets=s3.READER_KEYS) == "fetched"
+    assert "Give the head access to it" in node.run("true", code=code).reason
+
+
+def test_an_expired_link_of_a_bucket_is_read_from_the_bucket(node, s3_bucket, monkeypatch):
+    s3_bucket.put("old.tgz", ARCHIVE)
+    give_the_head(node, s3_bucket.setting)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_bucket.endpoint)
+    monkeypatch.setattr(remote_code, "_BUCKET_HOSTS", {"s3": re.compile(r"()127\.0\.0\.1")})
+    [link] = s3_bucket.objects().sign("GET", ["old.tgz"], 1)
+    until(lambda: httpx.get(link).status_code == 403)
+
+    assert node.output("cat data", code=link) == "fetched"
+
+
+def test_code_goes_on_after_a_break_and_is_refused_past_the_limit(node, monkeypatch):
+    with Site(ARCHIVE) as site:
+        site.breaks = [50]
+        assert node.output("cat data", code=f"{site.url}/file") == "fetched"
+        assert (site.requests, site.sent) == (2, len(ARCHIVE))
+
+        monkeypatch.setattr(remote_code, "MOST_CODE_BYTES", 50)
+        assert "more than a node takes" in node.run("true", code=f"{site.url}/file").reason
 
 
 @pytest.fixture

@@ -21,8 +21,8 @@ from rayfleet_actors.agent.launchers.ports import Ports
 from rayfleet_actors.agent.supervisor.folders import add_to_record, begin_record, read_record
 from rayfleet_actors.agent.supervisor.frames import Frames
 from rayfleet_actors.agent.supervisor.logs import Masker, masked
-from rayfleet_actors.agent.workspace.archives import pack, unpack
-from rayfleet_actors.agent.workspace.downloads import bucket_address
+from rayfleet_actors.agent.workspace.archives import unpack
+from rayfleet_actors.agent.workspace.remote_code import bucket_address
 from rayfleet_actors.protocol.messages import AgentConfig, AttemptKey, Launch
 from rigs.agent import SIMULATED, tar_of
 
@@ -133,20 +133,6 @@ def test_what_an_archive_unpacks_to_is_capped_and_a_cut_one_is_refused(unpacked)
     for damaged in (bomb[: len(bomb) // 2], b"", archive_of("zip", {"a": "b"}).getvalue()[:-9]):
         with pytest.raises(LaunchFailed, match="not a whole"):
             unpacked(io.BytesIO(damaged))
-
-
-def test_outputs_come_back_as_they_were_and_a_link_is_never_followed(tmp_path, unpacked):
-    (outputs := tmp_path / "outputs" / "empty").mkdir(parents=True)
-    (outputs.parent / os.fsdecode(b"model\xff")).write_bytes(bytes(range(256)) * 400)
-    (outputs.parent / "link").symlink_to(tmp_path)
-    parts = []
-
-    rest, unreadable = pack(str(outputs.parent), parts.append, 4096)
-
-    folder = unpacked(io.BytesIO(b"".join([*parts, rest])), own=True)
-    assert {len(part) for part in parts} == {4096} and unreadable == []
-    assert (folder / os.fsdecode(b"model\xff")).read_bytes() == bytes(range(256)) * 400
-    assert (folder / "empty").is_dir() and (folder / "link").readlink() == tmp_path
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ LARGE = os.urandom(1_000_000)
 @pytest.fixture(autouse=True)
 def small_steps(monkeypatch):
     monkeypatch.setattr(fetching, "PAUSES", (0, 0))
+    monkeypatch.setattr(fetching, "LONG_PAUSES", ())
     monkeypatch.setattr(sources, "RANGE_BYTES", 300_000)
     monkeypatch.setattr(source_reader, "PAGE_FILES", 2)
 

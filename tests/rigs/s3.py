@@ -14,7 +14,6 @@ import socketserver
 import subprocess
 import threading
 import time
-import urllib.request
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -39,7 +38,6 @@ READER_KEYS = {"AWS_ACCESS_KEY_ID": "reader", "AWS_SECRET_ACCESS_KEY": "reader-s
 # The server knows these, and allows them nothing.
 STRANGER_KEYS = {"AWS_ACCESS_KEY_ID": "stranger", "AWS_SECRET_ACCESS_KEY": "stranger-secret"}
 PUBLIC_BUCKET = "public"  # anyone may read and list it
-_SHARING = "bucket-"
 _PARTS = ("s3", "master", "volume", "filer")
 
 
@@ -90,7 +88,7 @@ class S3Server:
             self._process = subprocess.Popen(command, cwd=self._folder, env=env, stdout=log, stderr=log)
         try:
             self.client = _client(self.endpoint)
-            self._await_first_write()
+            self._await_writes()
         except BaseException:
             self.__exit__()
             raise
@@ -104,31 +102,23 @@ class S3Server:
                 missing_ok=True
             )
 
-    def _await_first_write(self) -> None:
+    def _await_writes(self) -> None:
         deadline = time.monotonic() + 120
         while self._process.poll() is None and time.monotonic() < deadline:
             with suppress(Exception):
-                self._share_volumes()
                 self.client.create_bucket(Bucket=PUBLIC_BUCKET)
             with suppress(Exception):
-                self.client.put_object(Bucket=PUBLIC_BUCKET, Key="ready", Body=b"ready")
+                # After its very first write, the server stalls all others until it is 15 seconds old.
+                for _ in range(2):
+                    self.client.put_object(Bucket=PUBLIC_BUCKET, Key="ready", Body=b"ready")
                 return
             time.sleep(0.1)
         raise RuntimeError(f"SeaweedFS did not start:\n{(self._folder / 'log').read_text()[-3000:]}")
 
-    def _share_volumes(self) -> None:
-        """Put the tests' buckets in one volume, as the server makes no second in its first 15 seconds."""
-        rules = [
-            {"locationPrefix": f"/buckets/{name}", "collection": "all"} for name in (_SHARING, PUBLIC_BUCKET)
-        ]
-        url = f"http://127.0.0.1:{self._ports['filer.port']}/etc/seaweedfs/filer.conf?collection=all"
-        request = urllib.request.Request(url, json.dumps({"locations": rules}).encode(), method="PUT")
-        urllib.request.urlopen(request, timeout=10).close()
-
     @contextmanager
     def bucket(self, *, relayed: bool = True) -> Iterator["Bucket"]:
         """Make an empty bucket. A benchmark leaves out the relay, which counts and cuts but costs time."""
-        name = f"{_SHARING if relayed else 'own-'}{uuid.uuid4().hex[:12]}"
+        name = f"bucket-{uuid.uuid4().hex[:12]}"
         self.client.create_bucket(Bucket=name)
         with _Relay(self.port) as relay:
             threading.Thread(target=relay.serve_forever, args=(0.02,), daemon=True).start()

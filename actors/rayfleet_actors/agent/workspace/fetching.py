@@ -8,22 +8,19 @@ from typing import Self, TypeVar
 
 import tenacity
 
-from rayfleet.errors import FleetError, Unavailable
+from rayfleet.errors import Unavailable
 from rayfleet.storage import web
+from rayfleet.storage.transfers import Cancelled
 from rayfleet_actors.agent.workspace.origins import UNKNOWN, HeadAway, Origin, StartOver
 from rayfleet_actors.protocol.sources import RemoteFile
 
 PAUSES = (0.5, 2.0, 8.0)  # between tries that bring nothing
+LONG_PAUSES = (20.0, 30.0, 60.0)  # after those, for a download that may have taken hours
 _HEAD_PATIENCE = 600
 _THREADS = 16
 _T = TypeVar("_T")
 
 Write = Callable[[int, bytes], None]  # takes an offset in the file; after 0, what was written is void
-
-
-class Cancelled(FleetError):
-    def __init__(self) -> None:
-        super().__init__("the download was cancelled")
 
 
 @dataclass
@@ -34,8 +31,9 @@ class _Span:
 
 
 class Fetcher:
-    def __init__(self, origin: Origin, cancelled: threading.Event) -> None:
+    def __init__(self, origin: Origin, cancelled: threading.Event, *, is_long: bool = False) -> None:
         self._origin = origin
+        self._pauses = PAUSES + LONG_PAUSES if is_long else PAUSES
         self._cancelled = cancelled
         self._ended = threading.Event()
         self._client = web.new_client()
@@ -63,7 +61,7 @@ class Fetcher:
 
     def check(self) -> None:
         if self._cancelled.is_set() or self._ended.is_set():
-            raise Cancelled
+            raise Cancelled("the download was cancelled")
 
     def files(self) -> tuple[list[RemoteFile], int]:
         return self.run([lambda: self._patiently(lambda: self._origin.files(self._client))])[0]
@@ -101,8 +99,8 @@ class Fetcher:
     def _patiently(self, step: Callable[[], _T]) -> _T:
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(Unavailable),
-            wait=tenacity.wait_chain(*map(tenacity.wait_fixed, PAUSES)),
-            stop=_has_tried_enough,
+            wait=tenacity.wait_chain(*map(tenacity.wait_fixed, self._pauses)),
+            stop=self._has_tried_enough,
             sleep=self._pause,
             before=lambda state: self.check(),
             reraise=True,
@@ -112,8 +110,7 @@ class Fetcher:
     def _pause(self, seconds: float) -> None:
         self._ended.wait(seconds)
 
-
-def _has_tried_enough(state: tenacity.RetryCallState) -> bool:
-    if state.outcome and isinstance(state.outcome.exception(), HeadAway):
-        return (state.seconds_since_start or 0) > _HEAD_PATIENCE
-    return state.attempt_number > len(PAUSES)
+    def _has_tried_enough(self, state: tenacity.RetryCallState) -> bool:
+        if state.outcome and isinstance(state.outcome.exception(), HeadAway):
+            return (state.seconds_since_start or 0) > _HEAD_PATIENCE
+        return state.attempt_number > len(self._pauses)

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 import httpx
 
-from rayfleet.errors import Conflict, FleetError, LimitExceeded, NotFound, Unavailable
+from rayfleet.errors import Conflict, FleetError, LimitExceeded, NotFound, StoreError, Unavailable
 from rayfleet.storage import web
 from rayfleet_actors.protocol.messages import CHUNK_BYTES, Head
 from rayfleet_actors.protocol.sources import RemoteFile
@@ -26,7 +26,7 @@ class SourceChanged(FleetError):
 
 
 class HeadAway(Unavailable):
-    """The head is restarting, or cannot reach the bucket for now. That is worth a longer wait."""
+    """The head is restarting, which is worth a longer wait."""
 
 
 class StartOver(Unavailable):
@@ -115,6 +115,8 @@ class ThroughHead:
         future = asyncio.run_coroutine_threadsafe(call, self._loop)
         try:
             return future.result(_HEAD_SECONDS)
+        except StoreError:
+            raise
         except (Unavailable, TimeoutError) as error:
             future.cancel()
             raise HeadAway(str(error) or "the head does not answer") from None

@@ -17,9 +17,10 @@ from rayfleet.specs.units import MIB, format_mib
 from rayfleet.storage import web
 from rayfleet.storage.keys import own_variables
 from rayfleet_actors.agent.errors import LaunchFailed
-from rayfleet_actors.agent.workspace.archives import MOST_CODE_BYTES, in_thread, lift_only_folder, unpack
-from rayfleet_actors.agent.workspace.fetching import Cancelled, Fetcher
+from rayfleet_actors.agent.workspace.archives import MOST_CODE_BYTES, lift_only_folder, unpack
+from rayfleet_actors.agent.workspace.fetching import Fetcher
 from rayfleet_actors.agent.workspace.origins import UNKNOWN, Bucket, Link, Opener, Origin, ThroughHead
+from rayfleet_actors.agent.workspace.transfers import on_own_thread
 from rayfleet_actors.protocol.messages import Head, Launch
 from rayfleet_actors.protocol.sources import RemoteFile
 
@@ -36,14 +37,14 @@ async def fetch_archive(launch: Launch, folder: str, signer: str | None, head: H
     assert launch.spec.code
     with tempfile.TemporaryFile(dir=folder) as file:
         await _fetch(launch, launch.spec.code, signer, head, file)
-        await in_thread(partial(unpack, file, folder))
+        await on_own_thread(partial(unpack, file, folder))
     lift_only_folder(folder)
 
 
 async def read_small(url: str, most_bytes: int) -> bytes:
     content = io.BytesIO()
     try:
-        await in_thread(partial(_download, Link(url), url, content, most_bytes))
+        await on_own_thread(partial(_download, Link(url), url, content, most_bytes))
     except FleetError as error:
         raise LaunchFailed(str(error)) from None
     return content.getvalue()
@@ -54,11 +55,11 @@ async def _fetch(launch: Launch, url: str, signer: str | None, head: Head, file:
     if not url.lower().startswith("http"):
         return await _from_bucket(url, env, head, file)
     try:
-        await in_thread(partial(_download, Link(url), url, file, MOST_CODE_BYTES))
+        await _save(Link(url), url, file)
     except web.Refused as refusal:
         if signer:
             link = await _ask_signer(signer, url, launch.key.action)
-            await in_thread(partial(_download, Link(link), link, file, MOST_CODE_BYTES))
+            await _save(Link(link), link, file)
         elif address := bucket_address(url):
             await _from_bucket(address, env, head, file)
         else:
@@ -67,23 +68,23 @@ async def _fetch(launch: Launch, url: str, signer: str | None, head: Head, file:
 
 
 async def _from_bucket(url: str, env: Mapping[str, str], head: Head, file: IO[bytes]) -> None:
-    """Read through the head. If that is refused, the node may have a role that the head lacks."""
+    """Read through the head. If that fails, the node may have a role that the head lacks."""
     keys = own_variables(url, env)
     try:
-        await in_thread(
-            partial(_download, Bucket(url, ThroughHead(url, keys, head)), url, file, MOST_CODE_BYTES)
-        )
-    except (LaunchFailed, Cancelled):
+        await _save(Bucket(url, ThroughHead(url, keys, head)), url, file)
+    except LaunchFailed:
         raise
     except FleetError as refusal:
         try:
-            await in_thread(
-                partial(_download, Bucket(url, _as_this_node(url, keys)), url, file, MOST_CODE_BYTES)
-            )
+            await _save(Bucket(url, await asyncio.to_thread(_as_this_node, url, keys)), url, file)
         except LaunchFailed:
             raise
         except FleetError:
             raise refusal from None
+
+
+async def _save(origin: Origin, url: str, file: IO[bytes]) -> None:
+    await on_own_thread(partial(_download, origin, url, file, MOST_CODE_BYTES))
 
 
 def _as_this_node(url: str, keys: Mapping[str, str]) -> Opener:

@@ -97,7 +97,7 @@ def fetch_source(
     """
     _begin(folder, listing)
     reusable = _recorded(earlier).get("files", {}) if earlier else {}
-    with Fetcher(source.origin, cancelled) as fetcher:
+    with Fetcher(source.origin, cancelled, is_long=True) as fetcher:
         filling = _Filling(source.name, folder, fetcher, progress)
         for first in range(0, len(listing.files), _BATCH_FILES):
             fetcher.check()

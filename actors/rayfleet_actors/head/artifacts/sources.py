@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from rayfleet.errors import FleetError, NotFound, Unavailable
+from rayfleet.errors import FleetError, NotFound, StoreError, Unavailable
 from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.data import ACTION_INPUT, REMOTE_INPUT
 from rayfleet.specs.fields import FieldPath, InvalidFields
@@ -162,7 +162,10 @@ class Sources:
         return await self._in_thread(self._reader.read, url, keys, file, offset, size)
 
     async def _in_thread(self, work: Callable[..., _T], *arguments: object) -> _T:
-        return await asyncio.get_running_loop().run_in_executor(self._for_nodes, work, *arguments)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._for_nodes, work, *arguments)
+        except Unavailable as error:  # by its type a node tells this from a head that is away
+            raise StoreError(str(error)) from None
 
 
 def _has_url_input(data: object) -> bool:
