@@ -115,7 +115,8 @@ def test_a_sleeping_service_keeps_its_inputs_though_the_action_that_made_them_is
     (tmp_path / "vocabulary").write_text("words")
     trained = fleet.submit('echo weights > "$RAYFLEET_OUTPUT_DIR/model"')
     trained.wait(120)
-    serve = f"grep words vocabulary && grep weights trained/model && exec {sys.executable} {small_server.__file__}"
+    server = f"{sys.executable} {small_server.__file__}"
+    serve = f"grep words vocabulary && grep weights trained/model && exec {server}"
     inputs = {"vocabulary": str(tmp_path / "vocabulary"), "trained": f"action:{trained.id}"}
     fields = {"name": "model", "command": serve, "auth": "none", "autoscaling": {"initial_scale": 0}}
     service = fleet.services.deploy(fields | {"inputs": inputs})
