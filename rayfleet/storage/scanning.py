@@ -123,7 +123,7 @@ class _Walk:
         found = item.found
         if found.kind == "folder":
             return self._contents(item)
-        if found.kind == "file" and not os.access(found.source, os.R_OK):
+        if found.kind == "file" and not _is_readable(found):
             os.close(os.open(found.source, os.O_RDONLY))  # for the reason
         return []
 
@@ -166,6 +166,10 @@ class _Walk:
     def _pass_over(self, source: str, error: OSError) -> None:
         if not isinstance(error, FileNotFoundError | NotADirectoryError):  # else it has just been removed
             self.scan.unreadable.append(Unreadable(source, error.strerror or str(error)))
+
+
+def _is_readable(file: Found) -> bool:
+    return file.mode & 0o444 == 0o444 or os.access(file.source, os.R_OK)
 
 
 def _inner_target(link: Found, end: str, top: _Top) -> str:

@@ -92,7 +92,7 @@ class SignedRepository:
             raise
 
     def _get(self, name: str, offset: int, size: int | None) -> bytes:
-        headers = {"accept-encoding": "identity"}
+        headers = {}
         if offset or size:
             last = offset + size - 1 if size else ""
             headers["range"] = f"bytes={offset}-{last}"

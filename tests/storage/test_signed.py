@@ -1,13 +1,17 @@
 """Transfers by signed URLs: to the file server, to a real S3 server, and to servers that misbehave."""
 
 import logging
+import ssl
 import threading
+from base64 import b64encode
 from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
 
 import pytest
 
 from rayfleet.errors import FleetError, NoRoom, NotFound, Unavailable
+from rayfleet.specs.listen import ListenSettings
 from rayfleet.storage import signed
 from rayfleet.storage.downloading import download, read_manifest
 from rayfleet.storage.folder_objects import FolderObjects
@@ -16,6 +20,7 @@ from rayfleet.storage.scanning import scan
 from rayfleet.storage.signed import SignedRepository
 from rayfleet.storage.transfers import Cancelled
 from rayfleet.storage.uploading import upload
+from rayfleet_actors.head.access.tls import certificate
 from rayfleet_actors.head.artifacts.serving import FileServer
 from rigs.repository import PIECE, ServedDesk, files_in, noise, scale_down, write_files
 
@@ -44,7 +49,7 @@ def there_and_back(files, repository, tmp_path):
 
 
 @contextmanager
-def answering(objects, *answers, **options):
+def answering(objects, *answers, server_tls=None, **options):
     """Give a repository whose server gives these answers in turn and then the last, and its requests."""
     requests = []
 
@@ -58,11 +63,13 @@ def answering(objects, *answers, **options):
                 self.end_headers()
                 self.wfile.write(body.replace(b"TARGET", self.path.encode()))
 
-        do_PUT = do_GET
+        do_PUT = do_CONNECT = do_GET
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        if server_tls:
+            server.socket = server_tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
-        origin = f"http://127.0.0.1:{server.server_port}"
+        origin = f"{'https' if server_tls else 'http'}://127.0.0.1:{server.server_port}"
         desk = ServedDesk(objects, lambda *_: f"{origin}/object?X-Amz-Signature=secret{len(requests)}")
         try:
             with SignedRepository(desk, **options) as repository:
@@ -150,7 +157,7 @@ def test_breaks_throttling_and_refusals_are_tried_again_with_fresh_urls(objects,
     ],
 )
 def test_a_lasting_failure_is_named_and_no_signature_is_shown(objects, caplog, answer, error, says, tries):
-    caplog.set_level(logging.INFO)
+    caplog.set_level(logging.DEBUG)
     with (
         answering(objects, answer, patience=0) as (repository, requests),
         pytest.raises(error, match=says) as raised,
@@ -159,6 +166,43 @@ def test_a_lasting_failure_is_named_and_no_signature_is_shown(objects, caplog, a
 
     assert len(requests) == tries
     assert "secret" not in str(raised.value) + caplog.text
+
+
+def test_a_bucket_under_tls_is_reached_through_the_proxy_of_the_environment(objects, monkeypatch):
+    with answering(objects, (407, b"")) as (plain, requests):
+        proxy = urlsplit(plain._desk.sign()).netloc
+        monkeypatch.setenv("https_proxy", f"http://me:p%40ss@{proxy}")
+        monkeypatch.setenv("no_proxy", "")
+        desk = ServedDesk(objects, lambda *_: f"https://{proxy}/a?signature=secret")
+        with pytest.raises(Unavailable, match="407"):
+            SignedRepository(desk, patience=0).get(NAME)
+
+    (request,) = requests
+    assert request.command == "CONNECT"
+    assert request.headers["proxy-authorization"] == f"Basic {b64encode(b'me:p@ss').decode()}"
+
+
+def test_a_server_under_tls_must_have_a_trusted_certificate(objects, tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    own = certificate(ListenSettings.parse({"host": "127.0.0.1", "port": 8443}), tmp_path)
+    with answering(objects, (200, b"abcdef"), server_tls=own.server_context(), patience=0) as (wary, _):
+        with pytest.raises(Unavailable, match="certificate"):
+            wary.get(NAME)
+        with SignedRepository(wary._desk, tls=ssl.create_default_context(cafile=own.cert)) as trusting:
+            assert trusting.get(NAME) == b"abcdef"
+
+
+def test_requests_share_a_connection(objects, tmp_path):
+    objects.write(f"objects/{NAME}", b"abcdef")
+    with (
+        closing(FileServer(objects, tmp_path / "drafts")) as server,
+        SignedRepository(ServedDesk(objects, signer_of(server))) as repository,
+    ):
+        assert [repository.get(NAME, start, 1) for start in range(3)] == [b"a", b"b", b"c"]
+        (manager,) = repository._carrier._pools.values()
+        pool = manager.connection_from_url(signer_of(server)("GET", NAME, None))
+        assert (pool.num_connections, pool.num_requests) == (1, 3)
+        assert len(server._running._connections._state.connections) == 1
 
 
 def test_retries_end_on_cancellation(objects):
