@@ -78,13 +78,13 @@ def test_a_loud_action_can_be_stopped_and_is_told_that_its_log_was_cut(tmp_path,
     loud = [sys.executable, "-c", "import time\nfor _ in range(60_000): print('x' * 999)\ntime.sleep(600)"]
     with InProcessFleet(tmp_path) as rig, rayfleet.connect(rig.url, token=rig.token) as fleet:
         action = fleet.submit(command=loud)
-        until(lambda: free(disk) < DISK // 5 + 4 * MIB)
+        [notice] = until(lambda: rig.call(rig.scheduler.action, action.id)["notices"])
 
         action.stop()
 
         until(lambda: rig.call(rig.scheduler.action, action.id)["state"] == "stopped")
         assert free(disk) > DISK // 10
-        assert "Part of its log is lost" in rig.call(rig.scheduler.action, action.id)["notices"][0]
+        assert "Part of its log is lost" in notice
 
 
 def test_stopping_deleting_nodes_removing_and_pruning_work_on_a_disk_that_a_stranger_filled(tmp_path, disk):
