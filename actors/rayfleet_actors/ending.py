@@ -9,15 +9,16 @@ import hashlib
 import json
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, cast
 
 from rayfleet.errors import FleetError
 from rayfleet.protocol import copies
 from rayfleet.protocol.backups import BEGIN, END
+from rayfleet.protocol.epochs import TENURE_FILE, Tenure
 from rayfleet.storage.files import state_folder
 from rayfleet.storage.objects import Objects
-from rayfleet_actors.head.recovery import for_down
 from rayfleet_actors.head.store import backup, descent, packing, shutdown
 from rayfleet_actors.head.store.database import HEAD_FOLDER
 
@@ -27,7 +28,7 @@ _FILES_A_SIGN = 1000
 def describe(arguments: argparse.Namespace) -> None:
     """Say how large the backup would be, and how many attempts are on nodes."""
     head = state_folder() / HEAD_FOLDER
-    replaced = for_down.has_lost_charge(head.parent)
+    replaced = _has_lost_charge(head.parent)
     placed = None if replaced else shutdown.count_placed(head)
     _answer(size=packing.size_of(head, _listed(head)), placed=placed, replaced=replaced)
 
@@ -59,8 +60,8 @@ def receive(arguments: argparse.Namespace) -> None:
 
 
 def compare(arguments: argparse.Namespace) -> None:
-    """Count the actions that would be lost if the newer backup replaced the older."""
-    _answer(actions=descent.actions_only_in(arguments.older, arguments.newer))
+    """Say what would be lost if the newer backup replaced the older."""
+    _answer(loss=descent.only_in(arguments.older, arguments.newer))
 
 
 def mark_final(arguments: argparse.Namespace) -> None:
@@ -71,6 +72,8 @@ def mark_final(arguments: argparse.Namespace) -> None:
 
 def from_copy(arguments: argparse.Namespace) -> None:
     """Make an archive of the bucket's copy, for a head that could not be saved."""
+    from rayfleet_actors.head.recovery import for_down  # slow to import
+
     fetched = for_down.archive_copy(_bucket(arguments), arguments.file)
     _answer(**(fetched._asdict() if fetched else {}))
 
@@ -80,6 +83,14 @@ def _bucket(arguments: argparse.Namespace) -> Objects:
     from rayfleet.storage.opening import open_storage
 
     return open_storage(StorageSettings.parse(arguments.storage), arguments.cluster)
+
+
+def _has_lost_charge(state: Path) -> bool:
+    """Say whether this head knows that the copy, and with it the workers, may be another head's."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        tenure = Tenure.read(state, json.loads((state / TENURE_FILE).read_bytes())["storage"])
+        return tenure.epoch is not None and not tenure.in_charge
+    return False
 
 
 def _listed(head: Path) -> list[packing.Packed]:

@@ -23,7 +23,7 @@ from rayfleet_provider.cloud import Cloud, Config, Instance, State, Tags
 from rayfleet_provider.clouds import cloud_class
 from rayfleet_provider.errors import CloudError, InstanceNotFound, Throttled, Unreachable
 from rayfleet_provider.node.shell import ON_HEAD
-from rayfleet_provider.setup import backups, head, prepare, shipping
+from rayfleet_provider.setup import backups, head, prepare, shipping, storage
 from rayfleet_provider.setup.ending import Ending
 from rayfleet_provider.setup.exits import exit_for, exiting_on_error
 from rayfleet_provider.setup.runner import FleetRunner
@@ -199,7 +199,7 @@ class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
         source = self.provider_config.get(prepare.SOURCE)
         if is_head and source:
             with exiting_on_error():
-                prepare.check_local_paths(source)
+                _check_before_renting(source)
             head.remember_file(self.cluster_name, source)  # so that even a failed start can be taken down
         orders = self.upkeep.orders() if self.upkeep else MachineOrders()
         try:
@@ -230,6 +230,7 @@ class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
     def _finish_going_up(self, head_id: str) -> None:
         if self._keeping_ray:  # Ray has skipped the start commands, and with them the scheduler's
             shell = self.cloud.shell(self.instance(head_id))
+            storage.send_keys(self.provider_config, self.cluster_name, shell)
             print(shell.run(head.START_COMMAND, timeout=600), end="")
         backups.retire_handover(self.cluster_name)
         head.remember_file(self.cluster_name, self.provider_config[prepare.SOURCE])
@@ -319,9 +320,14 @@ class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
         if self._ending is None:
             return
         with exiting_on_error():
-            prepare.check_local_paths(self.provider_config[prepare.SOURCE])  # before the old head is given up
+            _check_before_renting(self.provider_config[prepare.SOURCE])  # before the old head is given up
             self._ending.before_replacing(old)
         self._replacing_head = True
+
+
+def _check_before_renting(source: Config) -> None:
+    prepare.check_local_paths(source)
+    storage.refuse_if_wrong(source)
 
 
 def _matches(instance: Instance, wanted: Tags, states: Collection[State]) -> bool:

@@ -4,8 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from rayfleet.errors import FleetError
 from rayfleet.formats import connection
 from rayfleet_provider.setup import lifecycle
+from rayfleet_provider.setup.ending import FORCE_VARIABLE
 from rigs.nvml import FakeCard, FakeNvml
 
 RAYS_OWN = """\
@@ -25,6 +27,8 @@ def ray_calls(monkeypatch):
 
     def run_ray(arguments, cluster, progress, variables=None):
         calls.append((arguments[0], cluster))
+        if arguments == ["down"] and not variables[FORCE_VARIABLE] and Path("unsaved").exists():
+            raise FleetError("Could not save the head")
         name = cluster["cluster_name"]
         connection.Connection(name, "local", 1, 1, 1, None).save()
         connection.cluster_file(name).write_text(lifecycle.example())
@@ -85,3 +89,14 @@ def test_down_asks_and_then_ends_the_cluster_last_brought_up(cli, ray_calls):
     cli("down", input="y\n")
 
     assert [operation for operation, _ in ray_calls] == ["up", "down"]
+
+
+def test_down_exits_with_1_if_it_cannot_save_and_asks_before_it_is_forced(cli, ray_calls):
+    cli("init")
+    cli("up", "cluster.yaml")
+    Path("unsaved").touch()
+
+    assert "is down" not in cli("down", "-y", code=1).stderr
+    forced = cli("down", "--force", input="y\n").stderr
+
+    assert "even if its results cannot be saved" in forced and "is down" in forced

@@ -195,7 +195,9 @@ def test_two_clusters_keep_apart_and_down_ends_all_of_one_and_nothing_else(
     escape = f"env -i setsid sh -c 'echo $$ > {tmp_path}/escaped; exec sleep 600' &"
     stray = f"env -i setsid -f sh -c 'echo $$ > {tmp_path}/stray; exec sleep 600' >/dev/null 2>&1"
     with rayfleet.connect(first.file) as fleet:
-        fleet.submit(f"{escape} echo $$ > {tmp_path}/action; exec sleep 600", gpu_memory="1GiB")
+        saving = "trap 'echo saved > $RAYFLEET_OUTPUT_DIR/model; exit' TERM"
+        command = f"{escape} {saving}; echo $$ > {tmp_path}/action; sleep 600 & wait"
+        fleet.submit(command, id="saves-on-term", gpu_memory="1GiB")
     without_ray = lone_head_with_a_mount(tmp_path, STAND_IN_COMMANDS)
     with local_cluster(without_ray, home=first.home, up=False) as second:
         of_second = start_stand_ins(second)
@@ -212,6 +214,8 @@ def test_two_clusters_keep_apart_and_down_ends_all_of_one_and_nothing_else(
         assert [folder for folder in folders if folder.exists()] == []
         with pytest.raises(NotFound):
             rayfleet.connect(first.file)
+        first.rayfleet("get", "saves-on-term", tmp_path / "results")
+        assert (tmp_path / "results/model").read_text() == "saved\n"
         assert alive(of_second) == of_second
         assert connection.last().name == "second"
 

@@ -101,12 +101,10 @@ class Backup:
 
     def _what_is_only_here(self, newer: Path) -> str | None:
         try:
-            count = run_here("compare", self.path, newer)["actions"]
+            loss = run_here("compare", self.path, newer)["loss"]
         except FleetError as error:
             return f"could not be compared with the new one ({error})"
-        if not count:
-            return None
-        return f"has actions ({count}) that the new one lacks, as the head was started without it"
+        return f"has {loss}, which the new one lacks, as the head was started without it" if loss else None
 
     def _set_aside(self, why: str) -> None:
         stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(self.saved_at))

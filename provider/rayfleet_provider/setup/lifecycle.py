@@ -21,7 +21,7 @@ from rayfleet.specs.cluster import PROVIDER_MODULE
 from rayfleet.specs.units import format_mib
 from rayfleet.storage.files import replace_file
 from rayfleet_provider.cloud import Config
-from rayfleet_provider.setup import prepare
+from rayfleet_provider.setup import prepare, storage
 from rayfleet_provider.setup.ending import FORCE_VARIABLE
 
 THIS_MACHINE = "this-machine"  # the name of the cluster that needs no file
@@ -75,6 +75,7 @@ def probe(cluster: Config) -> int:
 def up(file: File, *, restart: bool = True, progress: Progress | None = None) -> connection.Connection:
     cluster = check(file)
     prepare.check_local_paths(cluster)
+    storage.refuse_if_wrong(cluster)
     arguments = ["up", "--disable-usage-stats"]
     if not restart:
         arguments.append("--no-restart")

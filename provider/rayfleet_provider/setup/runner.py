@@ -11,7 +11,7 @@ from rayfleet_provider import _ray, tags
 from rayfleet_provider.cloud import Cloud, Instance
 from rayfleet_provider.errors import CloudError
 from rayfleet_provider.node.shell import NODES_FOLDER, ON_HEAD, NodeShell
-from rayfleet_provider.setup import head
+from rayfleet_provider.setup import head, storage
 from rayfleet_provider.setup.exits import exiting_on_error
 
 WATCH_COMMAND = "python -m rayfleet_provider.on_node watch"  # completed here, for each machine
@@ -63,9 +63,9 @@ class FleetRunner:
         return shell.preamble() + self._completed(cmd, shell)
 
     def _completed(self, cmd: str, shell: NodeShell) -> str:
-        if cmd.endswith(head.START_COMMAND) and tags.RUNTIME_CONFIG not in shell.instance.tags:
+        if shell.is_head and not self._cloud.provider.get(ON_HEAD):
             with exiting_on_error():
-                head.restore_store(self._cloud.cluster_name, self._cloud.provider, shell)
+                self._supply_head(cmd, shell)
         if cmd.endswith(WATCH_COMMAND):
             flag = _flag(shell)
             after = FleetSettings.of({"provider": self._cloud.provider}).orphan_timeout
@@ -74,6 +74,14 @@ class FleetRunner:
             head_address = f'"$RAY_HEAD_IP:{shell.ports.ray}"'
             cmd += f" --head {head_address} --after {after:g} -- {power_off} && touch {flag}.watched"
         return cmd
+
+    def _supply_head(self, cmd: str, shell: NodeShell) -> None:
+        """Send what a start command needs from the user's machine."""
+        starts_scheduler = cmd.endswith(head.START_COMMAND)
+        if starts_scheduler or "ray start" in cmd:  # the autoscaler needs the keys too
+            storage.send_keys(self._cloud.provider, self._cloud.cluster_name, shell)
+        if starts_scheduler and tags.RUNTIME_CONFIG not in shell.instance.tags:
+            head.restore_store(self._cloud.cluster_name, self._cloud.provider, shell)
 
     def _guard(self, shell: NodeShell) -> str:
         """Make the plain sh that powers a worker off if its head is lost before rayfleet is installed."""

@@ -1,15 +1,13 @@
-"""What `down` does with the copy, on the head or on the user's machine."""
+"""Turns the copy into an archive, so that a cluster whose head could not be saved still has a history."""
 
-import json
 import sys
 import tempfile
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
 from rayfleet.protocol import copies
-from rayfleet.protocol.epochs import TENURE_FILE, Tenure
 from rayfleet.storage.objects import Objects
 from rayfleet_actors.head.artifacts.logs import Logs
 from rayfleet_actors.head.recovery import fetching
@@ -38,11 +36,3 @@ def archive_copy(objects: Objects, archive: Path) -> Fetched | None:
         placed = shutdown.count_placed(head)
         backup.save(head, archive, final=True)
     return Fetched(min(chain.written_at, time.time()), placed, lacks_objects)
-
-
-def has_lost_charge(state: Path) -> bool:
-    """Say whether this head knows that the copy, and with it the workers, may be another head's."""
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        tenure = Tenure.read(state, json.loads((state / TENURE_FILE).read_bytes())["storage"])
-        return tenure.epoch is not None and not tenure.in_charge
-    return False
