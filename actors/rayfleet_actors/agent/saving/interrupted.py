@@ -90,6 +90,7 @@ class _Evidence:
         self._saved_in: dict[str, list[Entry]] = defaultdict(list)
         for entry in self._last_of_series.values():
             self._saved_in[posixpath.dirname(entry.path)].append(entry)
+        self._blanks = {found.path for found in self._recent if self._is_blank(found)}
         self._latest: dict[str, float] = defaultdict(float)
         for found in listed.found:
             series = series_of(found.path)
@@ -112,7 +113,7 @@ class _Evidence:
         if checkpoint := checkpoint_around(f"{path}/"):
             return {found.path for found in self._listed.found if is_within(found.path, checkpoint)}
         folder, name = posixpath.split(path)
-        if _TEMPORARY.fullmatch(name):
+        if _TEMPORARY.fullmatch(name) or path in self._blanks:
             return {path}
         numbers = _NUMBERS.findall(name)
         return {path} | {
@@ -149,17 +150,23 @@ class _Evidence:
     def _earlier(self, found: Found) -> Entry | None:
         return self._saved.get(found.path) or self._last_of_series.get(series_of(found.path))
 
+    def _is_blank(self, found: Found) -> bool:
+        """Whether a file is empty, with no sign that it should have had more."""
+        earlier = self._earlier(found)
+        return not (found.size or (earlier and earlier.size) or contents.is_named_as_weights(found))
+
     def _is_cut_short(self, found: Found) -> bool:
         whole = contents.is_whole(found)
         if whole is not None or self._end.by == "failure":
             return whole is False
         earlier = self._earlier(found)
         earlier_size = earlier.size if earlier else 0
-        if found.size == 0 and earlier_size == 0 and not contents.is_named_as_weights(found):
-            return False  # a marker, or a log to which nothing has been flushed
         writers = self._end.writers
         if writers and self._was_abandoned(found, writers):
-            return True
+            return not (self._is_blank(found) and found.path.endswith(".txt"))  # a log, not yet flushed
+        # A marker is empty for good, and a new file of a series is whole at the size of the one before.
+        if self._is_blank(found) or (earlier and earlier.path != found.path and earlier.size == found.size):
+            return False
         if writers and writers.has_open(found) and self._end.by == "term":
             return found.size < earlier_size * _NEARLY  # its handler may have left at once
         was_seen_closed = writers is not None and written_at(found) < writers.at - _TICK

@@ -109,11 +109,11 @@ def _read_processes(pids: Iterable[int]) -> list[_Process]:
     for pid in pids:
         with suppress(OSError):  # it has ended, or is another user's
             status = Path(f"/proc/{pid}/status").read_text(errors="replace")
-            processes.append(_Process(status, _written_by(pid)))
+            processes.append(_Process(status, open_for_writing(pid)))
     return processes
 
 
-def _written_by(pid: int) -> list[str]:
+def open_for_writing(pid: int) -> list[str]:
     """Name all that a process can write to, even its standard output. So it is empty only if unseen."""
     names = []
     for number in os.listdir(f"/proc/{pid}/fd"):
