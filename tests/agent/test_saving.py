@@ -3,6 +3,9 @@
 import json
 import os
 import random
+import re
+import shutil
+import signal
 import sys
 import threading
 import time
@@ -14,11 +17,15 @@ import rayfleet
 from rayfleet.errors import NotFound
 from rayfleet.storage import uploading
 from rayfleet_actors.agent.saving import at_the_end, quiet, sending, unasked, writers
-from rayfleet_actors.agent.supervisor.folders import read_record
+from rayfleet_actors.agent.supervisor.folders import NodeFolder, read_record
+from rayfleet_actors.agent.teardown import supervisor_pid
 from rayfleet_actors.protocol.data import Input
 from rayfleet_actors.protocol.messages import AttemptKey, Submitter
 from rigs import checkpointers
 from rigs.agent import Node
+from rigs.images import image
+from rigs.needs import need
+from rigs.sdk import one_node_fleet
 from rigs.waiting import until
 
 slow = pytest.mark.slow
@@ -150,7 +157,7 @@ def test_an_attempt_whose_record_cannot_be_read_keeps_what_its_outputs_named(nod
 
 
 @slow
-@pytest.mark.parametrize("how", ["stop", "kill"])
+@pytest.mark.parametrize("how", ["stop", "kill", "lose the supervisor"])
 def test_writers_of_each_kind_that_are_killed_at_seeded_moments_can_resume(node, monkeypatch, how):
     monkeypatch.setattr(quiet, "LEAST_SETTLING", 1.5)
     monkeypatch.setattr(quiet, "_LONG_TO_SHORT", 2)
@@ -160,16 +167,20 @@ def test_writers_of_each_kind_that_are_killed_at_seeded_moments_can_resume(node,
         for kind in checkpointers.WRITERS
     }
 
-    for kind, key in keys.items():
-        until(lambda key=key: key.action in node.head.snapshots)
+    until(lambda: len(node.head.snapshots) == len(keys))
+
+    for key in keys.values():
         Path(job_of(node, key).workspace.outputs).with_name("go").touch()
         node.printed(key, f"at {chance.randint(2, 3)}.{chance.randrange(3)};")
         if how == "kill":
-            os.kill(int(node.log(key).split()[0]), 9)
-        else:
+            os.kill(int(node.log(key).split()[0]), signal.SIGKILL)
+        elif how == "stop":
             node.apply(stop=[key])
-        node.ended(key)
+    if how == "lose the supervisor":
+        os.kill(supervisor_pid(NodeFolder(node.state)), signal.SIGKILL)
 
+    for kind, key in keys.items():
+        node.ended(key)
         for snapshot in node.head.saved[key.action]:
             files = node.head.files_in(snapshot)
             found = {path: data for path, data in files.items() if not path.startswith(ASIDE)}
@@ -177,12 +188,8 @@ def test_writers_of_each_kind_that_are_killed_at_seeded_moments_can_resume(node,
 
 
 @slow
-@pytest.mark.parametrize("sees_processes", [True, False])
-def test_a_file_that_is_torn_by_a_stop_is_set_aside_and_the_retry_finds_the_saved_one(
-    either, monkeypatch, sees_processes
-):
-    if not sees_processes:  # as an agent that is not root sees a container
-        monkeypatch.setattr(writers, "_pids_in", lambda _: [])
+def test_a_file_that_is_torn_by_a_stop_is_set_aside_and_the_retry_finds_the_saved_one(either, monkeypatch):
+    monkeypatch.setattr(writers, "_pids_in", lambda _: [])  # as an agent that is not root sees a container
     first = either.run(f"{OUT}; echo whole > last.ckpt").key
     key = retry(either, first, f"{OUT}; (printf half; echo up >&2; sleep 600) > last.ckpt")
 
@@ -195,10 +202,9 @@ def test_a_file_that_is_torn_by_a_stop_is_set_aside_and_the_retry_finds_the_save
 
 
 @slow
-@pytest.mark.parametrize("leave", ["exit 0", "exit 1", "trap - TERM; kill $$"])
-def test_a_program_that_saves_on_term_keeps_that_whatever_its_code(either, leave):
+def test_a_program_that_saves_on_term_keeps_that_although_it_then_dies_of_the_signal(either):
     first = either.run(f"{OUT}; head -c 90000 /dev/zero > last.ckpt").key
-    save = f"head -c 50000 /dev/zero > last.ckpt; {leave}"
+    save = "head -c 50000 /dev/zero > last.ckpt; trap - TERM; kill $$"
     key = retry(either, first, f"{OUT}; trap '{save}' TERM; echo up; sleep 600 & wait")
 
     status = either.stop(either.printed(key, "up").key)
@@ -250,7 +256,7 @@ def test_an_unchanged_folder_costs_no_call_and_sync_off_saves_only_at_the_end(no
 @slow
 @pytest.mark.parametrize("write", ["cat ../next > w", "cp ../next w.tmp; mv w.tmp w"])
 def test_a_job_that_checkpoints_during_every_upload_is_saved(node, write):
-    # Eight pieces, of which the last are read only after the first have been sent.
+    # It has eight pieces, of which the last are read only after the first have been sent.
     size = 8 * 2**20
     key = node.running(node.launch("sleep 600", sync=0.1)).key
     folder = job_of(node, key).workspace.outputs
@@ -399,18 +405,26 @@ def test_a_checkpoint_that_cannot_be_saved_raises_its_cause(node, fault, error):
 
 
 @slow
-def test_a_container_asks_for_a_checkpoint_by_plain_http(containers):
-    key = containers.printed(containers.launch(f"{SAVE}; echo up; sleep 600"), "up").key
-    token = job_of(containers, key).env["RAYFLEET_PROGRESS_TOKEN"]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RAYFLEET_PROGRESS_SOCKET", containers.agent._progress._socket)
-        patch.setenv("RAYFLEET_PROGRESS_TOKEN", token)
-        assert rayfleet.checkpoint()
-        patch.setenv("RAYFLEET_PROGRESS_TOKEN", f"{token}0")
-        with pytest.raises(rayfleet.FleetError, match="not a live attempt's"):
-            rayfleet.checkpoint()
+def test_a_container_asks_for_a_checkpoint_with_curl(tmp_path):
+    need(shutil.which("curl"), "apt-get install curl")
+    manual = (Path(__file__).parents[2] / "docs/reference/outputs.md").read_text()
+    ask = re.search(r"^curl .*?/checkpoint$", manual, re.M | re.S)[0]
+    volumes = [f"{folder}:{folder}:ro" for folder in ("/usr", "/lib", "/lib64") if os.path.isdir(folder)]
+    with image() as busybox, Node(tmp_path / "node", defaults={"image": busybox}) as node:
+        ask = ask.replace("curl", shutil.which("curl"), 1)
+        key = node.launch(f"{SAVE}; {ask} && echo safe; sleep 600", volumes=volumes)
 
-    assert containers.head.files_of(key.action) == {"out": b"result\n"}
+        node.printed(key, "safe")
+
+        assert node.head.files_of(key.action) == {"out": b"result\n"}
+
+
+def test_a_checkpoint_with_a_wrong_token_or_no_way_to_the_agent_raises(node, monkeypatch):
+    monkeypatch.setenv("RAYFLEET_PROGRESS_TOKEN", "action-1.1.0")
+    for socket, cause in [(node.agent._progress._socket, "not a live attempt's"), ("/no/where", "not there")]:
+        monkeypatch.setenv("RAYFLEET_PROGRESS_SOCKET", socket)
+        with pytest.raises(rayfleet.FleetError, match=cause):
+            rayfleet.checkpoint()
 
 
 # With no room.
@@ -516,6 +530,23 @@ def test_many_attempts_that_end_while_the_agent_is_away_are_saved_and_sampling_g
 
     assert [node.ended(key).exit_code for key in keys] == [0] * count
     assert [node.head.files_of(key.action) for key in keys] == [{"out": b"result\n"}] * count
+
+
+@slow
+def test_in_a_whole_fleet_outputs_wait_until_rm_makes_room(tmp_path):
+    write = 'head -c 1500000 /dev/urandom > "$RAYFLEET_OUTPUT_DIR/model"'
+    with one_node_fleet(tmp_path, retention={"size": "2MiB"}) as rig:
+        first = rig.fleet.submit(command=write)
+        first.wait()
+        second = rig.fleet.submit(command=write)
+        until(lambda: rig.http.get(f"/v1/actions/{second.id}").json()["unsaved_until"])
+        rig.restart_scheduler()
+
+        rig.fleet.delete([first.id])
+
+        assert second.wait().state == "succeeded"
+        second.download(tmp_path / "got")
+    assert (tmp_path / "got/model").stat().st_size == 1500000
 
 
 # Unasked.

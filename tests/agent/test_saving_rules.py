@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sqlite3
 import struct
 import threading
@@ -188,6 +189,20 @@ def test_what_a_program_writes_on_term_is_kept(outputs, kind):
     outputs.wait(0.01)
 
     assert resume(kind, outputs.after("term", writers, ordered_at)) == 2 and not outputs.aside
+
+
+def test_a_checkpoint_is_finished_once_it_has_the_files_of_the_one_before_even_if_that_is_gone(outputs):
+    outputs.write({"step_1/.tmpAb": LARGE}, then_wait=1)
+    outputs.unsettled()
+    (outputs.path / "step_1/.tmpAb").rename(outputs.path / "step_1/rank0")
+    outputs.write({"step_1/rank1": LARGE}, then_wait=20)
+    assert outputs.unsettled()
+    shutil.rmtree(outputs.path / "step_1")
+
+    outputs.write({"step_2/rank0": LARGE}, then_wait=20)
+    assert outputs.unsettled() == "step_2/rank0"
+    outputs.write({"step_2/rank1": LARGE}, then_wait=20)
+    assert outputs.unsettled() is None
 
 
 def test_a_program_that_crashes_in_a_checkpoint_leaves_the_one_before(outputs):

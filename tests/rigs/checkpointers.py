@@ -14,6 +14,8 @@ import shutil
 import sys
 import time
 import zipfile
+from io import BytesIO
+from pathlib import Path
 
 SIZE = 40_000
 
@@ -50,9 +52,12 @@ def trainer(folder, step):
     checkpoint = folder / f"checkpoint-{step}"
     checkpoint.mkdir(exist_ok=True)
     yield
-    yield from write(checkpoint / "model.bin", step)
+    yield from write(checkpoint / f".tmp{chr(96 + step % 26)}", step)  # as safetensors does
+    next(checkpoint.glob(".tmp*")).rename(checkpoint / "model.bin")
     yield from torch_save(checkpoint / "optimizer.pt", step)
-    (checkpoint / "trainer_state.json").write_text(json.dumps({"global_step": step}))
+    with open(checkpoint / "trainer_state.json", "w") as state:
+        yield
+        json.dump({"global_step": step}, state)
     yield
     older = folder / f"checkpoint-{step - 1}"
     for file in sorted(older.glob("*")):
@@ -110,14 +115,10 @@ def resume(kind, files):
 
 
 def _unzipped(data):
-    from io import BytesIO
-
     return step_in(zipfile.ZipFile(BytesIO(data)).read("data"))
 
 
 def main(kind, pause):
-    from pathlib import Path
-
     print(os.getpid(), flush=True)
     folder = Path(os.environ["RAYFLEET_OUTPUT_DIR"])
     with open(folder / "loss.csv", "a", buffering=1) as log:

@@ -71,6 +71,7 @@ class Attempt:
         self.task: asyncio.Task[None] | None = None
         self._preparing = False
         self._ending: Ending | None = None
+        self._was_signalled = False  # by an earlier agent
         self._saver: Saver | None = None
         self._guards: list[asyncio.Task[None]] = []  # they last while its processes do
 
@@ -115,6 +116,7 @@ class Attempt:
         job.facts = record.facts
         job.ports = record.ports
         self._ending = record.ending
+        self._was_signalled = record.ending is not None
         self._on_log(log_size(self.folder))
         if record.ended:
             self.status = replace(record.ended, key=self.key)
@@ -150,12 +152,16 @@ class Attempt:
         if outcome == "overrun":
             grace = min(grace, _OVERRUN_GRACE)
         self._ending = Ending(outcome, reason, time.time(), grace)
-        if self.running and self._saving.may_be_writing:
-            self._guards.append(asyncio.create_task(self._look_and_signal(self.running)))
-        elif self.running:
-            self._signal(self.running)
+        if self.running:
+            self._begin_ending(self.running)
         elif self._preparing and self.task:
             self.task.cancel()
+
+    def _begin_ending(self, running: Running) -> None:
+        if self._saving.may_be_writing and not self._was_signalled:
+            self._guards.append(asyncio.create_task(self._look_and_signal(running)))
+        else:
+            self._signal(running)
 
     async def _look_and_signal(self, running: Running) -> None:
         add_to_record(self.folder, ending=self._ending)
@@ -272,7 +278,7 @@ class Attempt:
             ports=[self._node.ports.view(binding) for binding in self.job.ports],
         )
         if self._ending:
-            self._signal(running)
+            self._begin_ending(running)
         self._guards.append(asyncio.create_task(self._saving.keep_saving(running)))
         if spec.timeout:
             self._guards.append(asyncio.create_task(self._time_out(running.started_at, spec.timeout)))

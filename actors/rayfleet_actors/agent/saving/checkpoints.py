@@ -5,11 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+WRITTEN_LAST = "trainer_state.json"  # by Hugging Face's Trainer
 _FOLDER = re.compile(
     r"(.*?/[a-z_.-]*(?:checkpoint|ckpt|chkpt|step|epoch|iter|snapshot)[-_=]?)([0-9]+)/", re.I | re.S
 )
 _DIGITS = re.compile(r"[0-9]+")
-_WRITTEN_LAST = "trainer_state.json"  # by Hugging Face's Trainer
+_TEMPORARY = re.compile(r"\.?tmp.*|temp[._-].*|.*\.(te?mp|part|partial|incomplete)([._-].*)?", re.I | re.S)
 _REMEMBERED = 3  # of each series
 
 
@@ -21,6 +22,11 @@ class Unfinished(NamedTuple):
 def series_of(path: str) -> str:
     """Give what the paths of a numbered series have in common."""
     return _DIGITS.sub("#", path)
+
+
+def is_temporary(path: str) -> bool:
+    """Whether a file is named as one that gets its true name once it is whole."""
+    return bool(_TEMPORARY.fullmatch(path.rpartition("/")[2]))
 
 
 def checkpoint_around(path: str) -> str | None:
@@ -41,14 +47,14 @@ class Checkpoints:
         for series, folders in _contents(entries).items():
             known = self._known[series]
             for (number, _), names in folders.items():
-                known[number] = known.get(number, Counter()) | names
+                if not names < known.get(number, Counter()):  # else it is being deleted
+                    known[number] = names
             number, folder = max(folders)
             names = folders[number, folder]
             previous = max((other for other in known if other < number), default=None)
-            if previous is None and _WRITTEN_LAST not in names:
-                found.append(Unfinished(folder, is_first=True))
-            elif previous is not None and not names >= known[previous]:
-                found.append(Unfinished(folder, is_first=False))
+            has_all = previous is not None and names >= known[previous]
+            if not (has_all or WRITTEN_LAST in names):
+                found.append(Unfinished(folder, is_first=previous is None))
             self._known[series] = {other: known[other] for other in sorted(known)[-_REMEMBERED:]}
         return found
 
@@ -59,6 +65,6 @@ def _contents(entries: Iterable[tuple[str, str]]) -> dict[str, dict[tuple[int, s
     for path, kind in entries:
         if match := _FOLDER.match(f"{path}/" if kind == "folder" else path):
             names = contents[match[1]][int(match[2]), match[0].removesuffix("/")]
-            if kind != "folder":
+            if kind != "folder" and not is_temporary(path):
                 names[series_of(path[match.end() :])] += 1
     return contents

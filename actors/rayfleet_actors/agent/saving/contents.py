@@ -7,7 +7,7 @@ import re
 from typing import NamedTuple
 
 from rayfleet.storage.scanning import Found
-from rayfleet_actors.agent.saving.checkpoints import checkpoint_around
+from rayfleet_actors.agent.saving.checkpoints import WRITTEN_LAST, checkpoint_around
 
 _LOG_NAME = re.compile(r".*\.(log|out|err|csv|tsv|jsonl|ndjson|wandb)|.*tfevents.*|std(out|err)", re.S)
 _MAY_BE_LOG = ("", ".txt", ".json")  # Tune's result.json and MLflow's metrics are lines, too
@@ -57,6 +57,8 @@ def is_sturdy(found: Found) -> bool:
 
 def is_whole(found: Found) -> bool | None:
     """Tell whether a file has its end, if it is in a format that shows this."""
+    if found.size == 0:
+        return False if found.path.endswith(f"/{WRITTEN_LAST}") else None
     start = _read(found, 0, 16)
     if start.startswith(b"PK\x03\x04"):  # as from torch.save, numpy.savez and Keras
         return _ZIP_END in _before(found, found.size, _ZIP_END_WITHIN)

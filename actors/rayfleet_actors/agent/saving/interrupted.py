@@ -10,7 +10,7 @@ from typing import Literal
 from rayfleet.storage.manifests import Entry
 from rayfleet.storage.scanning import Found, Scan
 from rayfleet_actors.agent.saving import contents
-from rayfleet_actors.agent.saving.checkpoints import checkpoint_around, series_of
+from rayfleet_actors.agent.saving.checkpoints import WRITTEN_LAST, checkpoint_around, is_temporary, series_of
 from rayfleet_actors.agent.saving.listing import differs, inner, is_within, written_at
 from rayfleet_actors.agent.saving.quiet import Watcher
 from rayfleet_actors.agent.saving.writers import Writers
@@ -19,7 +19,7 @@ from rayfleet_actors.agent.workspace.patterns import SET_ASIDE
 _ONE_WRITE_BYTES = 4096  # a smaller file is there whole or not at all
 _TICK = 0.02  # a file's time may be this much earlier than the write
 _NEARLY = 0.99
-_TEMPORARY = re.compile(r"\.?te?mp.*|.*\.(te?mp|part|partial|incomplete)([._-].*)?", re.I | re.S)
+_MOST_SEQUELS = 100  # the latest files of a folder
 _NUMBERS = re.compile(r"[0-9]+")
 
 
@@ -91,6 +91,8 @@ class _Evidence:
         for entry in self._last_of_series.values():
             self._saved_in[posixpath.dirname(entry.path)].append(entry)
         self._blanks = {found.path for found in self._recent if self._is_blank(found)}
+        last_files = (found.path for found in listed.found if found.path.endswith(f"/{WRITTEN_LAST}"))
+        self._finished = {posixpath.dirname(path) for path in last_files}
         self._latest: dict[str, float] = defaultdict(float)
         for found in listed.found:
             series = series_of(found.path)
@@ -113,7 +115,7 @@ class _Evidence:
         if checkpoint := checkpoint_around(f"{path}/"):
             return {found.path for found in self._listed.found if is_within(found.path, checkpoint)}
         folder, name = posixpath.split(path)
-        if _TEMPORARY.fullmatch(name) or path in self._blanks:
+        if is_temporary(path) or path in self._blanks:
             return {path}
         numbers = _NUMBERS.findall(name)
         return {path} | {
@@ -157,7 +159,7 @@ class _Evidence:
 
     def _is_cut_short(self, found: Found) -> bool:
         whole = contents.is_whole(found)
-        if whole is not None or self._end.by == "failure":
+        if whole is not None or self._end.by == "failure" or checkpoint_around(found.path) in self._finished:
             return whole is False
         earlier = self._earlier(found)
         earlier_size = earlier.size if earlier else 0
@@ -181,7 +183,7 @@ class _Evidence:
             return False
         if self._age(found) >= self._short or self._is_its_own_doing(found):
             return False
-        for other in self._saved_in[posixpath.dirname(earlier.path)]:
+        for other in self._saved_in[posixpath.dirname(earlier.path)][-_MOST_SEQUELS:]:
             pause = _saved_at(other) - _saved_at(earlier)
             is_sequel = _TICK < pause < self._short and not contents.is_named_as_log(other.path)
             is_behind = self._latest[series_of(other.path)] < written_at(found)

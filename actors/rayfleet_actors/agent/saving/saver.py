@@ -4,7 +4,6 @@ import asyncio
 import os
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Protocol
 
@@ -100,9 +99,13 @@ class Saver:
 
     async def look_before_signal(self, running: Running) -> None:
         """Note what it is in the middle of writing, which cannot be told once it is gone."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_LONGEST_LOOK):
-                self._sender.note(writers=await self._find_writers(self._job, running))
+        look = asyncio.ensure_future(self._find_writers(self._job, running))
+        try:
+            await asyncio.wait([look], timeout=_LONGEST_LOOK)
+        finally:
+            look.cancel()  # and not awaited: neither a look that hangs nor one that fails may delay a stop
+        if look.done() and not look.cancelled() and not look.exception():
+            self._sender.note(writers=look.result())
 
     @property
     def may_be_writing(self) -> bool:
