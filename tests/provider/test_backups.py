@@ -4,7 +4,9 @@ import hashlib
 import io
 import os
 import random
+import shutil
 import tarfile
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -126,20 +128,22 @@ def test_an_archive_that_is_cut_between_two_files_or_has_changed_is_not_restored
     assert list((tmp_path / "new").iterdir()) == []
 
 
-@pytest.mark.parametrize(("copy_found", "tokens"), [(True, 1), (False, 0)])
-def test_a_backup_whose_buckets_copy_is_gone_loses_its_tokens(tmp_path, capsys, copy_found, tokens):
-    store = Store(tmp_path / "old")
-    store.shelf("copy").put("history", "ours")
-    store.shelf("tokens").put("digest", {})
-    store.close()
-    backup.save(tmp_path / "old", tmp_path / backup.RESTORE_FILE, final=True)
+def test_a_backup_whose_buckets_copy_is_gone_loses_its_tokens_once(tmp_path, capsys):
+    folder = tmp_path / HEAD_FOLDER
+    with closing(Store(folder)) as store:
+        store.shelf("copy").put("epochs", ["first"])
 
-    backup.restore(tmp_path, copy_found=copy_found)
+    def token_outlasts_down(copy_found):
+        with closing(Store(folder)) as store:
+            store.shelf("tokens").put("digest", {})
+        backup.save(folder, tmp_path / backup.RESTORE_FILE, final=True)
+        shutil.rmtree(folder)
+        backup.restore(tmp_path, copy_found=copy_found)
+        with closing(Store(folder)) as store:
+            return "digest" in store.shelf("tokens")
 
-    store = Store(tmp_path / HEAD_FOLDER)
-    assert len(store.shelf("tokens").keys()) == tokens
-    assert ("Make them again" in capsys.readouterr().out) != copy_found
-    store.close()
+    assert list(map(token_outlasts_down, [True, False, False])) == [True, False, True]
+    assert capsys.readouterr().out.count("Make them again") == 1
 
 
 @pytest.mark.parametrize(("last_up", "is_trusted"), [(-60, True), (+60, False), (None, False)])

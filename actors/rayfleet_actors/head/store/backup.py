@@ -28,6 +28,11 @@ _COPY_IS_GONE = (
     "The backup's tokens were dropped: its cluster had a copy in a bucket, in which one may have been "
     "revoked since, and that copy is not there. Make them again with `rayfleet token create`."
 )
+# Every head that keeps a copy adds to the store's list of epochs.
+_UNFORGOTTEN_EPOCHS = """
+    SELECT key, value FROM shelves WHERE shelf = 'copy' AND key = 'epochs'
+    EXCEPT SELECT key, value FROM shelves WHERE shelf = 'lost copy'
+"""
 _UNPACKING = "unpacking"
 _STORE_MEMBERS = (MANIFEST, STORE_FILE, JOURNAL_FILE)
 _BUFFER_BYTES = 2**20
@@ -63,7 +68,7 @@ def restore(state: Path, *, copy_found: bool = False) -> None:
             receive(state, file, archive)
     archive.unlink(missing_ok=True)
     if (head / _JUST_RECEIVED).exists():
-        if not copy_found and _was_copied(head) and _drop_tokens(head):
+        if not copy_found and _do_without_the_copy(head):
             print(f"{NOTE}{_COPY_IS_GONE}")
         (head / _JUST_RECEIVED).unlink()
     unseal(head)
@@ -151,9 +156,14 @@ def _drop_tokens(head: Path) -> int:
         return db.execute("DELETE FROM shelves WHERE shelf = 'tokens'").rowcount
 
 
-def _was_copied(head: Path) -> bool:
+def _do_without_the_copy(head: Path) -> int:
+    """Drop the tokens of a store that has had a copy since this was last done, and return their number."""
     with closing(upgrade.connect(head / STORE_FILE)) as db:
-        return bool(db.execute("SELECT 1 FROM shelves WHERE shelf = 'copy'").fetchone())
+        if not db.execute(_UNFORGOTTEN_EPOCHS).fetchone():
+            return 0
+        dropped = _drop_tokens(head)
+        db.execute(f"REPLACE INTO shelves SELECT 'lost copy', key, value FROM ({_UNFORGOTTEN_EPOCHS})")
+    return dropped
 
 
 def saved_at(archive: Path) -> float:
