@@ -17,7 +17,7 @@ from pydantic import (
 
 from rayfleet.errors import InvalidInput
 from rayfleet.specs.container import check_port, check_volume
-from rayfleet.specs.data import DEFAULT_SYNC, Inputs, Outputs, SyncInterval, check_apart, is_known_source
+from rayfleet.specs.data import DEFAULT_SYNC, Inputs, Outputs, SyncInterval, check_apart, source_problem
 from rayfleet.specs.fields import AnyCase, InvalidFields, Mib, Seconds, Spec, Text, Texts, one_or_many
 from rayfleet.specs.stored import ReadBack
 from rayfleet.specs.units import format_mib, parse_mib, read_mib
@@ -246,11 +246,8 @@ class ActionSpec(Spec):
         problems = self._image_problems() | self._card_problems()
         if self.code and not (UPLOADED_CODE.fullmatch(self.code) or CODE_URL.fullmatch(self.code)):
             problems["code"] = "a folder must be sent by the SDK or CLI; from elsewhere give an archive's URL"
-        if local := [name for name, source in self.inputs.items() if not is_known_source(source)]:
-            problems["inputs"] = (
-                f"{local[0]!r} is a path, which must be sent by the SDK or CLI; "
-                "from elsewhere give an s3://, gs:// or https:// URL, or action:NAME"
-            )
+        if problem := source_problem(self.inputs):
+            problems["inputs"] = problem
         if problems:
             raise InvalidFields([((name,), message) for name, message in problems.items()])
 

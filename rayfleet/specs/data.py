@@ -32,6 +32,18 @@ def is_known_source(source: str) -> bool:
     return any(pattern.fullmatch(source) for pattern in _SOURCES)
 
 
+def source_problem(inputs: Mapping[str, str]) -> str | None:
+    """Say why the head cannot make an input of one of these sources, if it cannot."""
+    choices = "an s3://, gs:// or https:// URL, or action:NAME"
+    for name, source in inputs.items():
+        if is_known_source(source):
+            continue
+        if "://" in source:
+            return f"{name!r} has a URL of an unknown kind; give {choices}"
+        return f"{name!r} is a path, which must be sent by the SDK or CLI; from elsewhere give {choices}"
+    return None
+
+
 def source_actions(inputs: Mapping[str, str]) -> dict[str, str]:
     """Give, by input, the id or name of the action whose outputs it is."""
     matches = {name: ACTION_INPUT.fullmatch(source) for name, source in inputs.items()}

@@ -83,6 +83,7 @@ def test_a_reader_fails_without_starting_if_its_source_kept_nothing(world):
         ({"inputs": {"a": "action:nobody"}}, "inputs.a: there is no action 'nobody'"),
         ({"inputs": {"a": f"tree:{FIRST}"}}, "inputs.a: that data is not on the head"),
         ({"inputs": {"a": "../corpus"}}, "must be sent by the SDK or CLI"),
+        ({"inputs": {"a": "ftp://host/file"}}, "URL of an unknown kind"),
         ({"inputs": {"../a": "s3://b/c"}}, "leaves the working folder"),
         ({"inputs": {"/etc/a": "s3://b/c"}}, "leaves the working folder"),
         ({"inputs": {"./": "s3://b/c"}}, "cannot be the working folder"),

@@ -143,8 +143,9 @@ class Scheduler:
                     parts.leases.grant(action.id, LEASE_SECONDS)
         return batch.ids
 
-    def dry_run(self, specs: Sequence[object]) -> DryRunView:
-        batch = self._parts.intake.batch(specs, Origin(None, _NOWHERE), uploaded=False)
+    def dry_run(self, specs: Sequence[object], tree_sizes: Mapping[str, int] | None = None) -> DryRunView:
+        """Say what a batch would do. `tree_sizes` has the bytes of the inputs that are yet to be uploaded."""
+        batch = self._parts.intake.batch(specs, Origin(None, _NOWHERE), unsent=tree_sizes or {})
         return preview(self._books, self._parts.actions, self._parts.queue, batch)
 
     def stop(

@@ -39,27 +39,34 @@ class Inputs:
 
     # Checks, which change nothing.
 
-    def check(self, spec: ActionSpec, sources: Mapping[str, Sequence[str]], uploaded: bool) -> StartingData:
-        """Check a new action's data. `sources` has, for each `action:` input, the ids that it means."""
+    def check(
+        self, spec: ActionSpec, sources: Mapping[str, Sequence[str]], unsent: Mapping[str, int] | None
+    ) -> StartingData:
+        """Check a new action's data. `sources` has, for each `action:` input, the ids that it means.
+
+        In a dry run its trees need not be on the head, and `unsent` has the sizes of those that are not.
+        """
         rows = []
         for name, source in spec.inputs.items():
             if name in sources:
                 rows += self._rows_of_outputs(name, sources[name])
             else:
-                rows.append(self._row_of(name, source, uploaded))
+                rows.append(self._row_of(name, source, unsent))
         if len(rows) > MOST_INPUTS:
             message = f"they name {len(rows)} actions and sources, and the limit is {MOST_INPUTS}; use fewer"
             raise InvalidFields([(("inputs",), message)])
         return StartingData(rows, self._resumed(spec.resume_from) if spec.resume_from else None)
 
-    def _row_of(self, name: str, source: str, uploaded: bool) -> InputRow:
+    def _row_of(self, name: str, source: str, unsent: Mapping[str, int] | None = None) -> InputRow:
         tree = _tree_of(source)
         if tree is None:
             return InputRow(name, None, None, self._size_of_url(source))
         size = self._references.tree_size(tree)
-        if size is None and uploaded:
+        if size is not None:
+            return InputRow(name, None, tree, size)
+        if unsent is None:
             raise _bad_input(name, "that data is not on the head; submit it again with the SDK or CLI")
-        return InputRow(name, None, tree, size or 0)
+        return InputRow(name, None, tree, unsent.get(tree, 0))
 
     def _rows_of_outputs(self, name: str, ids: Sequence[str]) -> list[InputRow]:
         """Where several actions share a name, each one's outputs get a folder named by its id."""
@@ -91,7 +98,7 @@ class Inputs:
         earlier = self._references.inputs(action.id) if action.spec.inputs else []
         rows = [self._renewed(row) for row in earlier if row.source]
         others = {name: source for name, source in spec.inputs.items() if name not in sources}
-        return rows + [self._row_of(name, source, uploaded=True) for name, source in others.items()]
+        return rows + [self._row_of(name, source) for name, source in others.items()]
 
     def _renewed(self, row: InputRow) -> InputRow:
         assert row.source

@@ -81,8 +81,10 @@ class Intake:
         self._code = code
         self._new_id = new_id
 
-    def batch(self, specs: Sequence[object], origin: Origin, uploaded: bool = True) -> Batch:
-        """Check a batch whole. Without `uploaded`, as in a dry run, its files need not be on the head."""
+    def batch(
+        self, specs: Sequence[object], origin: Origin, unsent: Mapping[str, int] | None = None
+    ) -> Batch:
+        """Check a batch whole. A dry run's files need not be on the head: `unsent` has its trees' sizes."""
         if len(specs) > MOST_BATCH:
             raise LimitExceeded(f"A batch takes at most {MOST_BATCH} actions; send several.")
         now = self._books.now()
@@ -98,24 +100,26 @@ class Intake:
             if not self._is_repeat(id, fingerprint, new):
                 if given.id:
                     self._refuse_resting_id(id, now)
-                spec = self._complete(given, origin, at, uploaded)
+                spec = self._complete(given, origin, at, uploaded=unsent is None)
                 new[id] = Entry(_new_action(id, spec, fingerprint, now, origin), spec)
         if new and len(self._actions.live) + len(new) > MOST_LIVE:
             raise LimitExceeded(f"The queue takes at most {MOST_LIVE} actions; wait for some to end.")
         entries = link(list(new.values()), self._books.history, self._new_id)
-        data = self._starting_data(entries, ids, uploaded)
+        data = self._starting_data(entries, ids, unsent)
         for members in units_of(entries).values():
             _check_group_size(members)
             self._check_fit(members, data, say_which=len(ids) > 1)
         return Batch(ids, entries, data)
 
-    def _starting_data(self, entries: list[Entry], ids: list[str], uploaded: bool) -> dict[str, StartingData]:
+    def _starting_data(
+        self, entries: list[Entry], ids: list[str], unsent: Mapping[str, int] | None
+    ) -> dict[str, StartingData]:
         data = {}
         for action, spec, sources in entries:
             if not (spec.inputs or spec.resume_from):
                 continue
             try:
-                data[action.id] = self._inputs.check(spec, sources, uploaded)
+                data[action.id] = self._inputs.check(spec, sources, unsent)
             except InvalidFields as error:
                 raise _placed_at(error, (ids.index(action.id),) if len(ids) > 1 else ()) from None
         return data
