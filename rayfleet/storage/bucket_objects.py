@@ -16,6 +16,7 @@ from urllib.parse import quote
 
 import obstore
 from obstore import exceptions
+from obstore.store import ObjectStore
 
 from rayfleet.errors import Conflict, FleetError, InvalidInput, NoRoom, NotFound, Unavailable
 from rayfleet.storage.connections import Connection
@@ -24,6 +25,7 @@ from rayfleet.storage.objects import Listed
 log = logging.getLogger(__name__)
 
 _PART_BYTES = 16 * 2**20
+_QUICKLY_SENT = 2**20
 _MOST_PARTS = 9000  # S3 and GCS take 10,000
 _PARTS_AT_ONCE = 4
 _PAGE = 1000
@@ -105,7 +107,7 @@ class BucketObjects:
         with self._explained("write", name):
             size = data.stat().st_size if isinstance(data, Path) else len(data)
             obstore.put(
-                self._connection.store,
+                self._writer(size),
                 self._key(name),
                 data,
                 use_multipart=size > _PART_BYTES,
@@ -115,7 +117,10 @@ class BucketObjects:
 
     def create(self, name: str, data: bytes) -> None:
         with self._explained("write", name):
-            obstore.put(self._connection.store, self._key(name), data, mode="create", use_multipart=False)
+            obstore.put(self._writer(len(data)), self._key(name), data, mode="create", use_multipart=False)
+
+    def _writer(self, size: int) -> ObjectStore:
+        return self._connection.uploader if size > _QUICKLY_SENT else self._connection.store
 
     def size(self, name: str) -> int | None:
         try:
@@ -151,9 +156,9 @@ class BucketObjects:
         try:
             with self._explained("sign links to", ""):
                 return _signed(connection, method, keys, seconds)
-        except (Unavailable, InvalidInput):
-            raise
         except FleetError as refusal:
+            if connection.signer == "key":  # then it is not the signing that has failed
+                raise
             if refused_at is None:
                 log.warning("%s Until that is mended, the bytes of %s pass through the head.", refusal, self)
             self._signing_refused_at = time.monotonic()
@@ -175,7 +180,7 @@ class BucketObjects:
             raise
         except (exceptions.BaseError, OSError, ValueError) as error:
             kind = _kind_of(error)
-            advice = "" if kind in (NotFound, Conflict) else self._advice
+            advice = "" if kind in (NotFound, Conflict, InvalidInput) else self._advice
             target = f"{self.url}/{name}".rstrip("/")
             raise kind(f"Cannot {verb} {target}: {_cause_of(error)}. {advice}".strip()) from None
 

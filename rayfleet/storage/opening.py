@@ -4,8 +4,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
+from rayfleet.storage import gcs, s3
 from rayfleet.storage.bucket_objects import BucketObjects
-from rayfleet.storage.connections import Access, connect
+from rayfleet.storage.connections import Access
 from rayfleet.storage.keys import keys_file
 
 _ADVICE = "Check fleet.storage and the permissions of its credentials."
@@ -39,7 +40,8 @@ def open_bucket(
 ) -> BucketObjects:
     """Open s3://bucket/prefix or gs://bucket/prefix. Names are relative to the prefix."""
     scheme, _, rest = url.partition("://")
-    connecting = partial(connect, scheme, rest.partition("/")[0], access or Access())
+    connect = s3.connect if scheme == "s3" else gcs.connect
+    connecting = partial(connect, rest.partition("/")[0], access or Access())
     return BucketObjects(url, connecting, direct=direct, advice=advice)
 
 

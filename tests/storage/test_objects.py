@@ -198,3 +198,41 @@ def test_a_login_that_cannot_sign_still_works_and_warns_once(gcs_bucket, monkeyp
     assert [objects.sign("GET", ["a"], 60) for _ in range(2)] == [None, None]
     assert caplog.text.count("pass through the head") == 1
     assert gcs_bucket.contents == {"a": b"data"}
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"AWS_ENDPOINT_URL": "127.0.0.1:1"},
+        {"AWS_ENDPOINT_URL": "http://127.0.0.1:1/a b"},
+        {"AWS_REGION": "eu west"},
+        {"AWS_ACCESS_KEY_ID": "hunter2\x01"},
+        {"AWS_SESSION_TOKEN": "hunter2\nmore"},
+    ],
+)
+def test_text_that_no_request_can_carry_is_refused_unquoted(variables):
+    env = s3.KEYS | {"AWS_ENDPOINT_URL": "http://127.0.0.1:1"} | variables
+
+    with pytest.raises(InvalidInput, match="is not valid") as refusal:
+        open_bucket("s3://team", Access(env=env)).read("a")
+    assert "hunter2" not in str(refusal.value)
+
+
+@slow
+def test_a_slow_upload_is_not_taken_for_a_silent_server():
+    class Slow(BaseHTTPRequestHandler):
+        def do_PUT(self):
+            time.sleep(0.7)
+            received.append(len(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response_only(200)
+            self.send_header("ETag", '"1"')
+            self.end_headers()
+
+    received = []
+    with HTTPServer(("127.0.0.1", 0), Slow) as server:
+        threading.Thread(target=server.handle_request).start()
+        access = Access(f"http://127.0.0.1:{server.server_port}", "auto", patience=0.2)
+
+        open_bucket("s3://team", access).write("a", bytes(2**21))
+
+    assert received == [2**21]

@@ -195,3 +195,18 @@ def test_the_nodes_of_a_running_cluster_are_checked(doctor, tmp_path, monkeypatc
         found = [check for check in doctor("--cluster", rig.url) if check["where"] == "small-1"]
 
     assert "16GiB allocatable (simulated)" in dict(only(found, "cards"))["ok"]
+
+
+@pytest.mark.slow
+def test_the_bucket_is_tried_without_writing_to_it(doctor, cluster_file, s3_bucket):
+    def finding_for(url):
+        fleet = {"disk_threshold": 1, "storage": s3_bucket.setting | {"url": url}}
+        [finding] = only(doctor(cluster_file({"fleet": fleet})), "storage")
+        return finding
+
+    assert finding_for(s3_bucket.url)[0] == "ok"
+    assert finding_for("s3://absent") == (
+        "fail",
+        "the bucket of s3://absent does not exist; create it, or correct its name",
+    )
+    assert s3_bucket.keys() == []

@@ -13,6 +13,7 @@ from rayfleet.errors import FleetError, NotFound, StoreError, Unavailable
 from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.data import ACTION_INPUT, REMOTE_INPUT
 from rayfleet.specs.fields import FieldPath, InvalidFields
+from rayfleet.specs.kinds import apply_kind
 from rayfleet.storage.keys import own_variables
 from rayfleet_actors.head.config import FleetConfig
 from rayfleet_actors.protocol.sources import RemoteFile, SourcePage
@@ -94,7 +95,7 @@ class Sources:
 
     def _note_uses(self, data: object, at: FieldPath, uses: dict[_Wanted, list[_Use]]) -> None:
         try:
-            spec = ActionSpec.parse(data)
+            spec = apply_kind(ActionSpec.parse(data), self._config.settings.kinds)
             values = self._secret_values(spec.secrets.values())
         except FleetError:
             return  # the scheduler refuses it, with the right words
