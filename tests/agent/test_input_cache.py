@@ -1,6 +1,9 @@
 """What a node fetches, keeps and evicts of inputs."""
 
 import os
+import socket
+import threading
+from contextlib import suppress
 
 import pytest
 
@@ -15,7 +18,7 @@ from rigs.sources import Site
 from rigs.waiting import until
 
 slow = pytest.mark.slow
-as_root_would = "chmod u+w in in/a; echo poison > in/a; touch in/extra"
+WRITE_ANYWAY = "chmod u+w in in/a; echo poison > in/a; touch in/extra"
 
 
 def stored(node, name="in", **sizes):
@@ -108,7 +111,7 @@ def test_an_input_that_hangs_holds_up_neither_the_others_nor_other_attempts(node
 
 def test_a_write_to_an_input_is_told_and_poisons_no_later_attempt(node):
     given = stored(node, a=1, b=2)
-    writer = node.run(as_root_would, inputs=[given])
+    writer = node.run(WRITE_ANYWAY, inputs=[given])
     fetched_mib(node)
 
     later = node.run("ls in; wc -c < in/a", inputs=[given])
@@ -165,7 +168,7 @@ def test_a_fingerprint_is_shared_by_a_linked_tree_and_shows_any_change(tmp_path,
     os.utime(source / "d/a", (1, 1))
     before = trees.fingerprint(str(source))
 
-    trees.link_tree(str(source), str(tmp_path / "linked"), lending.threading.Event())
+    trees.link_tree(str(source), str(tmp_path / "linked"), threading.Event())
 
     assert trees.fingerprint(str(tmp_path / "linked")) == before
     change(source)
@@ -200,6 +203,25 @@ def test_an_input_that_cannot_fit_is_refused_with_the_numbers_and_evicts_nothing
     assert fetched_mib(small) == 0 and cached(small) == [kept.tree]
     small.call(small.agent._cleaner.tidy())
     assert cached(small) and small.agent._monitor.node.data_room_mib == 17
+
+
+@slow
+def test_a_download_of_unknown_size_ends_before_it_has_filled_the_disk(small):
+    def send_without_end():
+        with suppress(OSError):
+            while True:
+                with server.accept()[0] as client, suppress(ConnectionError):
+                    client.recv(4096)
+                    client.sendall(b"HTTP/1.0 200 OK\r\n\r\n")
+                    while True:
+                        client.sendall(bytes(2**16))
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        threading.Thread(target=send_without_end, daemon=True).start()
+
+        status = small.run("true", inputs=[Input("x", url=f"http://127.0.0.1:{server.getsockname()[1]}/x")])
+
+    assert "input x: it needs" in status.reason and "disk_threshold of 90%" in status.reason
 
 
 @slow

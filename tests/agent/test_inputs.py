@@ -27,9 +27,9 @@ def test_inputs_are_real_folders_and_files_in_the_workdir_and_win_over_the_code(
         Input(f"data/{ODD}", head.store(tmp_path / "single")),
         Input("empty"),
     ]
-    look = (
-        'find corpus empty -type f | sort; cat data/"$ODD" corpus/../stays; stat -c " %a" corpus corpus/two'
-    )
+    look = """find corpus empty -type f | sort
+        cat data/"$ODD" corpus/../stays
+        stat -c " %a" corpus/deep corpus/two"""
 
     seen = either.output(look, code=code, workdir="sub", inputs=inputs, env={"ODD": ODD})
 
@@ -90,18 +90,7 @@ def test_data_never_touches_a_folder_that_is_not_the_nodes_own(node, tmp_path, w
         **place,
     )
 
-    assert seen.split() == [
-        ".:",
-        "data",
-        "out",
-        "runs",
-        "train.sh",
-        "data/train:",
-        "new",
-        "out:",
-        "step",
-        "testnotes",
-    ]
+    assert " ".join(seen.split()) == ".: data out runs train.sh data/train: new out: step testnotes"
     assert files_in(home) == before
 
 
@@ -138,9 +127,9 @@ def test_making_way_keeps_a_linked_folder_in_sight_and_never_writes_through_it(t
 def test_even_root_in_a_container_without_code_cannot_write_to_an_input(containers):
     inputs = [Input("corpus", containers.head.store({"a": "a"}))]
 
-    seen = containers.output("pwd; cat corpus/a; echo x > corpus/a; touch corpus/b; true", inputs=inputs)
+    seen = containers.output("exec 2>&1; echo x > corpus/a; touch corpus/b; cat /corpus/a", inputs=inputs)
 
-    assert seen.count("Read-only file system") == 2 and "/\na" in seen
+    assert seen.count("Read-only file system") == 2 and seen.endswith("\na")
 
 
 @pytest.mark.slow

@@ -145,6 +145,14 @@ def test_resume_from_makes_the_sources_paths_hold_but_never_takes_them_from_it(n
     assert f"absolute paths into {source} do not lead to its folders" in beside.notices[0]
 
 
+def test_outputs_are_found_after_the_action_has_removed_its_whole_folder_and_made_them_again(node):
+    remake = 'cd /; rm -r "${RAYFLEET_OUTPUT_DIR%/outputs}"; mkdir -p "$RAYFLEET_OUTPUT_DIR"'
+
+    node.output(f'{remake}; echo model > "$RAYFLEET_OUTPUT_DIR/model"', key=FIRST)
+
+    assert node.head.files_of("train") == {"model": b"model\n"}
+
+
 def test_a_place_that_is_no_workspace_is_not_made(node, tmp_path):
     places = [f"{tmp_path}/elsewhere/file", "relative/rayfleet-test/a", "/proc/rayfleet-test/a"]
 

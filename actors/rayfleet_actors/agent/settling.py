@@ -1,6 +1,7 @@
 """Gives a process's workspace the absolute paths that its action's earlier attempts had."""
 
 import asyncio
+import errno
 import os
 import time
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from rayfleet_actors.agent.workspace.workspaces import Workspaces
 PATIENCE = 60.0  # beyond its stop_grace, for an earlier attempt that was given up but has not ended
 _LOOK_SECONDS = 0.2
 _MOST_PLACES = 16
+_MOST_CLEARINGS = 5
 
 
 async def settle(job: Job, workspaces: Workspaces) -> None:
@@ -65,9 +67,13 @@ class _Settling:
 
     async def _take(self, place: str, put: Callable[[], bool]) -> bool:
         """Take a place from the dead, and wait a while for an earlier attempt of the same action."""
+        clearings = 0
         while not put():
             owner = places.owner_of(place)
             if owner is None or not self._lives(owner):
+                clearings += 1
+                if clearings > _MOST_CLEARINGS:
+                    raise OSError(errno.EBUSY, "something keeps making it anew", place)
                 places.clear(place, self._disk.root)
                 continue
             holder = os.path.basename(owner.workspace)

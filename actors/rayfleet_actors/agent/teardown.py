@@ -11,7 +11,6 @@ from pathlib import Path
 from rayfleet.storage.files import state_folder
 from rayfleet_actors.agent.supervisor.family import Families, signal_all
 from rayfleet_actors.agent.supervisor.folders import NodeFolder
-from rayfleet_actors.agent.workspace.workspaces import leave_machine
 
 _PATIENCE = 20
 
@@ -53,6 +52,8 @@ def teardown(state: Path) -> list[str]:
         from rayfleet_actors.agent.launchers.containers.leftovers import remove_everything  # slow to import
 
         problems += remove_everything(folder)
+    from rayfleet_actors.agent.workspace.workspaces import leave_machine  # the watchdog need not load it
+
     leave_machine(folder)
     return problems
 

@@ -64,6 +64,8 @@ class Entry:
         return None
 
     def mark_whole(self, given: Input, size: int, files: int) -> Facts:
+        if os.path.isdir(self.content):
+            os.chmod(self.content, 0o755)  # for a container's user, whatever the umask
         fingerprint = trees.fingerprint(self.content)
         if fingerprint is None:
             raise LaunchFailed(f"its copy in {self.path} cannot be read")

@@ -8,7 +8,6 @@ import asyncio
 import logging
 import os
 import threading
-import time
 from contextlib import suppress
 from functools import partial
 from weakref import WeakValueDictionary
@@ -30,7 +29,6 @@ from rayfleet_actors.protocol.messages import Head
 
 _log = logging.getLogger(__name__)
 _AT_ONCE = 4  # inputs of one attempt
-_LOOK_AT_DISK_SECONDS = 0.1
 
 
 class Lender:
@@ -131,16 +129,13 @@ class Lender:
 
     async def _fill(self, origin: Origin, entry: Entry, disk: Disk, plan: Plan) -> None:
         needed = max(0, plan.missing - plan.shared)
-        looked_at = 0.0
 
         def progress(done: int) -> None:
-            nonlocal looked_at
             self._fetching[entry] = (done, max(done, plan.size))
             promise.size = min(needed, max(0, plan.size - done))
-            if done > plan.size and time.monotonic() - looked_at > _LOOK_AT_DISK_SECONDS:
-                looked_at = time.monotonic()  # its size was not known, so no room was set aside
-                if self._store.room_on(disk) < 0:
-                    raise self._store.refusal(done, disk, freeable=done)
+            # No room could be set aside for what is of unknown size.
+            if done > plan.size and self._store.room_on(disk) < 0:
+                raise self._store.refusal(done, disk, freeable=done)
 
         try:
             async with self._store.room_for(needed, disk) as promise:
@@ -172,9 +167,11 @@ class Lender:
             tree = f"{job.working_folder}/{name}"
             if await on_own_thread(partial(_fingerprint, tree)) != loan["fingerprint"]:
                 job.notice(f"its input {name} was changed while it ran; inputs are read-only, so use a copy")
-            elif facts and facts.files >= SPARE_FROM_FILES:
+                continue
+            if facts and facts.files >= SPARE_FROM_FILES:
                 with suppress(OSError):
                     entry.keep_spare(tree)
+            await remove(tree)  # its links would keep an eviction from freeing any room
 
 
 def _fingerprint(tree: str, _: threading.Event) -> str | None:

@@ -19,6 +19,7 @@ from rayfleet.storage.versions import Format
 
 SHARED_PREFIX = "rayfleet-"  # of each folder that has places in it
 IN_CONTAINER = "/rayfleet"  # the place of every container, where the work folder is called `code`
+OWNER_LINK = ".owner"
 _OWNER = Format("owner of a workspace")
 _ALIASES = Format("list of aliases")
 _TAKEN = (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR)
@@ -31,7 +32,7 @@ class Owner(NamedTuple):
 
 def owner_of(place: str) -> Owner | None:
     with suppress(OSError, FleetError, ValueError, KeyError):
-        facts = _OWNER.upgrade(json.loads(os.readlink(f"{place}/owner")), place)
+        facts = _OWNER.upgrade(json.loads(os.readlink(f"{place}/{OWNER_LINK}")), place)
         return Owner(facts["state"], facts["workspace"])
     return None
 
@@ -44,7 +45,8 @@ def at_rest(workspace: str) -> str:
 def make_folders(owner: Owner) -> None:
     folders = at_rest(owner.workspace)
     os.mkdir(folders)
-    os.symlink(json.dumps(_OWNER.stamp(owner._asdict())), f"{folders}/owner")  # never seen half written
+    text = json.dumps(_OWNER.stamp(owner._asdict()))
+    os.symlink(text, f"{folders}/{OWNER_LINK}")  # a link is never seen half written
 
 
 def place_of(workspace: str) -> str | None:
@@ -54,7 +56,9 @@ def place_of(workspace: str) -> str | None:
     except OSError:
         return None
     owner = owner_of(place)
-    return place if owner and owner.workspace == workspace and not os.path.islink(place) else None
+    # An action may have removed its whole folder, and made a part of it again.
+    is_there = owner.workspace == workspace if owner else not os.path.isdir(at_rest(workspace))
+    return place if is_there and not os.path.islink(place) else None
 
 
 def make_private(folder: str) -> None:
@@ -111,7 +115,8 @@ def move_out(workspace: str) -> None:
     except OSError:
         return
     if place_of(workspace):
-        os.rename(place, at_rest(workspace))
+        with suppress(FileNotFoundError):
+            os.rename(place, at_rest(workspace))
     if aliases := _aliases_of(workspace):
         for alias, folders in aliases.items():
             _remove_alias(alias, place, folders)

@@ -74,7 +74,7 @@ class Workspace:
         self.leave_place()
         folders = places.at_rest(self.path)
         try:
-            os.unlink(f"{folders}/owner")
+            os.unlink(f"{folders}/{places.OWNER_LINK}")
         except OSError:
             parts = [f"{self.path}.outputs", f"{self.path}.work"]
         else:

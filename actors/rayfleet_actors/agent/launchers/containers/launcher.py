@@ -116,7 +116,8 @@ class DockerLauncher:
         torch = None if job.launch.spec.requirements else image_env.get("PYTORCH_VERSION")
         job.env |= self._tracker.caps(job.launch, image_env | job.env, torch)
         writable = [job.workspace.outputs]  # even for root, which an entry point may drop
-        if not _runs_as_root(image_config):
+        # A copy of the image's folder has lost its owners.
+        if not _runs_as_root(image_config) or "mounts_workdir" in job.facts:
             writable.append(job.workspace.work)  # otherwise code keeps its modes, as a build copies them
         await on_own_thread(lambda _: _open_to_all(writable))
 
