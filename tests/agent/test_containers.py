@@ -180,8 +180,9 @@ def test_a_restart_keeps_the_container_unless_its_spec_has_changed(containers):
 
     def attempt(number, **fields):
         key = AttemptKey("train", number)
+        saved = containers.head.snapshots.get("train")
         status = containers.run(
-            count, key=key, same_container=number > 1, restore_outputs=True, ports=[80], **fields
+            count, key=key, same_container=number > 1, snapshot=saved, ports=[80], **fields
         )
         containers.apply(forget=[key])
         tidy(containers)

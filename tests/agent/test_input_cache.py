@@ -9,7 +9,7 @@ import pytest
 
 from rayfleet.specs.units import MIB
 from rayfleet_actors.agent import cleanup
-from rayfleet_actors.agent.inputs import lending, meter, store, trees
+from rayfleet_actors.agent.inputs import entries, meter, store, trees
 from rayfleet_actors.protocol.data import Input
 from rigs.agent import Node
 from rigs.disks import small_disk
@@ -124,7 +124,7 @@ def test_a_write_to_an_input_is_told_and_poisons_no_later_attempt(node):
 
 @slow
 def test_a_running_writer_poisons_neither_a_spare_tree_nor_the_next_version(node, monkeypatch):
-    monkeypatch.setattr(lending, "SPARE_FROM_FILES", 1)
+    monkeypatch.setattr(entries, "LARGE_FROM_FILES", 1)
     first = Input("in", node.head.store({"a": "sevens!", "b": "1"}))
     second = Input("in", node.head.store({"a": "sevens!", "b": "2"}))
     writer = node.launch(
@@ -139,7 +139,7 @@ def test_a_running_writer_poisons_neither_a_spare_tree_nor_the_next_version(node
 
 @slow
 def test_a_large_input_is_lent_without_linking_its_files_again(node, monkeypatch):
-    monkeypatch.setattr(lending, "SPARE_FROM_FILES", 2)
+    monkeypatch.setattr(entries, "LARGE_FROM_FILES", 2)
     given = Input("in", node.head.store({"deep/a": "a", "b": "b"}))
     node.running(node.launch("sleep 600", inputs=[given]))
     until(lambda: list(node.state.rglob("spare-*")))
@@ -150,6 +150,23 @@ def test_a_large_input_is_lent_without_linking_its_files_again(node, monkeypatch
     monkeypatch.setattr(trees, "link_tree", refuse)
 
     assert [node.output("cat in/deep/a; stat -c %a in", inputs=[given]) for _ in range(3)] == ["a555\n"] * 3
+
+
+@slow
+def test_a_large_input_is_checked_at_a_start_only_if_a_process_could_have_changed_it(node, monkeypatch):
+    monkeypatch.setattr(entries, "LARGE_FROM_FILES", 2)
+    given = Input("in", node.head.store({"a": "a", "b": "b"}))
+    node.output("true", inputs=[given])
+    checked = []
+    real = trees.fingerprint
+    monkeypatch.setattr(trees, "fingerprint", lambda top: checked.append(top) or real(top))
+
+    writer = node.launch(f"{WRITE_ANYWAY}; echo done; sleep 600", inputs=[given])
+    node.printed(writer, "done")
+    assert checked == []
+
+    assert node.output("cat in/a", inputs=[given]) == "a"
+    assert "was changed while it ran" in node.stop(writer).notices[0]
 
 
 @pytest.mark.parametrize(

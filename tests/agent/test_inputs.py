@@ -184,10 +184,10 @@ def test_a_restart_in_the_same_container_has_its_inputs_and_the_latest_outputs(c
 WITHOUT_ROOT = """
 import ctypes, os, pathlib, shutil, tempfile
 from rigs.agent import Node
-from rayfleet_actors.agent.inputs import lending
+from rayfleet_actors.agent.inputs import entries
 from rayfleet_actors.agent.supervisor import daemon, supervision
 from rayfleet_actors.protocol.data import Input
-lending.SPARE_FROM_FILES = 1
+entries.LARGE_FROM_FILES = 1
 def use_input(folder):
     with Node(pathlib.Path(folder, "node")) as node:
         inputs = [Input("in/corpus", node.head.store({"deep/a": "a"}))]

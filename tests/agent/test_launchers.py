@@ -106,7 +106,8 @@ def test_a_child_of_the_shell_gets_the_grace_to_save_and_the_next_attempt_finds_
     assert either.head.files_of(key.action) == {"a/step": b"7\n"}
     assert "not reached" not in either.log(key)
     again = AttemptKey(key.action, 2)
-    assert either.output('cat "$RAYFLEET_OUTPUT_DIR/a/step"', key=again, restore_outputs=True) == "7\n"
+    saved = either.head.snapshots[key.action]
+    assert either.output('cat "$RAYFLEET_OUTPUT_DIR/a/step"', key=again, snapshot=saved) == "7\n"
 
 
 def test_uploaded_code_is_the_workdir_and_is_fetched_once(either):

@@ -267,7 +267,8 @@ def test_workspaces_go_on_the_disk_with_most_room_and_leave_with_the_node(tmp_pa
     )
 
     with Node(tmp_path / "node", local_cloud=False) as node:
-        assert Path(node.output("pwd -P")).is_relative_to(big)
+        key = node.run("touch made").key
+        assert list(big.glob(f"*/{key.action}.1.*/work/made"))
     assert list(big.iterdir()) == []
 
 

@@ -13,6 +13,7 @@ from rayfleet.storage.snapshots import Snapshot
 from rayfleet.storage.transfers import Progress
 from rayfleet_actors.agent import settling
 from rayfleet_actors.agent.errors import LaunchFailed
+from rayfleet_actors.agent.inputs.checks import Checks
 from rayfleet_actors.agent.inputs.lending import Lender
 from rayfleet_actors.agent.inputs.meter import showing_progress
 from rayfleet_actors.agent.inputs.store import InputStore
@@ -42,7 +43,7 @@ class Preparation:
         self._workspaces = workspaces
         self._cache = cache
         self.inputs = InputStore(workspaces, config.settings.disk_threshold, live_jobs)
-        self._lender = Lender(self.inputs, head)
+        self._lender = Lender(self.inputs, head, Checks(live_jobs))
 
     async def start(self) -> None:
         await asyncio.to_thread(self._workspaces.measure)

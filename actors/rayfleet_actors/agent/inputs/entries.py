@@ -1,4 +1,4 @@
-"""One version of an input, as it lies on one of the node's disks. Every call blocks."""
+"""One version of an input, as it lies on one of the node's disks."""
 
 import hashlib
 import json
@@ -19,7 +19,7 @@ from rayfleet_actors.agent.workspace.workspaces import remove_tree
 from rayfleet_actors.protocol.data import Input
 
 # Linking takes about 25 microseconds a file. From this many on, a linked tree is kept ready.
-SPARE_FROM_FILES = 5000
+LARGE_FROM_FILES = 5000
 _MOST_SPARES = 2
 _FACTS = Format("record of a cached input")
 
@@ -33,6 +33,10 @@ class Facts:
     size: int
     files: int
     fingerprint: str
+
+    @property
+    def is_large(self) -> bool:
+        return self.files >= LARGE_FROM_FILES
 
 
 @dataclass(frozen=True)
@@ -93,19 +97,22 @@ class Entry:
     def spares(self) -> list[Path]:
         return list(Path(self.path).glob("spare-*"))
 
-    def lend_spare(self, facts: Facts, target: str) -> bool:
-        """Move a tree that is linked already to the target. It shares its files, so it proves them too."""
-        for spare in self.spares():
-            with suppress(FileNotFoundError):  # another attempt has just taken it
-                trees.move_tree(str(spare), target)
-                if trees.fingerprint(target) == facts.fingerprint:
-                    return True
-                remove_tree(target)
-        return False
+    def lend_spare(self, target: str) -> bool:
+        """Move a tree that is linked already to the target, if there is one."""
+        spares = self.spares()
+        if spares:
+            trees.move_tree(str(spares[0]), target)
+        return bool(spares)
 
     def keep_spare(self, tree: str) -> None:
+        """Take a linked tree away at once. One too many becomes the oldest entry, and so is evicted first."""
+        name = os.urandom(8).hex()
         if len(self.spares()) < _MOST_SPARES:
-            trees.move_tree(tree, f"{self.path}/spare-{os.urandom(8).hex()}")
+            trees.move_tree(tree, f"{self.path}/spare-{name}")
+        else:
+            surplus = f"{os.path.dirname(self.path)}/{name}"
+            trees.move_tree(tree, surplus)
+            os.utime(surplus, (0, 0))
 
     def make_spare(self, cancelled: threading.Event) -> None:
         draft = f"{self.path}/draft"

@@ -1,13 +1,12 @@
 """Gives attempts their inputs, fetching each version once.
 
 A container mounts the cached files read-only. A process gets a tree of hard links to them, so that its inputs
-are real folders below its own. Modes do not stop root, so the files are checked before every loan.
+are real folders below its own.
 """
 
 import asyncio
 import logging
 import os
-import threading
 from contextlib import suppress
 from functools import partial
 from weakref import WeakValueDictionary
@@ -15,7 +14,8 @@ from weakref import WeakValueDictionary
 from rayfleet.errors import FleetError
 from rayfleet_actors.agent.errors import LaunchFailed
 from rayfleet_actors.agent.inputs import trees
-from rayfleet_actors.agent.inputs.entries import SPARE_FROM_FILES, Entry, Facts
+from rayfleet_actors.agent.inputs.checks import Checks
+from rayfleet_actors.agent.inputs.entries import Entry, Facts
 from rayfleet_actors.agent.inputs.meter import showing_progress
 from rayfleet_actors.agent.inputs.origins import Origin, Plan, TreeOrigin, UrlOrigin
 from rayfleet_actors.agent.inputs.store import DoesNotFit, InputStore
@@ -32,7 +32,8 @@ _AT_ONCE = 4  # inputs of one attempt
 
 
 class Lender:
-    def __init__(self, store: InputStore, head: Head) -> None:
+    def __init__(self, store: InputStore, head: Head, checks: Checks) -> None:
+        self._checks = checks
         self._store = store
         self._head = head
         self._locks: WeakValueDictionary[Entry, asyncio.Lock] = WeakValueDictionary()
@@ -56,6 +57,8 @@ class Lender:
                         group.create_task(self._lend_one(job, given, disk, turns))
             except ExceptionGroup as failures:
                 raise failures.exceptions[0] from None
+        if job.launch.spec.image is None:
+            self._checks.forget()
 
     def _progress_of(self, job: Job) -> tuple[int, int]:
         """Sum up a job's inputs, whichever attempt is fetching them."""
@@ -89,13 +92,11 @@ class Lender:
         linked = target if job.launch.spec.image is None else None
         async with self._locks.setdefault(entry, asyncio.Lock()):
             facts = self._store.facts_of(entry)
-            is_lent = False
-            if facts:
-                is_intact, is_lent = await on_own_thread(partial(_check, entry, facts, linked))
-                if not is_intact:
-                    job.notice(f"its input {given.name} had been changed on the node, and is fetched again")
-                    await self._distrust(entry, given)
-                    facts = None
+            is_lent = bool(facts and linked and await self._lend_spare(job, entry, facts, linked))
+            if facts and not is_lent and not await self._checks.is_intact(job, entry, facts, entry.content):
+                job.notice(f"its input {given.name} had been changed on the node, and is fetched again")
+                await self._distrust(entry, given)
+                facts = None
             facts = facts or await self._fetch(given, origin, entry, disk)
             self._store.note(entry, facts)
         if linked and not is_lent:
@@ -105,6 +106,14 @@ class Lender:
         if linked:
             self._order_spare(entry, facts)
         return facts
+
+    async def _lend_spare(self, job: Job, entry: Entry, facts: Facts, target: str) -> bool:
+        if not entry.lend_spare(target):
+            return False
+        if await self._checks.is_intact(job, entry, facts, target):
+            return True
+        await remove(target)
+        return False
 
     async def _distrust(self, entry: Entry, given: Input) -> None:
         self._store.note(entry, None)
@@ -144,7 +153,7 @@ class Lender:
             self._fetching.pop(entry, None)
 
     def _order_spare(self, entry: Entry, facts: Facts) -> None:
-        if facts.files >= SPARE_FROM_FILES and entry not in self._spares_to_come and not entry.spares():
+        if facts.is_large and entry not in self._spares_to_come and not entry.spares():
             self._spares_to_come[entry] = asyncio.create_task(self._make_spare(entry))
 
     async def _make_spare(self, entry: Entry) -> None:
@@ -165,24 +174,14 @@ class Lender:
             if job.launch.spec.image or "fingerprint" not in loan:
                 continue
             tree = f"{job.working_folder}/{name}"
-            if await on_own_thread(partial(_fingerprint, tree)) != loan["fingerprint"]:
+            is_current = facts is not None and facts.fingerprint == loan["fingerprint"]
+            if not (facts and is_current and await self._checks.examine(job, entry, facts, tree)):
                 job.notice(f"its input {name} was changed while it ran; inputs are read-only, so use a copy")
                 continue
-            if facts and facts.files >= SPARE_FROM_FILES:
+            if facts.is_large:
                 with suppress(OSError):
                     entry.keep_spare(tree)
             await remove(tree)  # its links would keep an eviction from freeing any room
-
-
-def _fingerprint(tree: str, _: threading.Event) -> str | None:
-    return trees.fingerprint(tree)
-
-
-def _check(entry: Entry, facts: Facts, target: str | None, _: threading.Event) -> tuple[bool, bool]:
-    """Say whether an entry is intact, and whether a spare tree has been moved to the target."""
-    if target and entry.lend_spare(facts, target):
-        return True, True
-    return entry.is_intact(facts), False
 
 
 async def _clear_way(job: Job, name: str) -> str | None:

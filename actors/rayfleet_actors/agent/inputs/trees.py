@@ -8,6 +8,7 @@ import stat
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
+from operator import attrgetter
 
 from rayfleet.storage.transfers import Cancelled
 
@@ -27,7 +28,7 @@ def _walk(top: str) -> Iterator[tuple[str, int, list[os.DirEntry[str]]]]:
         descriptor = os.open(top + path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         try:
             with os.scandir(descriptor) as found:
-                entries = sorted(found, key=lambda entry: entry.name)
+                entries = sorted(found, key=attrgetter("name"))
             waiting += [f"{path}/{entry.name}" for entry in entries if entry.is_dir(follow_symlinks=False)]
             yield path, descriptor, entries
         finally:
