@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -85,6 +86,39 @@ def test_the_sdk_gives_none_for_a_reason_code_that_the_head_does_not_send():
         result = action.wait(60)
 
     assert (result.state, result.reason_code) == ("stopped", None)
+
+
+def test_outputs_are_fetched_from_it_whole_or_in_part(cli):
+    script = "cd $RAYFLEET_OUTPUT_DIR; mkdir out; echo weights > out/model.pt; echo text > log"
+    assert "rayfleet get kept FOLDER" in cli("run", "--id", "kept", script).stderr
+
+    assert sorted(cli.out("get", "kept", "all").split()) == ["all/log", "all/out/model.pt"]
+    assert cli.out("get", "kept", "some", "--only", "*.pt") == "some/out/model.pt"
+    assert Path("some/out/model.pt").read_text() == "weights\n"
+    assert "rayfleet get kept FOLDER" in cli.out("show", "kept")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "submit --input . true",
+        "submit --input https://127.0.0.1/a true",
+        "submit --output out true",
+        "submit --dry-run --sync off true",
+        "submit --resume-from live true",
+        "restart live --resumes",
+        "restart live --downstream",
+        "stop live --discard-outputs",
+        "rm --all --yes",
+    ],
+)
+def test_what_it_does_not_know_is_refused_with_the_fix(cli, line):
+    cli("submit", "--id", "live", "sleep 600")
+
+    assert "upgrade the head" in cli.error(*line.split())
+
+    view = cli.json("show", "live")
+    assert (view["attempt"], view["ended_at"], view["saved"]) == (1, None, None)
 
 
 def test_a_task_can_use_what_a_job_of_the_first_release_hands_it(tmp_path):

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 import rayfleet
 from rigs.fleet import InProcessFleet
 from rigs.page import answer, chromium
-from rigs.views import card, node
+from rigs.views import card, node, with_data
 
 pytestmark = pytest.mark.slow
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -76,6 +76,22 @@ def test_an_actions_reason_code_is_in_the_list_and_in_its_panel(page, rig):
     row.get_by_role("link").click()
 
     expect(page.locator("dt:text-is('Reason code') + dd")).to_have_text("dependency")
+
+
+def test_an_actions_panel_says_what_is_saved_and_what_was_lost(page, rig, fleet):
+    view = with_data(fleet.action("first").view, inputs={MARKUP: "s3://sets/raw/"})
+    page.route(re.compile(r"/v1/actions/first\??$"), lambda route: route.fulfill(json=view))
+    enter(page, rig)
+
+    page.locator("a.slice").click()
+
+    def fact(name):
+        return page.locator(f"dt:text-is('{name}') + dd")
+
+    expect(fact("Saved")).to_contain_text(re.compile("1.5 GiB in 12 files · 1h 0m ago.*files that it made"))
+    expect(fact("Lost")).to_have_text("attempt 1: 4m 10s of work ($0.25)")
+    expect(fact("Inputs")).to_have_text(f"{MARKUP}: s3://sets/raw/")
+    expect(page.locator("p.advice").first).to_contain_text("its node is kept for them until")
 
 
 def test_names_and_logs_stay_text(page, rig):

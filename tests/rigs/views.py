@@ -52,3 +52,23 @@ def node(id, type, *cards, **more):
         "gpus": list(cards),
         **more,
     }
+
+
+def with_data(action, **spec):
+    """A placed action's view, after a loss, with old saved outputs and newer ones that cannot be saved."""
+    saved = {
+        "tree": "0" * 64,
+        "at": time.time() - 3600,
+        "attempt": 1,
+        "bytes": 3 * 2**29,
+        "files": 12,
+        "unasked": True,
+        "places": [],
+    }
+    return action | {
+        "saved": saved,
+        "has_outputs": True,
+        "unsaved_until": time.time() + 86400,
+        "attempts": [action["attempts"][0] | {"lost": {"seconds": 250, "cost": 0.25}}],
+        "spec": action["spec"] | spec,
+    }
