@@ -77,6 +77,26 @@ def test_run_takes_inputs_by_flags_and_says_how_to_fetch_what_it_saved(cli):
     assert "Fetch its outputs (17B in 1 file) with: rayfleet get " in result.stderr
 
 
+@pytest.mark.parametrize(
+    "command", [("submit",), ("submit", "--input", "extra=corpus"), ("service", "deploy")]
+)
+def test_a_missing_input_is_refused_with_its_line(cli, command):
+    file = "- {name: one, command: a, inputs: corpus}\n- name: two\n  command: b\n  inputs:\n    data: absent"
+    write_files(Path(), {"both.yaml": file, "corpus/a": "text"})
+
+    said = cli.error(*command, "-f", "both.yaml")
+
+    assert "both.yaml, line 5: " in said
+    assert f"inputs.data: {Path.cwd()}/absent does not exist" in said
+    assert cli.json("ps") == cli.json("service", "ls") == []
+
+
+def test_an_input_may_lie_in_a_folder_whose_name_is_not_unicode(cli):
+    folder = write_files(Path(os.fsdecode(b"caf\xe9")), {"menu": "soup"})
+
+    assert cli.out("run", "--input", f"data={folder}", "cat data/menu") == "soup"
+
+
 def test_an_action_resumes_from_anothers_outputs(cli):
     first = ended(cli, "--output", "out", TRAINING)
 

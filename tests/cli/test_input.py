@@ -54,7 +54,23 @@ def test_relative_paths_in_a_file_start_from_that_file(cli):
     assert second == {"code": "s3://bucket/code.zip"}
 
 
+def test_a_files_inputs_start_from_that_file_and_those_of_flags_from_here(cli):
+    (jobs := Path("jobs").absolute()).mkdir()
+    (jobs / "a.yaml").write_text("Inputs: [corpus, raw=s3://sets/raw/, model=old]")
+
+    [spec] = Batch(["jobs/a.yaml"], given_fields({"inputs": ("model=new",)}, ())).specs
+
+    assert spec["inputs"] == {
+        "corpus": f"{jobs}/corpus",
+        "raw": "s3://sets/raw/",
+        "model": f"{Path.cwd()}/new",
+    }
+
+
 MISTAKES = {
+    "--input ../up: '../up' leaves the working folder": "submit --input ../up=. -- true",
+    "--output: '/etc' leaves the working folder": "submit --input here=. --output /etc -- true",
+    "two are named 'data'": "submit --input a/data --input b/data -- true",
     "--gpu-memory: 6 has no unit": "submit --gpu-memory 6 -- true",
     "--gpu-memory": "submit --gpu-memry 6g -- true",
     "Say what to run": "run --gpus 1",
@@ -87,6 +103,7 @@ BAD_FILES = {
         "- command: a\n- command: b\n  gpu_memry: 1GiB"
     ),
     "line 4: retries:": "command: a\n---\ncommand: b\nretries: many",
+    "line 4: inputs./up: '/up' leaves": "command: a\ninputs:\n  fine: a\n  /up: b",
     "line 2: an action is fields": "- command: a\n- python b.py",
     "this is a cluster file": "cluster_name: demo",
     "rayfleet service deploy": "{name: a, command: b, readiness: /}",

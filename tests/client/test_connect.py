@@ -132,6 +132,10 @@ def test_a_remote_head_is_reached_through_one_tunnel_which_is_reopened_when_it_b
         tunnel.close_tunnel(access, record.api_port)
         until(lambda: not tunnel._is_live(tunnel._control_socket(access, record.api_port)))
         assert fleet.nodes()[0]["head"]
+        (tmp_path / "sent").write_text("through the tunnel")
+        action = fleet.submit("cp sent $RAYFLEET_OUTPUT_DIR", inputs=tmp_path / "sent")
+        action.wait(60)
+        assert [file.read_text() for file in action.download(tmp_path / "back")] == ["through the tunnel"]
         assert logins.read_text().count("Accepted publickey") == 2
     finally:
         tunnel.close_tunnel(access, record.api_port)
