@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("rig")]
 
 PIPELINE = """
 - name: prep
-  inputs: [../corpus]
+  inputs: [../sets/corpus]
   command: mkdir tokens; cat corpus/*.txt | tr a-z A-Z > tokens/all
   outputs: tokens
 - name: train
@@ -58,7 +58,9 @@ def saving(cli, script):
 
 
 def test_the_steps_of_a_pipeline_in_one_file_pass_files_on(cli):
-    write_files(Path(), {"jobs/steps.yaml": PIPELINE, "corpus/a.txt": "one\n", "corpus/b.txt": "two\n"})
+    write_files(
+        Path(), {"jobs/steps.yaml": PIPELINE, "sets/corpus/a.txt": "one\n", "sets/corpus/b.txt": "two\n"}
+    )
 
     ids = cli.out("submit", "-f", "jobs/steps.yaml").split()
     cli("wait", *ids)
@@ -68,10 +70,10 @@ def test_the_steps_of_a_pipeline_in_one_file_pass_files_on(cli):
 
 
 def test_run_takes_inputs_by_flags_and_says_how_to_fetch_what_it_saved(cli):
-    write_files(Path(), {"action:x/a": "folder\n", "year=2024": "file\n"})
-    inputs = ("--input", "./action:x", "--input", "year=2024", "--input", "sets/again=year=2024")
+    write_files(Path(), {"action:x/a": "folder\n", "sets/year=2024": "file\n"})
+    inputs = ("--input", "x=./action:x", "--input", "sets/year=2024", "--input", "in/it=sets/year=2024")
 
-    result = cli("run", *inputs, "--output", "all", "cat action:x/a year=2024 sets/again | tee all")
+    result = cli("run", *inputs, "--output", "all", "cat x/a year=2024 in/it | tee all")
 
     assert result.stdout == "folder\nfile\nfile\n"
     assert "Fetch its outputs (17B in 1 file) with: rayfleet get " in result.stderr
@@ -190,12 +192,12 @@ def test_show_names_the_inputs_and_what_was_saved(cli):
 
 def test_restart_adds_an_input_to_several_actions(cli):
     write_files(Path(), {"old": "a", "new": "b"})
-    ids = [ended(cli, "--input", "old", "cat *") for _ in range(2)]
+    ids = [ended(cli, "--input", "first=old", "cat first extra; true") for _ in range(2)]
 
     cli("restart", *ids, "--input", "./extra=new")
     cli("wait", *ids)
 
-    assert [cli.out("logs", id, "--attempt", "2") for id in ids] == ["ba", "ba"]
+    assert [cli.out("logs", id, "--attempt", "2") for id in ids] == ["ab", "ab"]
 
 
 def test_a_long_upload_shows_plain_lines_on_stderr_and_only_the_id_on_stdout(cli, monkeypatch):
