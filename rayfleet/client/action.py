@@ -2,18 +2,18 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, overload
 
 from rayfleet.client.logs import lines_of, read_log
 from rayfleet.client.older_heads import complete_action, require_newer_head
-from rayfleet.client.session import POLL, Deadline, Session
-from rayfleet.errors import Conflict, WaitTimeout
+from rayfleet.client.session import Session
+from rayfleet.client.waiting import wait_for
+from rayfleet.errors import Conflict
 from rayfleet.protocol.views import ENDED_STATES, ActionView, ReasonCode, SampleView, SliceView, State, Usage
-from rayfleet.protocol.wire import MOST_BATCH
 from rayfleet.specs.spelling import field_name
-from rayfleet.specs.units import format_seconds
 
 if TYPE_CHECKING:
     from datetime import timedelta
@@ -127,8 +127,10 @@ class Action(_Fields):
         from rayfleet.client.outputs import cluster_origin, download, why_no_outputs
 
         globs = [only] if isinstance(only, str | os.PathLike) else only
+        target = Path(folder).expanduser()
+        with suppress(OSError):  # it is reported if there is anything to write
+            target.mkdir(parents=True, exist_ok=True)
         with cluster_origin(self._session, lambda _: self._look()) as origin:
-            target = Path(folder).expanduser()
             fetched = download(origin, self._look(), target, list(map(os.fspath, globs)), progress)
         if not fetched.view["has_outputs"] and fetched.view["state"] not in ENDED_STATES:
             raise Conflict(why_no_outputs(fetched.view))
@@ -201,7 +203,7 @@ class Action(_Fields):
 
         return PortForward(self._session, self._path, port, local_port)
 
-    def _check_changes(self, changes: list[dict[str, Any]]) -> None:
+    def _check_changes(self, changes: list[dict[str, Any]], tree_sizes: dict[str, int]) -> None:
         """Try an action with changed inputs as a new one, without what ties it to others."""
         from rayfleet.client.submission import plan
 
@@ -209,7 +211,7 @@ class Action(_Fields):
         trial = kept | {field_name(key): value for key, value in changes[0].items()}
         sources = trial["inputs"].items()
         trial["inputs"] = {name: source for name, source in sources if not str(source).startswith("action:")}
-        plan(self._session, [trial])
+        plan(self._session, [trial], tree_sizes)
 
     def _look(self) -> ActionView:
         view = complete_action(self._session.json("GET", self._path))
@@ -236,55 +238,3 @@ class Action(_Fields):
 def delete_actions(session: Session, names: Sequence[str]) -> list[str]:
     require_newer_head(session, "deleting actions")
     return list(session.json("POST", "/v1/delete", {"ids": names}, repeatable=False)["ids"])
-
-
-def wait_for(
-    session: Session,
-    names: Iterable[str],
-    timeout: object,
-    until: str,
-    progress: Callable[[list[Result]], object] | None,
-) -> list[ActionView]:
-    """Wait until all the actions have come as far as `until`, and give their views in the order asked."""
-    deadline = Deadline(timeout)
-    reached = (*ENDED_STATES, "running") if until == "running" else ENDED_STATES
-    names = list(names)
-    views: dict[str, ActionView] = {}
-    waiting = list(dict.fromkeys(names))
-    while waiting:
-        pace = POLL if progress is None else _reporting_pace(len(waiting))
-        ids = [_id_of(name, views) for name in waiting]
-        views.update(zip(waiting, _poll(session, ids, until, deadline, pace), strict=True))
-        waiting = [name for name in waiting if views[name]["state"] not in reached]
-        if progress:
-            progress([Result(view) for view in views.values()])
-        if waiting and not deadline.left():
-            raise WaitTimeout(_still_waiting(views[waiting[0]], len(waiting) - 1, deadline))
-    return [views[name] for name in names]
-
-
-def _reporting_pace(actions: int) -> float:
-    """Give the seconds between reports. Each has a view of every action, so many are reported less often."""
-    return min(POLL, 0.5 + actions / 200)
-
-
-def _id_of(name: str, views: dict[str, ActionView]) -> str:
-    """Use an action's id as soon as it is known, since its name may come to mean a newer action."""
-    return views[name]["id"] if name in views else name
-
-
-def _poll(session: Session, ids: list[str], until: str, deadline: Deadline, pace: float) -> list[ActionView]:
-    """Fetch the actions' views in batches. Only the first batch waits, for `pace` seconds at most."""
-    views: list[ActionView] = []
-    for start in range(0, len(ids), MOST_BATCH):
-        body = {"ids": ids[start : start + MOST_BATCH], "until": until}
-        query = {"wait": 0 if start else deadline.left(pace)}
-        views += map(complete_action, session.poll("POST", "/v1/wait", body, deadline, query=query))
-    return views
-
-
-def _still_waiting(view: ActionView, others: int, deadline: Deadline) -> str:
-    reason = f" ({view['reason'].rstrip('.')})" if view["reason"] else ""
-    more = f", and {others} more have not ended" if others else ""
-    took = format_seconds(deadline.seconds)
-    return f"After {took}, action {view['id']} is still {view['state']}{reason}{more}. Nothing was stopped."

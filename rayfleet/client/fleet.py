@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
-from rayfleet.client.action import Action, Result, delete_actions, wait_for
+from rayfleet.client.action import Action, Result, delete_actions
 from rayfleet.client.http import Endpoint, HttpTransport
 from rayfleet.client.locate import find_transport
 from rayfleet.client.older_heads import complete_action, complete_cluster, complete_node
 from rayfleet.client.session import LONG_PATIENCE, PATIENCE, POLL, Deadline, Session, segment
+from rayfleet.client.waiting import wait_for
 from rayfleet.errors import InvalidInput, NotFound, Unavailable
 from rayfleet.protocol.views import ActionView, CostView, DryRunView, EventView, NodeTypeView, NodeView, State
 from rayfleet.protocol.wire import (
@@ -134,7 +135,8 @@ class Fleet:
         progress: Callable[[list[Result]], object] | None = None,
     ) -> list[Result]:
         """Wait for several actions, as `Action.wait` does. `progress` gets them all about once a second."""
-        return [Result(view) for view in wait_for(self._session, _names(actions), timeout, until, progress)]
+        report = (lambda views: progress(_results(views))) if progress else None
+        return _results(wait_for(self._session, _names(actions), timeout, until, report))
 
     def delete(self, actions: Iterable[Action | Result | str]) -> list[str]:
         """Delete ended actions with their logs and outputs, for good. All go, or none. Returns their ids."""
@@ -263,6 +265,10 @@ class Fleet:
         if not isinstance(transport, HttpTransport):
             raise InvalidInput("The API has no address on this node; run this on the head or your machine.")
         return transport.locator.locate()
+
+
+def _results(views: list[ActionView]) -> list[Result]:
+    return [Result(view) for view in views]
 
 
 def _names(actions: Iterable[Action | Result | str]) -> list[str]:

@@ -13,11 +13,12 @@ from rayfleet.client.storage import keeping, open_repository
 from rayfleet.client.transfers import Meter, OnTransfer, TransferProgress
 from rayfleet.errors import Conflict, InvalidInput, LimitExceeded
 from rayfleet.storage.manifests import Manifest
+from rayfleet.storage.reading import FileChanged
 from rayfleet.storage.remembered import Remembered
 from rayfleet.storage.repository import Repository
 from rayfleet.storage.scanning import Found, Scan, scan
 from rayfleet.storage.transfers import Transfer
-from rayfleet.storage.uploading import FileChanged, describe, upload
+from rayfleet.storage.uploading import describe, upload
 
 _SMALL_BYTES = 2**20  # such an input's upload is mostly waiting for answers, so several go at once
 
@@ -41,6 +42,9 @@ class LocalInputs:
     def stand_ins(self) -> dict[Path, str]:
         """Make up an id for each tree, which serves to check a batch before anything is read."""
         return self._by_path({each: hashlib.sha256(os.fsencode(each)).hexdigest() for each in self._scans})
+
+    def sizes(self, trees: Mapping[Path, str]) -> dict[str, int]:
+        return {tree: self._scans[self._sources[path]].size for path, tree in trees.items()}
 
     def identify(self) -> dict[Path, str]:
         """Work out each tree's id, and send nothing."""
@@ -74,8 +78,9 @@ class LocalInputs:
             trees[source] = manifest.tree
 
         small = [source for source, size in sizes.items() if size < _SMALL_BYTES]
+        large = [source for source, size in sizes.items() if size >= _SMALL_BYTES]
         try:
-            for source in sizes.keys() - small:
+            for source in large:
                 store(source)
             Transfer(0, None, None).in_parallel(store, small)
         finally:

@@ -50,6 +50,8 @@ def cluster_origin(session: Session, view: Callable[[str], ActionView]) -> Itera
 def why_no_outputs(view: ActionView) -> str:
     if view["state"] not in LIVE_STATES:
         return f"{view['id']} left no outputs. It wrote nothing to $RAYFLEET_OUTPUT_DIR or its `outputs`."
+    if view["unsaved_until"]:
+        return f"The outputs of {view['id']} cannot be saved yet. See why with: rayfleet show {view['id']}"
     return (
         f"{view['id']} is {view['state']}, and has saved no outputs yet. "
         "They are saved as its `sync` says, and when an attempt ends."

@@ -13,7 +13,7 @@ from rayfleet.protocol.service_views import ServicePlanView, ServiceView
 
 if TYPE_CHECKING:
     from rayfleet.client.action import Duration
-    from rayfleet.client.submission import Actions, Draft
+    from rayfleet.client.submission import Actions, Draft, TreeSizes
     from rayfleet.client.transfers import OnTransfer
 
 _PATH = "/v1/services"
@@ -67,7 +67,7 @@ class Services:
             raise InvalidInput(f"A service is a dict of its fields, or keywords, not {spec!r:.60}.")
         return Draft(self._session, [{**(spec or {}), **fields}], with_ids=False, progress=progress)
 
-    def _plan(self, services: "Actions", force: bool) -> ServicePlanView:
+    def _plan(self, services: "Actions", _: "TreeSizes", force: bool) -> ServicePlanView:
         plan: ServicePlanView = self._session.json(
             "POST", "/v1/dry-run/service", _request(services[0], force)
         )

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from rayfleet.client.local_inputs import LocalInputs
 
 Actions = list[dict[str, Any]]
+TreeSizes = dict[str, int]  # the bytes of each local input, by its tree's id
 _Answer = TypeVar("_Answer")
 
 _DATA_FIELDS = {"inputs", "outputs", "sync", "resume_from", "resumes"}
@@ -37,8 +38,9 @@ def submit(
     return list(session.json("POST", path, {"actions": actions, "submitter": submitter()})["ids"])
 
 
-def plan(session: Session, actions: Actions) -> DryRunView:
-    view: DryRunView = session.json("POST", "/v1/dry-run", {"actions": actions})
+def plan(session: Session, actions: Actions, tree_sizes: TreeSizes) -> DryRunView:
+    unsent = {"tree_sizes": tree_sizes} if tree_sizes else {}  # an older head would refuse the field
+    view: DryRunView = session.json("POST", "/v1/dry-run", {"actions": actions, **unsent})
     return view
 
 
@@ -75,26 +77,28 @@ class Draft:
             _complete(fields, with_ids)
             self._list_inputs(fields, at=(index,) if count > 1 else ())
 
-    def preview(self, ask: Callable[[Actions], _Answer]) -> _Answer:
+    def preview(self, ask: Callable[[Actions, TreeSizes], _Answer]) -> _Answer:
         """Put a question to the cluster about the actions as they will be once their files are uploaded."""
-        codes = self._codes(None)
-        if self._inputs is None:
-            return ask(self._filled(codes, {}))
-        with suppress(Conflict):  # only an input's content can show that a reused id is the same action
-            return ask(self._filled(codes, self._inputs.stand_ins()))
+        if self._inputs:
+            with suppress(Conflict):  # only an input's content can show that a reused id is the same action
+                return self._ask(ask, self._inputs.stand_ins())
         return self.exact_preview(ask)
 
-    def exact_preview(self, ask: Callable[[Actions], _Answer]) -> _Answer:
+    def exact_preview(self, ask: Callable[[Actions, TreeSizes], _Answer]) -> _Answer:
         """As `preview`, for an answer that depends on the inputs' content. So they have to be read."""
-        return ask(self._filled(self._codes(None), self._inputs.identify() if self._inputs else {}))
+        return self._ask(ask, self._inputs.identify() if self._inputs else {})
 
-    def upload(self, check: Callable[[Actions], object]) -> Actions:
+    def upload(self, check: Callable[[Actions, TreeSizes], object]) -> Actions:
         """Send the files, and give the actions that name them. Inputs are large, so `check` comes first."""
         if self._inputs is None:
             return self._filled(self._codes(self._session), {})
         self.preview(check)
         with self._inputs.sent(self._session) as trees:
             return self._filled(self._codes(self._session), trees)
+
+    def _ask(self, ask: Callable[[Actions, TreeSizes], _Answer], trees: Mapping[Path, str]) -> _Answer:
+        sizes = self._inputs.sizes(trees) if self._inputs else {}
+        return ask(self._filled(self._codes(None), trees), sizes)
 
     def _list_inputs(self, fields: dict[str, Any], at: tuple[int, ...]) -> None:
         for name, path in _local_inputs(fields).items():

@@ -1,21 +1,25 @@
 """Inputs and outputs through the command line, on the head's disk and in a bucket."""
 
+import asyncio
 import io
 import os
 import pty
 import tarfile
+import threading
 from pathlib import Path
 
 import pytest
 
 import rayfleet
 from rayfleet.cli import progress
+from rayfleet.errors import NoRoom
 from rayfleet.storage.signed import SignedRepository
 from rigs.repository import files_in, noise, write_files
 from rigs.sdk import once_there, one_node_fleet, storage_of
 from rigs.waiting import until
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("rig")]
+on_both_storages = pytest.mark.parametrize("shared_rig", ["disk", "bucket"], indirect=True)
 
 PIPELINE = """
 - name: prep
@@ -35,7 +39,7 @@ PIPELINE = """
 TRAINING = "mkdir -p out/logs; echo weights > out/model.pt; echo text > out/logs/run.txt; echo 1 > scratch"
 
 
-@pytest.fixture(scope="module", params=["disk", "bucket"])
+@pytest.fixture(scope="module")
 def shared_rig(request, tmp_path_factory):
     with (
         storage_of(request) as (_, settings),
@@ -57,6 +61,7 @@ def saving(cli, script):
     return id
 
 
+@on_both_storages
 def test_the_steps_of_a_pipeline_in_one_file_pass_files_on(cli):
     write_files(
         Path(), {"jobs/steps.yaml": PIPELINE, "sets/corpus/a.txt": "one\n", "sets/corpus/b.txt": "two\n"}
@@ -99,6 +104,7 @@ def test_an_input_may_lie_in_a_folder_whose_name_is_not_unicode(cli):
     assert cli.out("run", "--input", f"data={folder}", "cat data/menu") == "soup"
 
 
+@on_both_storages
 def test_an_action_resumes_from_anothers_outputs(cli):
     first = ended(cli, "--output", "out", TRAINING)
 
@@ -116,6 +122,7 @@ def test_get_keeps_paths_and_takes_only_what_is_asked_for(cli):
     assert not Path("none").exists()
 
 
+@on_both_storages
 def test_a_second_get_fetches_only_what_differs_and_deletes_nothing(cli, monkeypatch):
     id = ended(cli, "--output", "out", f"{TRAINING}; head -c 3000000 /dev/urandom > out/big")
     cli("get", id, "results")
@@ -149,6 +156,7 @@ def test_get_mends_a_link_into_the_outputs_and_leaves_out_one_that_escapes(cli):
     assert "An output was left out: 'out/etc'" in said
 
 
+@on_both_storages
 def test_get_of_a_running_action_says_that_nothing_is_saved_yet_or_how_old_it_is(cli, rig):
     early = cli.out("submit", "--sync", "off", "echo a > $RAYFLEET_OUTPUT_DIR/a; sleep 600")
     assert "has saved no outputs yet" in cli("get", early, "results").stderr
@@ -163,6 +171,7 @@ def test_get_of_a_running_action_says_that_nothing_is_saved_yet_or_how_old_it_is
         assert archive.extractfile("out/step").read() == b"1\n"
 
 
+@on_both_storages
 def test_a_snapshot_that_is_replaced_during_a_download_arrives_whole(cli, rig, monkeypatch, tmp_path):
     script = "echo 1 > a; echo 1 > b; mv a b out; " + once_there(tmp_path / "go", "echo 2 | tee out/a out/b")
     action = rig.fleet.action(saving(cli, script))
@@ -216,14 +225,22 @@ def test_a_long_upload_shows_plain_lines_on_stderr_and_only_the_id_on_stdout(cli
     assert cli.out("submit", "--id", "slow", "--input", "corpus", "true") == "slow"
 
 
-def test_a_long_upload_shows_a_bar_on_a_terminal(cli, spawn):
+def test_a_long_upload_shows_a_bar_on_a_terminal(rig, spawn, monkeypatch):
     Path("huge").touch()
-    os.truncate("huge", 2**40)  # it takes no room, and its equal pieces are sent once
+    os.truncate("huge", 2**30)  # it takes no room
+    seen_enough = threading.Event()
+
+    async def slow_offer(*_, **__):
+        await asyncio.to_thread(seen_enough.wait, 60)
+        raise NoRoom("The test has seen enough.")
+
+    monkeypatch.setattr(rig.runtime.library, "offer_objects", slow_offer)
     screen, terminal = pty.openpty()
     spawn("submit", "--input", "huge", "true", stderr=terminal)
     seen = bytearray()
 
-    while not (b"of 1TiB" in seen and ("━".encode() in seen or b"----" in seen)):
+    while not (b"of 1GiB" in seen and ("━".encode() in seen or b"----" in seen)):
         seen.extend(os.read(screen, 65536))
 
+    seen_enough.set()
     assert b"Sending huge: " in seen

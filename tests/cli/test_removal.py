@@ -81,6 +81,7 @@ def test_outputs_that_do_not_fit_keep_their_node_visibly_until_they_are_discarde
 
     assert "its node is kept for them until 20" in cli.out("ps")
     assert f"rayfleet stop --discard-outputs {id}" in cli.out("show", id)
+    assert "cannot be saved yet" in cli("get", id, "results").stderr
 
     [view] = cli.json("stop", "--discard-outputs", id)
     assert view["ended_at"]

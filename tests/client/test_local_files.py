@@ -14,7 +14,10 @@ from rayfleet.client.output_archives import fetch_archive
 from rayfleet.client.outputs import NoMatch, Origin, download
 from rayfleet.client.requirements import inline_requirements
 from rayfleet.client.session import Reply
-from rayfleet.errors import InvalidInput, LimitExceeded
+from rayfleet.errors import InvalidInput, LimitExceeded, NoRoom, NotFound
+from rayfleet.storage.scanning import scan
+from rayfleet.storage.uploading import upload
+from rigs.repository import MemoryRepository
 
 
 def write(folder, files):
@@ -177,3 +180,30 @@ def test_a_pattern_chooses_from_an_archive_too(tmp_path):
     assert os.listdir(tmp_path / "out") == ["model.pt"]
     with pytest.raises(NoMatch, match=r"'\*\.bin'.*out/model\.pt"):
         download_from(head_with(archive), tmp_path, ["*.bin"])
+
+
+def saved_as(tree, files=1):
+    saved = {"tree": tree, "bytes": 7, "files": files, "places": []}
+    return {"id": "train", "saved": saved, "has_outputs": True}
+
+
+def test_old_outputs_come_as_an_archive_if_the_head_cannot_make_a_tree_of_them(tmp_path):
+    def find(tree):
+        raise NoRoom("full")
+
+    head = head_with(archive_of([("model", b"weights")]))
+    origin = Origin(SimpleNamespace(find=find), None, partial(fetch_archive, head))
+
+    assert download(origin, saved_as("old", files=0), tmp_path, (), None).files == [tmp_path / "model"]
+
+
+def test_a_snapshot_that_has_gone_since_it_was_listed_gives_way_to_the_newer_one(tmp_path):
+    repository = MemoryRepository()
+    newer = saved_as(upload(scan(write(tmp_path / "node", {"work/model": "weights"})), repository).tree)
+    gone = saved_as("0" * 64)
+
+    fetched = download(Origin(repository, lambda id: newer, None), gone, tmp_path, (), None)
+
+    assert (fetched.view, fetched.files) == (newer, [tmp_path / "model"])
+    with pytest.raises(NotFound, match="not there"):
+        download(Origin(repository, lambda id: gone, None), gone, tmp_path, (), None)

@@ -122,7 +122,7 @@ def test_a_restart_whose_reply_is_lost_is_not_sent_again(fleet, monkeypatch):
 def test_a_sweep_uploads_its_folder_once_and_is_awaited_in_one_request(
     fleet, tmp_path, requests, monkeypatch
 ):
-    monkeypatch.setattr("rayfleet.client.action.POLL", 60)
+    monkeypatch.setattr("rayfleet.client.waiting.POLL", 60)
     (tmp_path / "sweep.sh").write_text("exit $1")
     actions = [fleet.submit(["sh", "sweep.sh", code], code=tmp_path) for code in range(4)]
 
@@ -139,7 +139,7 @@ def test_a_wait_that_times_out_says_where_the_action_stands_and_leaves_it_runnin
         fleet.wait([action], "50ms", progress=shown.extend)
 
     assert shown[-1].state == action.state == "running"
-    with pytest.raises(rayfleet.Conflict, match="saved at its end"):
+    with pytest.raises(rayfleet.Conflict, match="no outputs yet"):
         action.download(tmp_path)
 
 

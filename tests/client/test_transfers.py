@@ -18,14 +18,15 @@ from rayfleet.storage.manifests import PIECE_BYTES
 from rayfleet.storage.signed import SignedRepository
 from rigs.fleet import free_port
 from rigs.repository import files_in, noise, write_files
-from rigs.sdk import fleet_without_capacity, storage_of
+from rigs.sdk import fleet_without_capacity, one_node_fleet, storage_of
 from rigs.waiting import until
 
 pytestmark = pytest.mark.slow
+on_both_storages = pytest.mark.parametrize("rig", ["disk", "bucket"], indirect=True)
 MIB = 2**20
 
 
-@pytest.fixture(scope="module", params=["disk", "bucket"])
+@pytest.fixture(scope="module")
 def rig(request, tmp_path_factory):
     with (
         storage_of(request) as (bucket, settings),
@@ -70,8 +71,8 @@ def sent(monkeypatch):
 def opened(monkeypatch):
     """The path of each file that is read for an upload."""
     paths = []
-    open_source = uploading._open_source
-    monkeypatch.setattr(uploading, "_open_source", lambda file: paths.append(file.path) or open_source(file))
+    open_source = uploading.open_source
+    monkeypatch.setattr(uploading, "open_source", lambda file: paths.append(file.path) or open_source(file))
     return paths
 
 
@@ -96,6 +97,7 @@ def stored(fleet, action, name, folder):
     return files_in(folder)
 
 
+@on_both_storages
 def test_an_input_is_stored_whole_whatever_its_names_and_ignore_files(fleet, corpus, tmp_path):
     write_files(corpus, {os.fsdecode(b"caf\xe9 \n.txt"): "odd", "__pycache__/a.pyc": ""})
     write_files(tmp_path / "blobs", {"weights": "linked"})
@@ -117,6 +119,7 @@ def test_a_sweep_reads_and_sends_its_input_once(fleet, corpus, sent, opened):
     assert 3 * MIB < sum(sent) < 4 * MIB
 
 
+@on_both_storages
 def test_a_second_submission_reads_and_sends_only_what_has_changed(fleet, corpus, sent, opened, tmp_path):
     fleet.submit("true", inputs=corpus)
     del sent[:], opened[:]
@@ -227,6 +230,7 @@ def test_a_file_that_changes_during_its_upload_is_named(fleet, corpus, monkeypat
     assert fleet.counts() == before
 
 
+@on_both_storages
 def test_an_upload_rides_out_a_restart_of_the_scheduler(rig, fleet, corpus, monkeypatch, tmp_path):
     starting = threading.Timer(0.3, rig.start_scheduler)
     before_the_first_object(monkeypatch, lambda: (rig.stop_scheduler(), starting.start()))
@@ -275,6 +279,7 @@ class AsThroughRay:
         pass
 
 
+@on_both_storages
 @pytest.mark.parametrize("way", ["tls", "ray"])
 def test_bytes_travel_both_ways_for_a_team_member_and_for_a_job_on_a_worker(rig, corpus, tmp_path, way):
     (corpus / "pieces").write_bytes(noise(PIECE_BYTES + 1, ord(way[0])))
@@ -298,3 +303,15 @@ def test_an_input_that_the_storage_cannot_take_is_refused_with_the_fix(corpus, t
             rig.fleet.submit("true", inputs=corpus)
 
         assert rig.fleet.actions() == []
+
+
+def test_an_input_that_no_disk_could_take_is_refused_unread(tmp_path, opened):
+    (huge := tmp_path / "huge").touch()
+    os.truncate(huge, 2**43)
+    with one_node_fleet(tmp_path) as rig:
+        rig.fleet.submit("true").wait(60)  # then the node has told of its disk
+
+        with pytest.raises(rayfleet.ActionTooLarge, match="largest disk"):
+            rig.fleet.submit("true", inputs=huge)
+
+    assert opened == []

@@ -44,8 +44,8 @@ def once_there(file, then="true"):
 
 @contextmanager
 def storage_of(request):
-    """For a fixture whose parameter is `disk` or `bucket`: that bucket or None, and the fleet's settings."""
-    if request.param == "disk":
+    """Give a fixture its bucket, if its parameter is `bucket`, and the fleet's settings for that."""
+    if getattr(request, "param", "disk") == "disk":
         yield None, {}
     else:
         with request.getfixturevalue("s3_server").bucket() as bucket:

@@ -24,6 +24,7 @@ from rayfleet_actors.head.api.context import (
     scheduler_of,
 )
 from rayfleet_actors.head.api.guard import guarded_router, needs
+from rayfleet_actors.head.api.trees import Digest, Size
 from rayfleet_actors.head.runtime import Runtime
 from rayfleet_actors.protocol.messages import Submitter
 
@@ -45,6 +46,10 @@ class Origin(Body):
 class Submission(Body):
     actions: list[SkipValidation[ActionSpec]]  # by the scheduler, which every other way in shares
     submitter: Origin = Origin()
+
+
+class Trial(Submission):
+    tree_sizes: dict[Digest, Size] = Field({}, description="The bytes of inputs that are not uploaded yet")
 
 
 class Accepted(TypedDict):
@@ -218,10 +223,10 @@ async def samples(request: Request, id: str) -> Response:
 
 @router.post("/v1/dry-run", response_model=DryRunView)
 @needs("read-only")
-async def dry_run(request: Request, body: Submission) -> Response:
+async def dry_run(request: Request, body: Trial) -> Response:
     """What submitting these would launch and cost."""
     await runtime_of(request).sources.check(body.actions)
-    return reply(scheduler_of(request).dry_run(body.actions))
+    return reply(scheduler_of(request).dry_run(body.actions, body.tree_sizes))
 
 
 @router.get("/v1/counts", response_model=dict[State, int])
