@@ -19,6 +19,8 @@ from rayfleet_actors.protocol.messages import AttemptKey
 from rigs.disks import small_disk
 from rigs.library import HOUR, LibraryWorld, Upload, files_of_tar
 
+pytestmark = pytest.mark.slow
+
 FILES = {"model.pt": b"weights", "odd \udcff\nname": b"odd", "empty": b""}
 IMPORTED = {f"outputs/{name}": data for name, data in FILES.items()}
 
@@ -206,7 +208,6 @@ def kill_at(step, world, monkeypatch):
     return steps
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("with_bucket", [False, True])
 def test_the_import_survives_a_kill_at_any_step(tmp_path, folder_as_bucket, with_bucket):
     code = f"sha256:{digest_of(b'code')}"
@@ -235,7 +236,6 @@ def test_the_import_survives_a_kill_at_any_step(tmp_path, folder_as_bucket, with
     assert step > 20
 
 
-@pytest.mark.slow
 def test_old_outputs_that_fill_the_disk_are_imported_without_room_for_a_copy(tmp_path):
     model = os.urandom(PIECE_BYTES + MIB)
     with small_disk(tmp_path / "disk", 19 * MIB) as disk, LibraryWorld(disk) as world:
@@ -247,7 +247,6 @@ def test_old_outputs_that_fill_the_disk_are_imported_without_room_for_a_copy(tmp
         assert files_of_tar(world.tar("train")) == {"model.pt": model}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["s3_bucket", "gcs_bucket"])
 def test_old_outputs_in_a_bucket_open_and_are_deleted_only_once_imported(tmp_path, kind, request):
     bucket = request.getfixturevalue(kind)

@@ -15,7 +15,7 @@ import pytest
 
 from rayfleet.errors import Conflict, InvalidInput, NoRoom, NotFound, Unavailable
 from rayfleet.storage.objects import Listed
-from rayfleet_actors.head.artifacts import collector, garbage, inventory, storeroom
+from rayfleet_actors.head.artifacts import garbage, inventory, storeroom
 from rayfleet_actors.head.artifacts.layout import object_name
 from rayfleet_actors.protocol.messages import AttemptKey
 from rigs.library import HOUR, LibraryWorld, Upload
@@ -80,7 +80,6 @@ class Story:
             monkeypatch.setattr(module, "BATCH", 2)
         monkeypatch.setattr(storeroom, "_open_storage", lambda *_: self.bucket)
         monkeypatch.setattr(storeroom.Storeroom, "run", self.in_thread)
-        monkeypatch.setattr(collector, "_PLAN_STANDS", 0)
         self.world = LibraryWorld(folder, storage="s3://never-asked/fleet")
         self.world.copied = self.copied
         self.world.inventory._limit = self.limit
@@ -164,7 +163,7 @@ class Story:
         snapshot = self.world.library.snapshot(self.some_action())
         epoch = self.epoch
         if snapshot and await self.world.library.find_tree(snapshot.tree):
-            for name in self.uploads[snapshot.tree].sizes:
+            for name in list(self.uploads[snapshot.tree].sizes) * 20:  # a long download
                 await self.pause()
                 assert self.epoch != epoch or self.bucket.size(object_name(name)), (
                     "a download has lost an object"
@@ -240,7 +239,7 @@ class Story:
         self.world.collect(after=8 * 24 * HOUR)
 
 
-@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n > 1)) for n in range(SEEDS)])
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n > 0)) for n in range(SEEDS)])
 def test_no_named_tree_loses_an_object_and_all_else_is_freed(tmp_path, seed, monkeypatch):
     story = Story(tmp_path, seed, monkeypatch)
     with story.world as world:

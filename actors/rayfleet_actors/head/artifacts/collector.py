@@ -5,14 +5,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iter
 from contextlib import asynccontextmanager, suppress
 
 from rayfleet.errors import Conflict, FleetError, NoRoom, NotFound
-from rayfleet.specs.units import MIB, format_mib
 from rayfleet_actors.head.artifacts.eviction import Eviction
 from rayfleet_actors.head.artifacts.garbage import Garbage
 from rayfleet_actors.head.artifacts.inventory import Inventory, pages
 from rayfleet_actors.head.artifacts.removal import Removal, Scheduling
 from rayfleet_actors.head.artifacts.storeroom import Storeroom
 
-_PLAN_STANDS = 30.0  # seconds for which a plan that fell short is not made again
+_REST_FOR_WORK = 20  # so that searching a long history for room takes a small share of the time
 
 
 async def go_through(steps: Iterable[None]) -> None:
@@ -40,6 +39,7 @@ class Collector:
         self._deletion = asyncio.Lock()
         self._has_garbage = asyncio.Event()
         self._most_freeable = (0, 0.0)  # in bytes, and until when that is believed
+        self._search_rests_until = 0.0
         self._rounds: set[asyncio.Task[None]] = set()
 
     async def close(self) -> None:
@@ -98,7 +98,10 @@ class Collector:
     async def _collect(self, pressed: bool) -> None:
         if self._scheduler.is_taking_over:
             return  # an action that is yet to be adopted may name anything
-        await go_through(self._garbage.drop_trees(pressed))
+        began = self._inventory.now()
+        if not pressed or began >= self._search_rests_until:
+            await go_through(self._garbage.drop_trees(pressed))
+            self._search_rests_until = self._end_of_rest(began) if pressed else 0.0
         await self._free_objects(pressed)
 
     async def _free_objects(self, pressed: bool) -> None:
@@ -159,23 +162,32 @@ class Collector:
 
     async def _evict(self, needed: int, or_less: bool = False) -> bool:
         """Remove the oldest ended actions, if that frees enough. Say whether any went."""
-        most, until = self._most_freeable
-        is_hopeless = needed > most and self._inventory.now() < until and not or_less
-        if needed <= 0 or is_hopeless or self._scheduler.is_taking_over:
+        if needed <= 0 or self._scheduler.is_taking_over or (self._is_hopeless(needed) and not or_less):
             return False
+        began = self._inventory.now()
         eviction = Eviction(self._inventory, needed)
         await go_through(eviction.plan())
         if eviction.freed < needed and not or_less:
-            self._most_freeable = (eviction.freed, self._inventory.now() + _PLAN_STANDS)
+            self._most_freeable = (eviction.freed, self._end_of_rest(began))
             return False
         await self._copied()  # a fenced head stops here
         removed: list[str] = []
-        for unit in eviction.chosen:
+        for unit, held in eviction.chosen.items():
             with suppress(Conflict, NotFound):  # it was restarted, needed or removed since it was chosen
                 removed += self._removal.evict(unit)
+            self._garbage.drop_unnamed(list(filter(None, map(self._catalog.tree, held))), pressed=True)
             await asyncio.sleep(0)
-        await self._collect(pressed=True)
+        await self._free_objects(pressed=True)
         return bool(removed)
+
+    def _is_hopeless(self, needed: int) -> bool:
+        most, until = self._most_freeable
+        return needed > self._inventory.usage().kept or (needed > most and self._inventory.now() < until)
+
+    def _end_of_rest(self, began: float) -> float:
+        """Say until when a search that has just ended is not repeated. Each upload might ask for it."""
+        now = self._inventory.now()
+        return now + _REST_FOR_WORK * (now - began)
 
     def _over_limit(self, sizes: Mapping[str, int]) -> NoRoom:
         kept, limit = self._inventory.usage()
@@ -197,4 +209,7 @@ class Collector:
 
 
 def in_words(size: int) -> str:
-    return format_mib(round(size / MIB)) if size >= MIB else f"{size} bytes"
+    for unit, scale in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if size >= scale:
+            return f"{size / scale:.4g}{unit}"
+    return f"{size} bytes"

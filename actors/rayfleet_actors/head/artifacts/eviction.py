@@ -36,8 +36,9 @@ class Eviction:
         self.freed = 0
 
     @property
-    def chosen(self) -> list[Unit]:
-        return [unit for unit, held in self._considered.items() if not self._freeing.isdisjoint(held)]
+    def chosen(self) -> dict[Unit, list[str]]:
+        """Those that are to go, oldest first, each with its trees and code."""
+        return {unit: held for unit, held in self._considered.items() if not self._freeing.isdisjoint(held)}
 
     def plan(self) -> Iterator[None]:
         """Yields after each small piece of work."""
