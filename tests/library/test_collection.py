@@ -226,7 +226,7 @@ def test_data_on_the_head_moves_to_a_bucket_that_is_added_later(tmp_path, s3_buc
     with LibraryWorld(tmp_path, storage=s3_bucket.setting) as world:
         assert world.library.has_code(code)
         assert world.files(FIRST.tree)["outputs/model"] == b"first"
-        world.wait(world.library.mover.move_all())
+        world.wait(world.library.move_in())
         assert world.stored() == {*FIRST.sizes, digest_of(b"code")}
         assert list((tmp_path / "data/objects").iterdir()) == []
 
@@ -241,7 +241,7 @@ def test_a_bucket_that_is_taken_away_again_loses_nothing_that_was_still_on_the_h
         world.commit(SECOND)
 
     with LibraryWorld(tmp_path) as world:
-        world.wait(world.library.mover.move_all())
+        world.wait(world.library.move_in())
 
         assert "It is not moved" in caplog.text
         assert world.files(FIRST.tree)["outputs/model"] == b"first"

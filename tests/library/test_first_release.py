@@ -65,7 +65,7 @@ def old_files(world):
 
 
 def settle(world):
-    world.wait(world.library.mover.move_all())
+    world.wait(world.library.move_in())
     world.collect()
 
 

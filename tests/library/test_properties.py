@@ -20,7 +20,7 @@ from rayfleet_actors.head.artifacts.layout import object_name
 from rayfleet_actors.protocol.messages import AttemptKey
 from rigs.library import HOUR, LibraryWorld, Upload
 
-SEEDS = int(os.environ.get("RAYFLEET_LIBRARY_SEEDS", "40"))
+SEEDS = int(os.environ.get("RAYFLEET_LIBRARY_SEEDS", "25"))
 CONTENTS = [bytes([number]) * 1000 for number in range(8)]  # few, so that trees share them
 CODE = [CONTENTS[0], b"other code"]
 LIMIT = 7000

@@ -106,7 +106,7 @@ class Runtime:
         self.spawn(_repeat(self.library.tidy, prune_seconds))
         self.spawn(_repeat(self.library.collector.free_what_was_let_go, _FREE_SECONDS))
         self.spawn(_repeat(self.library.take_stock, _STOCK_SECONDS, after_error=_PRUNE_SECONDS))
-        self.spawn(_repeat(self.library.mover.move_all, _MOVE_SECONDS))
+        self.spawn(_repeat(self.library.move_in, _MOVE_SECONDS))
 
     async def remove(self, actions: Sequence[str], user: str | None = None) -> list[str]:
         """Remove ended actions with their logs and data, all or none, and give their ids."""

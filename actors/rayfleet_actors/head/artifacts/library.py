@@ -48,6 +48,7 @@ class Library:
         self._files = files
         self._scheduler = scheduler
         self._copied = copied
+        self._upkeep = asyncio.Lock()  # or the objects of a half-done import would be taken for strays
         self._removal = Removal(inventory, scheduler)
         self.collector = Collector(inventory, storeroom, scheduler, copied)
         self.code = Code(inventory, storeroom, self.collector)
@@ -63,7 +64,12 @@ class Library:
         await self.collector.close()
 
     async def take_stock(self) -> None:
-        await Stocktaking(self.inventory, self.storeroom, self.collector, self._scheduler).run()
+        async with self._upkeep:
+            await Stocktaking(self.inventory, self.storeroom, self.collector, self._scheduler).run()
+
+    async def move_in(self) -> None:
+        async with self._upkeep:
+            await self.mover.move_all()
 
     async def tidy(self) -> None:
         self.old_uploads.discard_abandoned()

@@ -21,6 +21,8 @@ def import_tar(storeroom: Storeroom, tar: OldOutputs, cancelled: threading.Event
     """Store the tar's files and their manifest, and name that. The tar stays."""
     with io.BufferedReader(_TarFile(storeroom, tar, cancelled), _READ_BYTES) as file:
         in_place = storeroom.is_on_disk and tar.suffix == "tar"
+        if storeroom.is_on_disk and not in_place:
+            storeroom.check_room(tar.size)
         packs = _InPlace(storeroom, tar, file) if in_place else _Packs(storeroom)
         try:
             drafts = list(_entries(file, packs))
@@ -72,8 +74,6 @@ class _Packs:
 
     def finish(self) -> None:
         if data := b"".join(self._contents):
-            if self._storeroom.is_on_disk:
-                self._storeroom.check_room(len(data))
             self._pack.name = hashlib.sha256(data).hexdigest()
             self._storeroom.objects.write(object_name(self._pack.name), data)
         self._pack = _Pack()
