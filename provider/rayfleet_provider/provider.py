@@ -123,10 +123,6 @@ class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
         hidden = self.upkeep.after_listing(instances) if self.upkeep and not tag_filters else set()
         return [each.id for each in instances if _matches(each, tag_filters, LIVE) and each.id not in hidden]
 
-    def safe_to_scale(self) -> bool:
-        """Ray asks after each listing, and otherwise leaves the machines alone until the next."""
-        return self.upkeep is None or self.upkeep.may_act
-
     def instance(self, node_id: str) -> Instance:
         found = self._find(node_id)
         if found is None:

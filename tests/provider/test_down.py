@@ -1,6 +1,9 @@
 """What `down`, and the `up` after it, do for results. Ray's part is in the end-to-end tests."""
 
+import os
+
 import pytest
+import yaml
 from click.testing import CliRunner
 
 from rayfleet.cli.root import root
@@ -14,8 +17,10 @@ from rayfleet_actors.head.store.database import HEAD_FOLDER
 from rayfleet_provider.setup import stopping, transfer
 from rayfleet_provider.setup.stopping import Stopper
 from rigs import first_release
+from rigs.cluster import Terminal
 from rigs.disks import fill
 from rigs.laptop import NAME, SAVES_ON_TERM, Laptop, write_first_head
+from rigs.memory_cloud import worker_tags
 from rigs.waiting import until
 
 pytestmark = pytest.mark.slow
@@ -258,6 +263,20 @@ def test_ending_only_the_workers_saves_and_requeues_their_actions(laptop, tmp_pa
 
     view = rig.fleet.action("train").view
     assert (view["ended_at"], view["attempt"], view["saved"]["attempt"]) == (None, 2, 1)
+
+
+def test_rays_own_down_of_the_workers_leaves_the_head_at_work(laptop, tmp_path):
+    rig = laptop.up()
+    start_saver(rig.fleet)
+    [head] = laptop.machines()
+    laptop.cloud.launch({}, worker_tags("small"), 1, zone="local", key="worker")
+    (tmp_path / "cluster.yaml").write_text(yaml.safe_dump(laptop.source))
+    terminal = Terminal(tmp_path, {"RAYFLEET_HOME": os.environ["RAYFLEET_HOME"]})
+
+    terminal.run("ray", "down", "--yes", "--workers-only", "--keep-min-workers", "cluster.yaml")
+
+    assert (laptop.machines(), rig.fleet.action("train").state) == ([head], "running")
+    finish(rig.fleet, "afterwards", "true")
 
 
 def test_a_head_of_the_first_release_is_saved_by_its_own_command(laptop, tmp_path, monkeypatch):

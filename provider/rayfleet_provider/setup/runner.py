@@ -68,7 +68,10 @@ class FleetRunner:
                 self._supply_head(cmd, shell)
         if cmd.endswith(WATCH_COMMAND):
             flag = _flag(shell)
-            after = FleetSettings.of({"provider": self._cloud.provider}).orphan_timeout
+            settings = FleetSettings.of({"provider": self._cloud.provider})
+            after = settings.orphan_timeout
+            # A variable, as the watchdog of an older worker would refuse a flag.
+            cmd = f"export RAYFLEET_KEEP_UNSAVED={settings.retention.unsaved:.0f}; {cmd}"
             # A container cannot power its host off, so it asks the guard to.
             power_off = f"touch {flag}.off" if shell.container else shlex.join(power_off_command(self._cloud))
             head_address = f'"$RAY_HEAD_IP:{shell.ports.ray}"'

@@ -14,7 +14,7 @@ from rayfleet.errors import NotFound
 from rayfleet.formats.connection import CLUSTER_FILE
 from rayfleet.storage.files import private_folder
 from rayfleet.storage.objects import Objects
-from rayfleet_actors.head.artifacts.layout import DATA_FOLDER, OldOutputs, object_name
+from rayfleet_actors.head.artifacts.layout import DATA_FOLDER, OLD_OUTPUTS, OldOutputs, object_name
 from rayfleet_actors.head.store.backup import damage_named
 from rayfleet_actors.head.store.catalog import Catalog
 from rayfleet_actors.head.store.database import Store
@@ -55,10 +55,16 @@ class SavedFiles:
 
     @cached_property
     def _files(self) -> dict[str, _Span]:
+        return self._index()
+
+    def _index(self, last_folder: str | None = None) -> dict[str, _Span]:
+        """Find the archive's files. After the store, its folders come in the order of their names."""
         files: dict[str, _Span] = {}
         self._archive.seek(0)
         with damage_named(self._path), tarfile.open(fileobj=self._archive, mode="r:") as tar:
             for member in tar:
+                if last_folder and member.isdir() and member.name.partition("/")[0] > last_folder:
+                    break
                 if member.isreg():
                     files[member.name] = _Span(member.offset_data, member.size)
                 elif member.islnk() and member.linkname in files:
@@ -114,7 +120,8 @@ class SavedFiles:
     @cached_property
     def _old_outputs(self) -> dict[str, OldOutputs]:
         """The latest of each action. Its `.url` sorts after the `.tar`, from which it was made."""
-        return {outputs.action: outputs for outputs in sorted(filter(None, map(OldOutputs.at, self._files)))}
+        names = self._index(last_folder=OLD_OUTPUTS.partition("/")[0])  # so that `ps` reads no further
+        return {outputs.action: outputs for outputs in sorted(filter(None, map(OldOutputs.at, names)))}
 
     def has_old_outputs(self, action: str) -> bool:
         """Say whether the action's outputs are still a tar, which no head has imported."""
