@@ -567,7 +567,7 @@ def test_a_retry_starts_without_unasked_files_and_does_not_lose_them(node):
     first = node.run("echo 1 > model; echo 1 > log").key
 
     second = node.ended(retry(node, first, "ls; echo 2 > log")).key
-    node.ended(retry(node, second, "true"))
+    node.ended(retry(node, second, f"{OUT}; mkdir bare"))
 
     assert node.log(second) == "" and node.head.files_of(first.action) == {"model": b"1\n", "log": b"2\n"}
 
@@ -590,10 +590,10 @@ def test_the_notice_names_an_unexpanded_variable_and_what_is_beyond_the_limit(no
 
 @slow
 def test_a_model_that_is_left_beside_the_outputs_is_named(node):
-    status = node.run(f"echo 1 > model.pt; {SAVE}")
+    status = node.run(f"echo 1 > model-$KEY.pt; {SAVE}", secrets={"KEY": "hunter2"})
 
     assert node.head.files_of(status.key.action) == {"out": b"result\n"}
-    assert "not saved: 'model.pt'" in status.notices[0]
+    assert "not saved: 'model-***.pt'" in status.notices[0]
 
 
 @slow

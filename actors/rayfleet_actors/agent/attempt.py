@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import re
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ from rayfleet.protocol.views import Usage
 from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.units import format_seconds
 from rayfleet_actors.agent import records
+from rayfleet_actors.agent.endings import explain
 from rayfleet_actors.agent.health import until_unhealthy
 from rayfleet_actors.agent.launchers.launcher import Exit, Job, Launcher, Running
 from rayfleet_actors.agent.launchers.ports import Ports
@@ -21,18 +21,12 @@ from rayfleet_actors.agent.records import AttemptRecord, Ending
 from rayfleet_actors.agent.saving.saver import FindWriters, Saver
 from rayfleet_actors.agent.saving.sending import Uplink
 from rayfleet_actors.agent.supervisor.folders import NodeFolder, add_to_record, attempt_name
-from rayfleet_actors.agent.supervisor.logs import log_size, masked, read_tail
+from rayfleet_actors.agent.supervisor.logs import log_size, masked
 from rayfleet_actors.agent.workspace.cache import Cache
 from rayfleet_actors.agent.workspace.workspaces import Workspace, Workspaces
 from rayfleet_actors.protocol.messages import AgentConfig, AttemptKey, AttemptStatus, Head, Launch, Outcome
 
 _log = logging.getLogger(__name__)
-_GPU_FULL = re.compile(
-    rb"CUDA (?:error: )?out of memory|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
-    rb"|CU(?:BLAS|DNN)_STATUS_ALLOC_FAILED|RESOURCE_EXHAUSTED: Out of memory|OOM when allocating tensor"
-    rb"|cupy\.cuda\.memory\.OutOfMemoryError|cudaMalloc failed: out of memory"
-)
-_TAIL_BYTES = 16 * 1024
 _MOST_NOTICES = 20
 _LONGEST_REASON = 2000
 _OVERRUN_GRACE = 5.0  # its neighbours are short of memory for as long as it stays
@@ -84,15 +78,20 @@ class Attempt:
         self._node.changed(self, True)
 
     def notice(self, text: str) -> None:
+        text = self._masked(text)  # it may name the attempt's files
         if text not in self.status.notices:
             self.update(notices=[*self.status.notices, text][-_MOST_NOTICES:])
 
     def replace_notice(self, old: str | None, new: str | None) -> None:
         if old == new:
             return
-        self.update(notices=[text for text in self.status.notices if text != old])
+        withdrawn = old and self._masked(old)
+        self.update(notices=[text for text in self.status.notices if text != withdrawn])
         if new:
             self.notice(new)
+
+    def _masked(self, text: str) -> str:
+        return masked(text, self.job.secret_values if self.job else ())
 
     async def checkpoint(self) -> None:
         """Save its outputs now. Raises a FleetError with the cause if that cannot be done."""
@@ -210,7 +209,7 @@ class Attempt:
             may_have_run = running.started_at is not None or end.outcome == "lost"
             await self._node.end_children(self.job.known_as)
         ordered = self._ending
-        told = self._explain(end)
+        told = explain(end, ordered, self.job, self.folder)
         self._ending = ordered or Ending(told.outcome, told.reason)
         if may_have_run:
             told = await self._save_outputs(end, ordered, told)
@@ -227,12 +226,11 @@ class Attempt:
         self._report(end)
 
     def _report(self, end: Exit) -> None:
-        assert self.job
         self._node.ports.release(self.name)
         self.update(
             phase="ended",
             outcome=end.outcome,
-            reason=end.reason and masked(end.reason, self.job.secret_values)[:_LONGEST_REASON],
+            reason=end.reason and self._masked(end.reason)[:_LONGEST_REASON],
             exit_code=end.code,
             ended_at=end.at or time.time(),
             usage={},
@@ -303,17 +301,6 @@ class Attempt:
 
         assert spec.health_check
         self.end("unhealthy", await until_unhealthy(spec.health_check, running, tell))
-
-    def _explain(self, end: Exit) -> Exit:
-        assert self.job
-        # It may have ended by itself before the order, while no agent was there to see it.
-        if self._ending and (end.at is None or end.at >= self._ending.ordered_at):
-            return replace(end, outcome=self._ending.outcome, reason=self._ending.reason)
-        failed_on_a_card = end.outcome == "exited" and end.code and self.job.launch.slices
-        if failed_on_a_card and _GPU_FULL.search(read_tail(self.folder, self.log_size, _TAIL_BYTES)):
-            reason = "it ran out of GPU memory; raise gpu_memory, or set it to auto"
-            return replace(end, outcome="gpu_out_of_memory", reason=reason)
-        return end
 
     async def _save_outputs(self, end: Exit, ordered: Ending | None, told: Exit) -> Exit:
         """Save its last outputs, however long that takes. Returns the end to tell of, in place of `told`."""

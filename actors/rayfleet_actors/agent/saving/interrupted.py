@@ -80,8 +80,9 @@ class _Evidence:
         self._watcher = watcher
         self._short, long = watcher.settling
         changed = [found for found in listed.found if differs(found, saved.get(found.path))]
-        # When nobody saw the end, it may have come right after the last write.
-        self._at = end.at or max(map(written_at, changed), default=0)
+        # A large process takes seconds to die. An end that nobody saw may have followed the last write.
+        struck_at = end.ordered_at if end.by == "term" else end.at
+        self._at = struck_at or max(map(written_at, changed), default=0)
         recent = [found for found in changed if self._age(found) < long]
         self._logs = watcher.logs.among(recent, presume=True)
         self._recent = [found for found in recent if found.path not in self._logs]

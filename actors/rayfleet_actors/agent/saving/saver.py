@@ -10,6 +10,7 @@ from typing import Protocol
 from rayfleet.storage.manifests import Manifest
 from rayfleet.storage.snapshots import WORKING_FOLDER
 from rayfleet.storage.transfers import Progress
+from rayfleet_actors.agent.endings import came_after
 from rayfleet_actors.agent.launchers.launcher import Exit, Job, Running
 from rayfleet_actors.agent.records import Ending
 from rayfleet_actors.agent.saving.at_the_end import AtTheEnd, Saved
@@ -153,7 +154,7 @@ def _end_of(exit: Exit, ending: Ending | None) -> End:
     """Tell from a launcher's account of an exit how much say the program had in it."""
     if exit.code is None or exit.code == _KILLED or exit.outcome == "out_of_memory":
         return End("kill", exit.at)
-    if ending and ending.ordered_at and (exit.at is None or exit.at >= ending.ordered_at):
+    if ending and came_after(exit, ending):
         # A shell's own code says nothing of its children, which may have lasted until the KILL.
         ran_out = exit.at is not None and exit.at >= ending.ordered_at + ending.grace
         return End("kill" if ran_out else "term", exit.at, ending.ordered_at)

@@ -127,6 +127,8 @@ class Sender:
     def is_saved(self, listed: Scan) -> bool:
         """Whether the head has just this, or there is nothing that it should have."""
         paths = {found.path for found in listed.found} | {OUTPUT_DIR}
+        if not self.has_earlier and self.job.launch.snapshot:  # bare folders do not replace unasked files
+            return all(found.kind == "folder" for found in listed.found)
         if not self.has_earlier:
             return not any("/" in path for path in paths)
         if not self._is_confirmed or paths != self.entries.keys() | {OUTPUT_DIR}:

@@ -1,5 +1,6 @@
 """What an attempt made in its working folder, though `outputs` does not name it."""
 
+import itertools
 import os
 import posixpath
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from rayfleet_actors.agent.workspace.patterns import Patterns
 
 MOST_BYTES = 1024 * MIB
 MOST_FILES = 10_000
+_MOST_LOOKED_AT = 500_000
 _WORTH_A_NOTICE = MIB
 _CACHES = ("__pycache__", "node_modules", "site-packages", ".egg-info")
 _MARKS_OF_A_CACHE = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
@@ -27,9 +29,15 @@ class Rescue(NamedTuple):
 def made_since(folders: Folders, moment: float) -> tuple[Scan, list[Found]]:
     """List the working folder, and give the files in it that were written since, and are not outputs."""
     patterns = Patterns(folders.patterns)
-    listed = list_working_folder(
-        folders, lambda found: not _is_cache(found) and not patterns.matches(inner(found.path))
-    )
+    looked_at = itertools.count()
+
+    def may_be_made(found: Found) -> bool:
+        if _is_cache(found) or patterns.matches(inner(found.path)):
+            return False
+        # A data set that it unpacked must not keep its true outputs from being saved.
+        return next(looked_at) < _MOST_LOOKED_AT
+
+    listed = list_working_folder(folders, may_be_made)
     return listed, [found for found in listed.found if found.kind == "file" and written_at(found) >= moment]
 
 
