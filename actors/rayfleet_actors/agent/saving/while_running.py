@@ -34,10 +34,6 @@ _MOST_NAMES_IN_COMMAND = 1000
 _OVER = "The attempt has ended, and its outputs are saved without being asked for."
 
 
-class NeverStill(FleetError):
-    """The attempt asked for a save, but goes on changing its outputs."""
-
-
 class WhileRunning:
     def __init__(
         self,
@@ -150,7 +146,7 @@ class WhileRunning:
 
     def _complain(self, path: str, is_vouched_for: bool) -> None:
         if is_vouched_for:
-            raise NeverStill(f"{named(path)} keeps changing. Ask once all that write to it are done")
+            raise FleetError(f"{named(path)} keeps changing. Ask once all that write to it are done")
         self._warn(
             f"its outputs are not being saved, as {named(path)} is never left alone for long enough. "
             "Call rayfleet.checkpoint() when they are whole, or write that file elsewhere"
@@ -184,22 +180,25 @@ class WhileRunning:
 
     async def _try(self, listed: Scan, running: Running, is_vouched_for: bool) -> Unsettled | None:
         """Save what was listed, or say what keeps it from being saved."""
+        try:
+            return await self._save_if_quiet(listed, running, is_vouched_for)
+        except FileChanged as change:
+            self._rewritten.add(change.source)
+            path = next((found.path for found in listed.found if found.source == change.source), "")
+            return Unsettled(CLOCK_STEP, path)
+
+    async def _save_if_quiet(self, listed: Scan, running: Running, is_vouched_for: bool) -> Unsettled | None:
         judged = await on_own_thread(lambda _: self._judge_by_times(listed, is_vouched_for))
         if not isinstance(judged, Changes):
             return judged
         writers = await self._find_writers(running)
-        if not is_vouched_for and (
-            unfinished := await on_own_thread(lambda _: self._watcher.unfinished(judged, writers))
-        ):
-            return unfinished
+        if not is_vouched_for:
+            unfinished = await on_own_thread(lambda _: self._watcher.unfinished(judged, writers))
+            if unfinished:
+                return unfinished
         with closing(Capture(judged.logs)) as capture:
-            try:
-                taken = await on_own_thread(partial(self._capture, listed, judged, writers, capture))
-                await self._sender.send(Draft(taken, judged.at), capture)
-            except FileChanged as change:
-                self._rewritten.add(change.source)
-                path = next((found.path for found in listed.found if found.source == change.source), "")
-                return Unsettled(CLOCK_STEP, path)
+            taken = await on_own_thread(partial(self._capture, listed, judged, writers, capture))
+            await self._sender.send(Draft(taken, judged.at), capture)
         return None
 
     def _judge_by_times(self, listed: Scan, is_vouched_for: bool) -> Changes | Unsettled | None:
@@ -208,7 +207,10 @@ class WhileRunning:
             return None
         patterns = Patterns(self._sender.folders.patterns)
         changes = self._watcher.changes(listed, self._sender.entries, patterns)
-        return (None if is_vouched_for else self._watcher.too_recent(changes)) or changes
+        if not is_vouched_for and (too_recent := self._watcher.too_recent(changes)):
+            return too_recent
+        check_folders(found for found in listed.found if is_kept_whole(found, patterns))
+        return changes
 
     def _capture(
         self,
@@ -224,11 +226,9 @@ class WhileRunning:
         def as_taken(found: Found) -> Found:
             return contents.to_last_row(found) if found.path in changes.logs and is_open(found) else found
 
-        folders = self._sender.folders
-        patterns = Patterns(folders.patterns)
-        check_folders(found for found in listed.found if is_kept_whole(found, patterns))
         taken = Scan(list(map(as_taken, listed.found)), began_ns=listed.began_ns)
         unsent = self._sender.unsent(taken)
-        capture.take(unsent, self._rewritten, os.path.dirname(folders.outputs), cancelled)
+        disk = os.path.dirname(self._sender.folders.outputs)
+        capture.take(unsent, self._rewritten, disk, cancelled)
         expose_mapped_writes(found for found in unsent if is_open(found) and found.path not in changes.logs)
         return taken
