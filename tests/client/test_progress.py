@@ -15,17 +15,21 @@ from rigs import first_release
 
 # Prints the variables of an attempt, and then each report that it takes.
 SERVER = """
-import asyncio, json, sys
+import asyncio, inspect, json, sys
 from rayfleet_actors.agent.progress import NodeFolder, ProgressServer
 
 def accept(name, news):
     print(json.dumps(news), flush=True)
     return True
 
+async def checkpoint(name):
+    return True
+
 async def main():
     folder = NodeFolder("state")
     folder.create()
-    server = ProgressServer(folder, accept)
+    can_save = "checkpoint" in inspect.signature(ProgressServer).parameters
+    server = ProgressServer(folder, accept, checkpoint) if can_save else ProgressServer(folder, accept)
     await server.start()
     print(json.dumps(server.environment("a.1")), flush=True)
     await asyncio.to_thread(sys.stdin.read)
@@ -65,6 +69,12 @@ def test_a_report_with_a_bad_token_is_false(next_report, monkeypatch, token):
     monkeypatch.setenv("RAYFLEET_PROGRESS_TOKEN", token)
 
     assert rayfleet.report(step=1) is False
+
+
+@pytest.mark.parametrize("server", ["the first release"], indirect=True)
+def test_a_checkpoint_on_a_node_of_the_first_release_says_to_upgrade(next_report):
+    with pytest.raises(rayfleet.FleetError, match="rayfleet up"):
+        rayfleet.checkpoint()
 
 
 def test_a_report_that_is_too_large_is_false(next_report):

@@ -270,7 +270,7 @@ class Attempt:
         self.running = running
         self.update(
             phase="running",
-            reason=None,
+            reason=self.status.reason if self.status.unsaved_until else None,  # as an earlier agent left it
             started_at=running.started_at,
             container=running.container and running.container.id,
             ports=[self._node.ports.view(binding) for binding in self.job.ports],
