@@ -94,6 +94,7 @@ def test_both_folders_are_saved_without_the_inputs_and_a_pattern_that_matched_no
     assert status.notices == ["`outputs` names 'modle', but nothing in its working folder matched that"]
 
 
+@slow
 def test_an_attempt_that_empties_its_outputs_has_empty_ones(node):
     first = node.run(SAVE).key
 
@@ -102,6 +103,7 @@ def test_an_attempt_that_empties_its_outputs_has_empty_ones(node):
     assert node.head.files_of(first.action) == {} and node.head.snapshots[first.action].attempt == 2
 
 
+@slow
 def test_an_attempt_with_no_data_or_that_never_started_saves_nothing(node):
     first = node.run(SAVE).key
     node.head.down = True
@@ -122,6 +124,7 @@ def test_what_resume_from_brought_stays_among_the_outputs_although_they_do_not_n
     assert node.head.files_of(second.action) == {"out/a": b"1\n", "out/b": b"2\n"}
 
 
+@slow
 def test_an_attempt_that_the_first_release_began_is_saved(node):
     released = Path(__file__).parents[1] / "formats/node-1/agent/attempts/reported.1/record"
     first, exit = map(json.loads, released.read_text().split("\n")[1:3])
@@ -419,6 +422,7 @@ def test_a_container_asks_for_a_checkpoint_with_curl(tmp_path):
         assert node.head.files_of(key.action) == {"out": b"result\n"}
 
 
+@slow
 def test_a_checkpoint_with_a_wrong_token_or_no_way_to_the_agent_raises(node, monkeypatch):
     monkeypatch.setenv("RAYFLEET_PROGRESS_TOKEN", "action-1.1.0")
     for socket, cause in [(node.agent._progress._socket, "not a live attempt's"), ("/no/where", "not there")]:
@@ -552,6 +556,7 @@ def test_in_a_whole_fleet_outputs_wait_until_rm_makes_room(tmp_path):
 # Unasked.
 
 
+@slow
 def test_an_action_that_kept_nothing_has_the_files_that_it_made_kept_but_no_caches(either):
     code = either.head.upload({"train.py": "same", "config": "old"})
     caches = "mkdir __pycache__ .cache env; touch __pycache__/a .cache/b env/pyvenv.cfg .netrc"
