@@ -46,6 +46,7 @@ def small(tmp_path):
         yield node
 
 
+@slow
 def test_attempts_fetch_an_input_once_and_of_a_new_version_only_what_changed(node):
     first = stored(node, a=2, b=1)
     keys = [node.launch("cat in/a in/b | wc -c", inputs=[first]) for _ in range(3)]
@@ -109,6 +110,7 @@ def test_an_input_that_hangs_holds_up_neither_the_others_nor_other_attempts(node
         assert {node.stop(key).outcome for key in keys} == {"stopped"}
 
 
+@slow
 def test_a_write_to_an_input_is_told_and_poisons_no_later_attempt(node):
     given = stored(node, a=1, b=2)
     writer = node.run(WRITE_ANYWAY, inputs=[given])

@@ -127,6 +127,7 @@ def test_a_live_attempt_keeps_its_place_while_its_successor_waits_or_goes_elsewh
         assert "the attempt train.1 is using that path" in impatient.notices[0]
 
 
+@slow
 def test_resume_from_makes_the_sources_paths_hold_but_never_takes_them_from_it(node, tmp_path):
     source = f"{tmp_path}/rayfleet-test/train"
     saved = write_files(tmp_path / "saved", {"outputs/step": "saved"})
@@ -145,6 +146,7 @@ def test_resume_from_makes_the_sources_paths_hold_but_never_takes_them_from_it(n
     assert f"absolute paths into {source} do not lead to its folders" in beside.notices[0]
 
 
+@slow
 def test_outputs_are_found_after_the_action_has_removed_its_whole_folder_and_made_them_again(node):
     remake = 'cd /; rm -r "${RAYFLEET_OUTPUT_DIR%/outputs}"; mkdir -p "$RAYFLEET_OUTPUT_DIR"'
 
@@ -153,6 +155,7 @@ def test_outputs_are_found_after_the_action_has_removed_its_whole_folder_and_mad
     assert node.head.files_of("train") == {"model": b"model\n"}
 
 
+@slow
 def test_a_place_that_is_no_workspace_is_not_made(node, tmp_path):
     places = [f"{tmp_path}/elsewhere/file", "relative/rayfleet-test/a", "/proc/rayfleet-test/a"]
 
@@ -174,6 +177,7 @@ def test_a_folder_that_someone_else_could_have_made_is_not_used(tmp_path, var_tm
         assert node.output("pwd -P", key=FIRST) == f"{var_tmp}/rayfleet-test-{os.geteuid()}/train/work\n"
 
 
+@slow
 def test_the_folder_of_places_is_locked_against_systemds_aging(node, tmp_path):
     folder = os.open(tmp_path / "rayfleet-test", os.O_RDONLY)
 
@@ -197,6 +201,7 @@ def test_a_snapshot_replaces_what_the_code_has_and_keeps_its_times(either, tmp_p
     assert seen == "step\nnewstaysfileaa 1000000 750\n"
 
 
+@slow
 def test_files_that_were_kept_unasked_come_back_only_by_resume_from(node, tmp_path):
     def listing(attempt):
         files = {"work/made": ""}
@@ -219,6 +224,7 @@ def test_outputs_that_cannot_be_restored_fail_the_start_and_are_not_replaced(tmp
         assert node.head.snapshots == {}
 
 
+@slow
 def test_uploaded_code_comes_in_parts_and_is_checked(node, monkeypatch):
     code = node.head.upload({"a": "whole"})
     name = code.removeprefix("sha256:")
