@@ -180,6 +180,7 @@ class _Files:
         fetched = memoryview(self._source.get(span.object, span.start, span.end - span.start))
         checked = None
         for part in span.parts:
+            self._transfer.stop_if_cancelled()
             piece = part.piece
             data = fetched[piece.offset - span.start :][: piece.size]
             if piece != checked and (len(data) != piece.size or digest_of(data) != piece.digest):

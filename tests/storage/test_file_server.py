@@ -7,7 +7,7 @@ import ssl
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection, HTTPSConnection
 from urllib.parse import urlsplit
 
@@ -119,6 +119,25 @@ def test_a_url_expires_and_dies_with_its_scheduler():
     now += URL_SECONDS + 1
     with pytest.raises(Unauthorized, match="expired"):
         signer.check("PUT", path, query.encode())
+
+
+def test_the_more_readers_there_are_the_less_each_holds_in_memory(server, objects, monkeypatch):
+    objects.write(f"objects/{NAME}", DATA * 4)
+    monkeypatch.setattr(app, "_ALL_CHUNKS_BYTES", 2**20)
+    sizes = []
+    read = objects.read
+    monkeypatch.setattr(
+        objects, "read", lambda name, start, size: sizes.append(size) or read(name, start, size)
+    )
+
+    with ExitStack() as slow_readers:
+        for _ in range(4):
+            opened, target = connect(server.url("GET", NAME, absolute=True))
+            connection = slow_readers.enter_context(opened)
+            connection.request("GET", target)
+            slow_readers.enter_context(connection.getresponse())
+
+        assert (max(sizes), min(sizes)) == (2**20, 2**18)
 
 
 def test_an_absent_object_is_not_found(server):

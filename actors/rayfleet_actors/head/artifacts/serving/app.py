@@ -19,9 +19,12 @@ from rayfleet.errors import FleetError, InvalidInput, NoRoom, NotFound, Unauthor
 from rayfleet.storage.files import private_folder
 from rayfleet.storage.folder_objects import FolderObjects
 from rayfleet.storage.objects import Objects
+from rayfleet_actors.head.artifacts.layout import object_name
 from rayfleet_actors.head.artifacts.serving.signing import Signer
 
-_CHUNK_BYTES = 2 * 2**20  # about what a request holds in memory
+_MOST_CHUNK_BYTES = 2 * 2**20
+_LEAST_CHUNK_BYTES = 64 * 2**10
+_ALL_CHUNKS_BYTES = 64 * 2**20  # shared among the requests that are open
 _SILENCE_SECONDS = 120
 _THREADS = 8
 _DRAFT_PREFIX = "incoming-"
@@ -44,6 +47,7 @@ class FilesApp:
         self._check_room = check_room
         self._signer = signer
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="files")
+        self._open_requests: set[int] = set()
         for abandoned in drafts.glob(f"{_DRAFT_PREFIX}*"):
             abandoned.unlink(missing_ok=True)
 
@@ -52,6 +56,7 @@ class FilesApp:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
+        self._open_requests.add(id(scope))
         try:
             digest, size = self._signer.check(scope["method"], scope["path"], scope["query_string"])
             if scope["method"] == "PUT":
@@ -63,6 +68,13 @@ class FilesApp:
             await _refusal(error)(scope, receive, send)
         except (_BrokenOff, asyncio.CancelledError):
             pass  # the server closes a connection whose answer is not whole
+        finally:
+            self._open_requests.discard(id(scope))
+
+    def _chunk_bytes(self) -> int:
+        """Say how much a request may hold, so that a fleet's nodes can all fetch at once."""
+        share = _ALL_CHUNKS_BYTES // len(self._open_requests)
+        return max(_LEAST_CHUNK_BYTES, min(share, _MOST_CHUNK_BYTES))
 
     async def _put(self, digest: str, size: int, headers: Headers, receive: Receive) -> None:
         if headers.get("content-length") != str(size):
@@ -71,7 +83,7 @@ class FilesApp:
         try:
             draft = await self._blocking(_Draft, self._drafts)
             try:
-                async for chunk in _chunks(receive):
+                async for chunk in _chunks(receive, self._chunk_bytes):
                     await self._blocking(draft.add, chunk)
                 await self._blocking(self._store, draft, digest)
             finally:
@@ -85,12 +97,12 @@ class FilesApp:
         if draft.finish() != digest:
             raise InvalidInput("The upload does not match its SHA-256; send it again.")
         if isinstance(self._objects, FolderObjects):
-            self._objects.move_in(_name(digest), draft.path)
+            self._objects.move_in(object_name(digest), draft.path)
         else:
-            self._objects.write(_name(digest), draft.path)
+            self._objects.write(object_name(digest), draft.path)
 
     async def _get(self, digest: str, headers: Headers, receive: Receive, send: Send) -> None:
-        size = await self._blocking(self._objects.size, _name(digest))
+        size = await self._blocking(self._objects.size, object_name(digest))
         if size is None:
             raise NotFound(f"The object {digest} is no longer stored.")
         answer = {"content-type": "application/octet-stream", "x-content-type-options": "nosniff"}
@@ -115,8 +127,8 @@ class FilesApp:
         await send({"type": "http.response.body", "body": chunk})
 
     async def _read(self, digest: str, start: int, end: int) -> bytes:
-        size = min(end - start, _CHUNK_BYTES)
-        chunk = await self._blocking(self._objects.read, _name(digest), start, size) if size else b""
+        size = min(end - start, self._chunk_bytes())
+        chunk = await self._blocking(self._objects.read, object_name(digest), start, size) if size else b""
         if len(chunk) != size:
             raise Unavailable(f"The object {digest} was cut short while it was read.")
         return chunk
@@ -149,7 +161,7 @@ class _Draft:
             self._file.close()
 
 
-async def _chunks(receive: Receive) -> AsyncIterator[list[bytes]]:
+async def _chunks(receive: Receive, chunk_bytes: Callable[[], int]) -> AsyncIterator[list[bytes]]:
     """Gather a request's body into chunks that are worth a thread's while."""
     parts: list[bytes] = []
     held = 0
@@ -165,7 +177,7 @@ async def _chunks(receive: Receive) -> AsyncIterator[list[bytes]]:
         has_more = message.get("more_body", False)
         parts.append(message["body"])
         held += len(message["body"])
-        if held >= _CHUNK_BYTES or not has_more:
+        if held >= chunk_bytes() or not has_more:
             yield parts
             parts = []
             held = 0
@@ -186,10 +198,6 @@ def _span(header: str, size: int) -> tuple[int, int] | None:
     if start >= end:
         raise InvalidInput(f"The range {header} is not within the object's {size} bytes.")
     return start, end
-
-
-def _name(digest: str) -> str:
-    return f"objects/{digest}"
 
 
 def _refusal(error: FleetError) -> Response:
