@@ -41,7 +41,7 @@ _MOST_LINES = 2 * MOST_ENTRIES + MOST_OBJECTS
 _PIECES_IN_LINE = 1000
 _MOST_PATH_BYTES = 4095
 _END: Any = object()
-_BYTES_BETWEEN_PAUSES = 8 * 2**10
+_BYTES_BETWEEN_PAUSES = 16 * 2**10
 
 
 class Piece(NamedTuple):
@@ -128,6 +128,15 @@ class Manifest:
             manifest = cls(tuple(reader.entries()), reader.objects)
             reader.confirm(manifest.summary)
         vars(manifest)["stored_as"] = digest_of(data)
+        return manifest
+
+    @classmethod
+    def load_own(cls, data: bytes) -> "Manifest":
+        """Read a manifest that this machine wrote for itself. It is quicker, as only damage is looked for."""
+        with _explained():
+            reader = _TrustingReader(data)
+            manifest = cls(tuple(reader.entries()), reader.objects)
+            vars(manifest).update(summary=reader.claimed(), stored_as=digest_of(data))
         return manifest
 
 
@@ -217,9 +226,9 @@ class _Reader:
             self.objects[name] = size
         self._names = list(self.objects)
         self._unused = set(self.objects)
+        self._layout = _Layout()
 
     def entries(self) -> Iterator[Entry]:
-        layout = _Layout()
         row: Any = next(self._rows, _END)
         while row is not _END:
             path, kind, mode, modified_ns, target, listed = row
@@ -229,10 +238,13 @@ class _Reader:
                 if len(pieces) > MOST_PIECES:
                     raise _too_large()
             entry = Entry(path, kind, mode, modified_ns, target, tuple(pieces))
-            layout.add(entry)
-            if not _is_well_formed(entry):
-                raise ValueError(f"{path[:200]!r} has a wrong kind, mode, time or target")
+            self._check(entry)
             yield entry
+
+    def _check(self, entry: Entry) -> None:
+        self._layout.add(entry)
+        if not _is_well_formed(entry):
+            raise ValueError(f"{entry.path[:200]!r} has a wrong kind, mode, time or target")
 
     def _piece(self, digest: str, number: int, offset: int, size: int) -> Piece:
         if not DIGEST.fullmatch(digest) or not _is_within(number, 0, len(self._names) - 1):
@@ -248,25 +260,38 @@ class _Reader:
     def confirm(self, summary: Summary) -> None:
         if self._unused:
             raise ValueError("it names an object that holds none of its pieces")
-        for claim in ("tree", "size", "files"):
-            if self._header[claim] != getattr(summary, claim):
-                raise ValueError(f"its `{claim}` does not follow from its entries")
+        if summary != self.claimed():
+            raise ValueError("its id or its sums do not follow from its entries")
+
+    def claimed(self) -> Summary:
+        return Summary(self._header["tree"], self._header["size"], self._header["files"], self.objects)
+
+
+class _TrustingReader(_Reader):
+    def _check(self, entry: Entry) -> None:
+        pass
+
+    def _piece(self, digest: str, number: int, offset: int, size: int) -> Piece:
+        return Piece(digest, self._names[number], offset, size)
 
 
 def _rows_of(data: bytes) -> Iterator[Any]:
+    """Parse the lines, some kilobytes at a time."""
     text = gzip.GzipFile(fileobj=io.BytesIO(data))
     count = 0
     read = 0
-    paused_at = 0
-    while line := text.readline(_MOST_LINE_BYTES + 1):
-        count += 1
-        read += len(line)
-        if len(line) > _MOST_LINE_BYTES or read > _MOST_TEXT_BYTES or count > _MOST_LINES:
+    while block := text.read(_BYTES_BETWEEN_PAUSES):
+        line_end = text.readline(_MOST_LINE_BYTES)
+        lines = (block + line_end).splitlines()
+        count += len(lines)
+        read += len(block) + len(line_end)
+        if len(line_end) == _MOST_LINE_BYTES or read > _MOST_TEXT_BYTES or count > _MOST_LINES:
             raise _too_large()
-        if read - paused_at > _BYTES_BETWEEN_PAUSES:
-            paused_at = read
-            time.sleep(0)  # hands the interpreter to a thread that waits, such as the scheduler's
-        yield json.loads(line.decode())
+        rows = json.loads(f"[{b','.join(lines).decode()}]")
+        if len(rows) != len(lines):
+            raise ValueError("a line is not one value")
+        yield from rows
+        time.sleep(0)  # hands the interpreter to a thread that waits, such as the scheduler's
 
 
 def _is_well_formed(entry: Entry) -> bool:
@@ -300,5 +325,5 @@ def _explained() -> Iterator[None]:
         raise
     except (ValueError, OSError, EOFError, zlib.error) as error:
         raise InvalidInput(f"The list of stored files is not valid: {error}.") from None
-    except (TypeError, KeyError, AttributeError, RecursionError):
+    except (TypeError, LookupError, AttributeError, RecursionError):
         raise InvalidInput("The list of stored files is not valid: a line has the wrong shape.") from None

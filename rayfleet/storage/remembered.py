@@ -41,7 +41,7 @@ class Remembered:
         try:
             header, _, manifest = file.read_bytes().partition(b"\n")
             record = _FORMAT.upgrade(json.loads(header), file)
-            return cls(Manifest.load(manifest), dict(record["marks"]))
+            return cls(Manifest.load_own(manifest), dict(record["marks"]))
         except (OSError, ValueError, KeyError, TypeError, FleetError):
             return None
 

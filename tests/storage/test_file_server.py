@@ -27,6 +27,8 @@ from rigs.fleet import free_port
 from rigs.repository import noise
 from rigs.waiting import until
 
+pytestmark = pytest.mark.slow
+
 DATA = noise(5 * 2**20 + 3)
 NAME = digest_of(DATA)
 

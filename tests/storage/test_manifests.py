@@ -76,6 +76,8 @@ def test_format_1_reads_and_writes_as_it_always_has():
     assert Manifest.load(stored(SAMPLE_ROWS)) == SAMPLE
     assert list(map(json.loads, gzip.decompress(SAMPLE.dump()).splitlines())) == SAMPLE_ROWS
     assert read_summary(SAMPLE.dump()) == SAMPLE.summary
+    assert Manifest.load_own(SAMPLE.dump()) == SAMPLE
+    assert Manifest.load_own(SAMPLE.dump()).summary == SAMPLE.summary
 
 
 def test_a_file_of_very_many_pieces_is_stored_in_short_lines():

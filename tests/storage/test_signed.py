@@ -24,6 +24,8 @@ from rayfleet_actors.head.access.tls import certificate
 from rayfleet_actors.head.artifacts.serving import FileServer
 from rigs.repository import PIECE, ServedDesk, files_in, noise, scale_down, write_files
 
+pytestmark = pytest.mark.slow
+
 NAME = digest_of(b"abcdef")
 HANG_UP = (0, b"")
 
@@ -220,7 +222,6 @@ def test_a_long_download_asks_for_its_urls_again_so_that_its_tree_is_kept(object
     assert [request.path[-1] for request in requests] == list("002")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("bucket_signs", [True, False])
 def test_a_tree_travels_to_a_real_bucket_and_back_over_a_broken_connection(s3_bucket, tmp_path, bucket_signs):
     objects = s3_bucket.objects("fleet")
