@@ -13,6 +13,7 @@ import pytest
 from rayfleet.protocol.catalog import NoticeSource
 from rayfleet_actors.agent import spot
 from rigs.agent import SIMULATED, Node, web_server
+from rigs.sdk import once_there
 from rigs.waiting import until
 
 pytestmark = pytest.mark.slow
@@ -61,10 +62,12 @@ def test_a_spot_notice_is_reported_also_after_the_server_has_faltered(
 
 
 @contextmanager
-def watchdog(state, port, recorder):
+def watchdog(state, port, recorder, **variables):
     command = [sys.executable, "-m", "rayfleet_actors.agent.watchdog", "--head", f"127.0.0.1:{port}"]
     command += ["--after", "0.2", "--", "touch", recorder]
-    with subprocess.Popen(command, env=os.environ | {"RAYFLEET_STATE_DIR": str(state)}) as process:
+    with subprocess.Popen(
+        command, env=os.environ | {"RAYFLEET_STATE_DIR": str(state), **variables}
+    ) as process:
         try:
             yield process
         finally:
@@ -86,6 +89,29 @@ def test_the_watchdog_waits_until_both_the_head_and_the_last_action_are_gone(eit
         either.stop(key)
 
         assert process.wait(60) == 0 and recorder.exists()
+
+
+def test_the_watchdog_spares_outputs_that_no_head_has_taken(tmp_path):
+    recorder, go = tmp_path / "powered-off", tmp_path / "go"
+    with Node(tmp_path / "node") as node:
+        key = node.running(node.launch(once_there(go, "echo model > $RAYFLEET_OUTPUT_DIR/model"))).key
+        node.close_agent()  # as Ray does when it loses its head
+        go.touch()
+        head = socket.create_server(("127.0.0.1", 0))
+        head.settimeout(60)
+        with (
+            head,
+            watchdog(node.state, head.getsockname()[1], recorder, RAYFLEET_KEEP_UNSAVED="600") as process,
+        ):
+            head.accept()[0].close()
+            head.close()
+            with pytest.raises(subprocess.TimeoutExpired):
+                process.wait(1)
+
+            node.start_agent()
+            node.ended(key)
+
+            assert process.wait(60) == 0 and recorder.exists()
 
 
 @pytest.mark.parametrize("text", ['{"format": 99, "head": ["elsewhere"]}', "[]", "{}", "{"])

@@ -1,6 +1,9 @@
 """Powers a rented machine off once it has had neither a head nor a live action for a set time.
 
 python -m rayfleet_actors.agent.watchdog --head HOST:PORT --after SECONDS -- COMMAND...
+
+With outputs that no head has taken, it waits RAYFLEET_KEEP_UNSAVED seconds if that is longer. It is a
+variable, as the watchdog of an older release would refuse an option.
 """
 
 import argparse
@@ -20,8 +23,9 @@ from rayfleet.errors import NewerFormat
 from rayfleet.storage.files import state_folder
 from rayfleet.storage.versions import Format
 from rayfleet_actors.agent.supervisor.family import Families
-from rayfleet_actors.agent.supervisor.folders import NodeFolder
+from rayfleet_actors.agent.supervisor.folders import NodeFolder, read_record
 from rayfleet_actors.agent.teardown import supervisor_pid
+from rayfleet_actors.agent.workspace.workspaces import Workspace
 
 _ORDERS = Format("watchdog's file")
 _LONGEST_PAUSE = 15.0
@@ -48,6 +52,24 @@ def _busy(folder: NodeFolder) -> bool:
     return False
 
 
+def _has_unsaved_outputs(folder: NodeFolder) -> bool:
+    """Tell whether an attempt has left outputs. Its end is recorded only once those are saved."""
+    names = os.listdir(folder.attempts) if os.path.isdir(folder.attempts) else []
+    for name in names:
+        with suppress(OSError, KeyError, TypeError, AttributeError):
+            record = read_record(folder.attempt(name))
+            if record.get("ended"):
+                continue
+            if record["spec"].get("outputs") or os.listdir(Workspace(record["workspace"]).outputs):
+                return True
+    return False
+
+
+def _patience(folder: NodeFolder, orders: dict[str, Any]) -> float:
+    for_outputs = orders["keep_unsaved"] if _has_unsaved_outputs(folder) else 0
+    return float(max(orders["after"], for_outputs))
+
+
 def _address(text: str) -> str:
     host, _, port = text.rpartition(":")
     if not (host and port.isdecimal() and int(port) < 65536):
@@ -61,6 +83,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--after", required=True, type=float, metavar="SECONDS")
     parser.add_argument("command", nargs="+")
     orders = vars(parser.parse_args(arguments))
+    orders["keep_unsaved"] = float(os.environ.get("RAYFLEET_KEEP_UNSAVED") or 0)
     state = state_folder()
     # A node that is set up again may have a new head, of which the watchdog already there must hear.
     _ORDERS.write(state / "watchdog.json", orders)
@@ -89,7 +112,7 @@ def _watch(state: Path, orders: dict[str, Any]) -> None:
             orders = orders | _ORDERS.read(state / "watchdog.json")
         if _reachable(orders["head"]) or _busy(NodeFolder(state)):
             needed_at = time.monotonic()
-        elif time.monotonic() - needed_at >= orders["after"]:
+        elif time.monotonic() - needed_at >= _patience(NodeFolder(state), orders):
             with suppress(OSError, subprocess.TimeoutExpired):
                 if subprocess.run(orders["command"], timeout=300).returncode == 0:
                     return
