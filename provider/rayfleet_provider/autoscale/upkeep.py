@@ -5,6 +5,7 @@ It follows the scheduler's orders, ends machines that are late or left over, and
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,7 @@ from rayfleet_provider.errors import CloudError
 logger = logging.getLogger(__name__)
 
 _WAIT_FOR_SCHEDULER = 600  # seconds that a new head spares inherited workers, until it hears which are busy
+_PAUSE_WHILE_NOT_IN_CHARGE = 2.0
 
 
 class Upkeep:
@@ -46,7 +48,6 @@ class Upkeep:
         self._join_timeout = join_timeout
         self._reuse = reuse
         self._is_in_charge = is_in_charge
-        self.may_act = True  # as of the last listing
         self._born = clock()
         self._inherited: set[str] | None = None
         self._waiting_since: dict[str, float] = {}  # machines that have yet to join
@@ -66,21 +67,32 @@ class Upkeep:
             return MachineOrders(busy=[each.id for each in self._inventory.all() if _may_have_work(each)])
 
     def after_listing(self, instances: Sequence[Instance]) -> set[str]:
-        """Start what a listing calls for, and report it. Returns the machines that Ray must not see in it."""
+        """Start what a listing calls for, and report it. Returns the machines that Ray must not see in it.
+
+        It does not return while this head is not in charge, which is the one way to pause Ray's autoscaler.
+        """
+        listed = {each.id for each in instances}
+        gone: set[str] = set()
+        if not self._is_in_charge():
+            self._wait_until_in_charge()
+            instances = self._inventory.refresh()
+            gone = listed - {each.id for each in instances if each.state in LIVE}
         workers = [each for each in instances if each.tags.get(tags.KIND) == tags.WORKER]
-        self.may_act = self._is_in_charge()
-        if not self.may_act:
-            # No machine can join meanwhile, so none may come to count as late, or as unclaimed.
-            self._born = self._clock()
-            self._waiting_since = {}
-            self._inherited = None
         self._note_live([each for each in workers if each.state in LIVE])
-        if self.may_act:
-            self._send_errands(workers)
+        self._send_errands(workers)
         self.report()
         hidden = set(self._to_readopt)
         self._to_readopt -= hidden
-        return hidden
+        return hidden | gone
+
+    def _wait_until_in_charge(self) -> None:
+        self.report()  # from which a scheduler that takes over learns of the workers
+        while not self._is_in_charge():
+            time.sleep(_PAUSE_WHILE_NOT_IN_CHARGE)
+        # No machine could join meanwhile, so none may count as late, or as unclaimed.
+        self._born = self._clock()
+        self._waiting_since = {}
+        self._inherited = None
 
     def _note_live(self, workers: Sequence[Instance]) -> None:
         if self._inherited is None:
