@@ -25,6 +25,7 @@ from rayfleet_actors.head.store import copying
 AT_ONCE = 6
 _BACKLOG_A_ROUND = 32
 _FLUSH_SECONDS = 120
+_PAUSE_ON_A_FULL_DISK = 300
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +54,7 @@ class LogCopier:
         self._pace = pace
         self._changed: dict[str, _Change] = {}
         self._backlog: dict[str, None] = {}  # what differed at the start, the latest first
+        self._backlog_paused_until = float("-inf")
         self._compared = asyncio.Event()
         self._under_way: dict[str, asyncio.Event] = {}
         self._is_fetching = LOGS_MISSING in self._store.shelf(copying.SHELF)
@@ -81,7 +83,8 @@ class LogCopier:
                     is_expected = isinstance(error, FleetError | OSError)
                     logger.warning("Could not copy logs: %s", error, exc_info=not is_expected)
                 self.problem = str(error)
-            if self.problem or not self._backlog:
+            is_paused = time.monotonic() < self._backlog_paused_until
+            if self.problem or is_paused or not self._backlog:
                 await asyncio.sleep(self._pace.shipment)
 
     async def _round(self) -> None:
@@ -92,11 +95,21 @@ class LogCopier:
         if self.problem:
             await self._copied()  # one request, rather than one for each log, finds an outage's end
         due = [action for action, change in self._changed.items() if self._is_due(action, change)]
-        await self._match_all([*due, *islice(self._backlog, _BACKLOG_A_ROUND)])
+        await self._match_all(due)
+        await self._work_off_backlog()
         if self._is_fetching and not self._backlog:
             with suppress(StoreError):
                 self._store.shelf(copying.SHELF).delete(LOGS_MISSING)
                 self._is_fetching = False
+
+    async def _work_off_backlog(self) -> None:
+        if time.monotonic() < self._backlog_paused_until:
+            return
+        try:
+            await self._match_all(list(islice(self._backlog, _BACKLOG_A_ROUND)))
+        except StoreError as error:  # each try would download the same parts in vain
+            logger.warning("The logs of %d actions wait in the bucket. %s", len(self._backlog), error)
+            self._backlog_paused_until = time.monotonic() + _PAUSE_ON_A_FULL_DISK
 
     def _compare(self) -> list[str]:
         assert self._store.path
