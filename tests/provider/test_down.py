@@ -13,6 +13,7 @@ from rayfleet.protocol import copies
 from rayfleet.specs.units import MIB
 from rayfleet.storage.opening import open_storage
 from rayfleet_actors.backup import open_history
+from rayfleet_actors.head.scheduler.cluster import ClusterView
 from rayfleet_actors.head.store.database import HEAD_FOLDER
 from rayfleet_provider.setup import stopping, transfer
 from rayfleet_provider.setup.stopping import Stopper
@@ -24,6 +25,8 @@ from rigs.memory_cloud import worker_tags
 from rigs.waiting import until
 
 pytestmark = pytest.mark.slow
+
+IGNORES_TERM = "trap '' TERM; echo ready; sleep 600"
 
 
 @pytest.fixture(autouse=True)
@@ -150,10 +153,21 @@ def test_outputs_that_cannot_be_saved_keep_the_cluster_up(tmp_path, capsys, monk
         finish(rig.fleet, "afterwards", "true")
 
 
+def test_a_node_that_does_not_answer_keeps_the_cluster_up(laptop, capsys, monkeypatch):
+    monkeypatch.setattr(stopping, "PATIENCE_SECONDS", 0)
+    rig = laptop.up(workers=True)
+    deaf = rig.fleet.submit(IGNORES_TERM, id="deaf", gpu_memory="1GiB", stop_grace="1h")
+    until(lambda: list(deaf.logs()))
+    monkeypatch.setattr(rig, "_view", lambda: ClusterView([], {}))  # Ray has lost sight of every node
+    until(lambda: "unreachable" in [node["state"] for node in rig.fleet.nodes()])
+
+    assert "which has the outputs of deaf, does not answer" in refused(laptop, capsys)
+
+
 def test_the_wait_for_an_action_is_bounded_and_nothing_is_accepted_meanwhile(laptop, monkeypatch):
     monkeypatch.setattr(stopping, "SAVING_SECONDS", -3600)
     rig = laptop.up()
-    deaf = rig.fleet.submit("trap '' TERM; echo ready; sleep 600", id="deaf", stop_grace="1h")
+    deaf = rig.fleet.submit(IGNORES_TERM, id="deaf", stop_grace="1h")
     until(lambda: list(deaf.logs()))
 
     with pytest.raises(FleetError, match="deaf had not stopped"):
@@ -329,3 +343,18 @@ def test_with_a_bucket_down_leaves_its_copy_final_and_can_do_without_an_idle_hea
 
     assert "the bucket has its copy" in capsys.readouterr().err and copies.is_final(bucket)
     assert (fetched("later", "note", tmp_path), cli("logs", "later")) == (b"kept\n", "kept\n")
+
+
+def test_workers_that_a_new_head_could_take_over_are_ended_only_by_force(s3_bucket, tmp_path, capsys):
+    with Laptop(tmp_path, storage=s3_bucket.setting) as laptop:
+        rig = laptop.up()
+        start_saver(rig.fleet)
+        rig.call(rig.runtime.copied)
+        laptop.lose_head()
+        laptop.cloud.launch({}, worker_tags("small"), 1, zone="local", key="worker")
+
+        assert "`rayfleet up`, which takes them over" in refused(laptop, capsys)
+        assert not copies.is_final(open_storage(s3_bucket.storage, NAME))
+
+        laptop.down(force=True)
+        assert copies.is_final(open_storage(s3_bucket.storage, NAME))
