@@ -2,9 +2,7 @@
 
 import asyncio
 import io
-import sqlite3
 import tarfile
-from contextlib import closing
 from types import SimpleNamespace
 
 from rayfleet.specs.units import MIB
@@ -15,12 +13,11 @@ from rayfleet_actors.head.artifacts.inventory import Inventory
 from rayfleet_actors.head.artifacts.layout import OBJECTS, object_name
 from rayfleet_actors.head.artifacts.library import Library
 from rayfleet_actors.head.artifacts.storeroom import Storeroom
-from rayfleet_actors.head.scheduler.core import Scheduler
 from rayfleet_actors.protocol.messages import AttemptKey
-from rigs.world import Nothing, World
+from rigs.world import World
 
 HOUR = 3600
-_FILE_SERVER = SimpleNamespace(url=lambda method, name, size, absolute: f"/files/{name}")
+FILE_SERVER = SimpleNamespace(url=lambda method, name, size, absolute: f"/files/{name}")
 
 
 class Upload:
@@ -72,22 +69,10 @@ class LibraryWorld(World):
         settings = self.config.settings
         limit = settings.retention.size and settings.retention.size * MIB
         self.inventory = Inventory(self.store, limit, lambda: self.now)
-        clock, new_id = (lambda: self.now), (lambda: f"id{next(self._numbers)}")
-        self.scheduler = Scheduler(
-            self.config, self.store, self.logs, Nothing(), self.inventory, clock, new_id
-        )
+        self.scheduler = self.new_scheduler(code=self.inventory)
         storeroom = Storeroom(self.folder, settings.storage, self.config.cluster)
         self.objects = storeroom.objects
-        self.library = Library(self.inventory, storeroom, _FILE_SERVER, self.scheduler, lambda: self.copied())
-
-    def lose_head(self):
-        """Restore by `backup`, as SQLite 3.40 crashes in `json_each` after `deserialize`."""
-        with closing(sqlite3.connect(":memory:")) as copy:
-            copy.deserialize(self.copy)
-            copy.backup(self.store.db)
-        self.report = None
-        self.restart_head()
-        self.scheduler.take_over()
+        self.library = Library(self.inventory, storeroom, FILE_SERVER, self.scheduler, lambda: self.copied())
 
     async def copied(self):
         pass

@@ -121,8 +121,13 @@ class World:
 
     def restart_scheduler(self):
         self.links.clear()
-        clock, new_id = (lambda: self.now), (lambda: f"id{next(self._numbers)}")
-        self.scheduler = Scheduler(self.config, self.store, self.logs, Nothing(), Nothing(), clock, new_id)
+        self.scheduler = self.new_scheduler(code=Nothing())
+
+    def new_scheduler(self, code):
+        def new_id():
+            return f"id{next(self._numbers)}"
+
+        return Scheduler(self.config, self.store, self.logs, Nothing(), code, lambda: self.now, new_id)
 
     def change_types(self, types):
         self.config = FleetConfig.of(cluster_config(types, self.config.raw["provider"]["fleet"]))
@@ -307,10 +312,7 @@ class World:
         vm = self._reach(node, session)
         for launch in orders.launch:
             if launch.key not in vm.statuses and launch.key not in vm.forgotten:
-                self.starts[launch.key] += 1
-                vm.processes[launch.key] = Process(launch)
-                vm.keepsakes[launch.key] = launch.keepsake
-                vm.note(AttemptStatus(launch.key, "running", started_at=self.now))
+                self.start_process(vm, launch)
         for key in orders.stop:
             if key in vm.processes:
                 vm.processes[key].stopping = True
@@ -321,6 +323,12 @@ class World:
             assert key not in vm.processes, f"{key} was forgotten while it ran"
             vm.statuses.pop(key, None)
             vm.forgotten.add(key)
+
+    def start_process(self, vm, launch):
+        self.starts[launch.key] += 1
+        vm.processes[launch.key] = Process(launch)
+        vm.keepsakes[launch.key] = launch.keepsake
+        vm.note(AttemptStatus(launch.key, "running", started_at=self.now))
 
     def exit(self, vm, key, code=0, **more):
         if vm.processes[key].stopping:

@@ -214,7 +214,7 @@ def test_random_triggers_move_a_node_legally_or_leave_it_as_it_was(world, seed):
 
 @pytest.mark.parametrize("seed", range(100, 103))
 def test_through_faults_each_action_s_events_are_a_legal_path_to_its_stored_state(seed):
-    simulation = Simulation(seed)
+    simulation = Simulation(seed, may_prune=False)
     simulation.run()
     scheduler = simulation.world.scheduler
 
@@ -224,4 +224,6 @@ def test_through_faults_each_action_s_events_are_a_legal_path_to_its_stored_stat
             id = event["subject"]
             assert event["data"]["state"] in (ACTION_MOVES[states[id]] if id in states else {"pending"})
             states[id] = event["data"]["state"]
+        elif event["type"] == "action.removed":
+            del states[event["subject"]]
     assert states == {view["id"]: view["state"] for view in scheduler.actions()}

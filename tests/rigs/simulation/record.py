@@ -1,0 +1,33 @@
+"""What users and agents have been told, noted apart from the store."""
+
+from collections import Counter
+
+
+def order_of(snapshot):
+    return snapshot.attempt, snapshot.sequence
+
+
+class Record:
+    def __init__(self):
+        self.accepted = []  # and not since removed
+        self.counts = Counter()
+        self.snapshots = {}  # by action: the latest that was acknowledged
+        self.asked_to_remove = set()
+        self.removed = set()
+        self.only_witnesses = {}  # by attempt: its machine, if the restored head did not know of it
+        self.troubled = set()  # the machines that the scheduler has had cause to take for dead
+
+    def accept(self, id):
+        if id not in self.accepted:
+            self.accepted.append(id)
+            self.counts["actions"] += 1
+
+    def acknowledge(self, action, snapshot):
+        earlier = self.snapshots.get(action)
+        if action not in self.removed and (earlier is None or order_of(snapshot) > order_of(earlier)):
+            self.snapshots[action] = snapshot
+
+    def forget(self, action):
+        self.snapshots.pop(action, None)
+        if action in self.accepted:
+            self.accepted.remove(action)

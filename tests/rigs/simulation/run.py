@@ -1,0 +1,184 @@
+"""One run: seeded steps with faults, then calm until all work is done."""
+
+from collections import Counter
+from contextlib import closing
+
+from rayfleet.errors import StoreError
+from rayfleet.protocol.views import LIVE_STATES
+from rayfleet_actors.head.artifacts.inventory import STRAYS_KEPT
+from rigs.catalog import HEAD, worker_type
+from rigs.simulation.agents import Agents
+from rigs.simulation.data_promises import DataPromises
+from rigs.simulation.faults import Faults
+from rigs.simulation.head import SteppedWorld
+from rigs.simulation.promises import SchedulerPromises
+from rigs.simulation.record import Record
+from rigs.simulation.stepping import Dice
+from rigs.simulation.users import Users
+
+TYPES = (
+    HEAD,
+    worker_type("small", [16], 0.5),
+    worker_type("spot", [16, 16], 0.6, spot=True),
+    worker_type("big", [24, 24], 2.0, max_workers=1),
+)
+DISK_MIB = {"head": 12, "small": 12, "spot": 20, "big": 40}  # a tree has 1 to 12
+STEPS = 250
+
+
+class BrokenPromise(AssertionError):
+    pass
+
+
+def _some_settings(dice, may_prune):
+    retention = {
+        "size": dice.choice([None, "24MiB", "48MiB"]),
+        "age": 60 if dice.chance(0.3) and may_prune else "30d",
+        "unsaved": 60,
+    }
+    return {
+        "policy": dice.choice(["least-waste", "best-fit", "spread", "whole-gpu"]),
+        "linger": 3,
+        "join_timeout": 200,
+        "storage": "s3://team" if dice.chance(0.5) else None,
+        "retention": retention,
+    }
+
+
+class Simulation:
+    def __init__(self, seed, may_prune=True):
+        self.seed = seed
+        self.dice = dice = Dice(seed)
+        self.record = record = Record()
+        self.world = world = SteppedWorld(dice, TYPES, _some_settings(dice, may_prune))
+        self.users = Users(world, record)
+        self.agents = Agents(world, record)
+        self.faults = Faults(world, record, self.agents)
+        self.promises = SchedulerPromises(world, record)
+        self.data_promises = DataPromises(world, record, self.agents)
+        world.disk_mib = DISK_MIB
+        world.vms[next(iter(world.vms))].disk_mib = DISK_MIB["head"]
+        world.on_start = self._started
+        world.on_exit = self.agents.exit
+        world.on_release = self.data_promises.check_release
+
+    def _started(self, vm, launch):
+        self.agents.start(vm, launch)
+        self.data_promises.check_launch(vm, launch)
+
+    def _weights(self):
+        weights = {
+            self.time_passes: 30,
+            self.process_ends: 10,
+            self.library_works: 6,
+            self.users.submit: 8,
+            self.users.step_in: 4,
+            self.users.remove: 1.5,
+            self.users.begin_or_give_up_shutdown: 1,
+            self.agents.save_or_retry: 12,
+            self.agents.late_call_arrives: 5,
+            self.faults.listen: 25,
+            self.faults.send: 25,
+            self.faults.late_orders_arrive: 3,
+            self.faults.crash: 2,
+            self.faults.write_fails: 2,
+            self.faults.node_fault: 3,
+            self.faults.cloud_fault: 1,
+        }
+        if self.world.has_bucket:
+            return weights | {self.world.copy_store: 2, self.head_is_lost: 1}
+        return weights | {self.faults.room_on_head_changes: 1}
+
+    def run(self):
+        weights = self._weights()
+        try:
+            with closing(self.world.loop):
+                for step in self.dice.choices(list(weights), list(weights.values()), k=STEPS):
+                    self._take(step)
+                self._recover()
+                self.promises.check_endings()
+                self._collect_everything()
+        except Exception as error:
+            kind = BrokenPromise if isinstance(error, AssertionError) else RuntimeError
+            raise kind(
+                f"seed {self.seed}: {error!r}. Repeat it with: scripts/simulate-faults --seed {self.seed}"
+            ) from error
+
+    def counts(self):
+        """Say how often the run has met each thing, which shows that its checks were not idle."""
+        return self.record.counts + Counter(attempts=len(self.world.starts))
+
+    def _take(self, step):
+        try:
+            step()
+        except StoreError:
+            for node in list(self.world.links):
+                self.world.break_link(node)
+        self._check()
+        if self.world.loop.has_work and self.dice.chance(0.6):
+            self.world.loop.step()
+            self._check()
+
+    def _check(self):
+        self.data_promises.check()  # first, as it notes the actions that were rightly removed
+        self.promises.check()
+
+    def time_passes(self):
+        world = self.world
+        world.now += self.dice.choice([0.5, 1, 3, 8])
+        if self.dice.chance(0.8):
+            world.autoscale()
+        world.free_what_was_let_go()
+        world.tick()
+        if world.now % 4 == 0:  # explaining the whole queue at each step would double the run's time
+            self.promises.check_waiting()
+
+    def process_ends(self):
+        if process := self.dice.one_of(self.world.processes()):
+            self.world.exit(*process, code=int(self.dice.chance(0.2)))
+
+    def library_works(self):
+        world = self.world
+        world.library_is_ahead_by += self.dice.choice([0, 0, 700, 4000, 25_000])
+        if self.dice.chance(0.15):
+            world.on_head(lambda library: library.take_stock())
+        elif self.dice.chance(0.3):
+            world.scheduler.prune()
+        else:
+            world.on_head(lambda library: library.tidy())
+
+    def head_is_lost(self):
+        self.record.counts["heads lost"] += 1
+        self.faults.head_is_lost()
+        self.data_promises.look_at_restored_store()
+
+    def _recover(self):
+        world = self.world
+        self.faults.end()
+        world.loop.is_hurried = True
+        for _ in range(400):
+            world.now += 4
+            world.run(1)
+            self._check()
+            for process in world.processes():
+                world.exit(*process)
+            world.loop.settle()
+            self._check()
+            counts = world.scheduler.counts()
+            if not any(counts[state] for state in LIVE_STATES) and not world.workers():
+                return
+        left = [(view["id"], view["state"], view["reason"]) for view in world.scheduler.actions(LIVE_STATES)]
+        assert not left, f"work is left undone: {left}"
+        nodes = [(node["id"], node["state"], node["reason"]) for node in world.scheduler.nodes()]
+        raise AssertionError(f"nodes have leaked: {nodes}")
+
+    def _collect_everything(self):
+        world = self.world
+        world.run(2)  # by which a takeover has ended
+        for work in (lambda library: library.take_stock(), lambda library: library.tidy()):
+            world.library_is_ahead_by += STRAYS_KEPT + 1
+            call = world.on_head(work)
+            world.loop.settle()
+            call.result()
+        self._check()
+        self.data_promises.check_nothing_is_left_over()
