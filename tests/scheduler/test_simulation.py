@@ -1,23 +1,50 @@
+from collections import Counter
+
 import pytest
 
+from rayfleet.planning.placement.room import Room
+from rayfleet_actors.head.artifacts import snapshots
+from rayfleet_actors.head.artifacts.collector import Collector
+from rayfleet_actors.head.artifacts.commits import Commits
+from rayfleet_actors.head.artifacts.library import Library
+from rayfleet_actors.head.artifacts.removal import Removal
 from rayfleet_actors.head.scheduler.actions.dispatch import Dispatch
+from rayfleet_actors.head.scheduler.actions.inputs import Inputs
 from rayfleet_actors.head.scheduler.actions.lifecycle import Lifecycle
 from rayfleet_actors.head.scheduler.actions.queue import Queue
 from rayfleet_actors.head.scheduler.nodes.supply import Supply
+from rayfleet_actors.head.store import removal
+from rayfleet_actors.head.store.catalog import Catalog
 from rigs.simulation import BrokenPromise, Simulation
+
+# A run that never met these would keep its promises too.
+AT_LEAST = {
+    "attempts": 1300,
+    "snapshots acknowledged": 700,
+    "starts from a snapshot": 100,
+    "starts with inputs": 200,
+    "saves of stale attempts": 10,
+    "last saves held by NoRoom": 40,
+    "actions removed on request": 40,
+    "actions removed for room": 40,
+    "actions removed for age": 20,
+    "heads lost": 70,
+}
 
 
 def test_the_promises_hold_through_a_few_runs_of_faults():
-    for seed in range(5):
+    for seed in range(4):
         Simulation(seed).run()
 
 
 @pytest.mark.slow
 def test_the_promises_hold_through_many_runs_of_faults():
-    simulations = [Simulation(seed) for seed in range(5, 100)]
-    for simulation in simulations:
+    counts = Counter()
+    for seed in range(4, 100):
+        simulation = Simulation(seed)
         simulation.run()
-    assert sum(simulation.world.starts.total() for simulation in simulations) > 1600
+        counts += simulation.counts()
+    assert not Counter(AT_LEAST) - counts
 
 
 def forgets_slices_on_restart(self, action, attempt):
@@ -36,14 +63,70 @@ def explains_without_a_code(self, action):
     return None, "It waits."
 
 
+async def acknowledges_before_the_copy(self, key, snapshot):
+    snapshots.save(self.inventory, key, snapshot, self._scheduler.is_taking_over)
+
+
+async def deletes_before_the_copy(self, pressed):
+    list(self._garbage.doom_objects(pressed))
+    with self._garbage.deleting([row.name for row in self._catalog.doomed("", 500)]) as doomed:
+        self._storeroom.delete(doomed)
+
+
+def takes_a_late_save_for_a_newer_one(snapshot):
+    return 0, 0
+
+
+def forgets_that_inputs_name_trees(self, trees):
+    return self._chosen(trees, "EXISTS (SELECT 1 FROM snapshots WHERE tree = value)")
+
+
+async def commits_without_looking(self, sizes):
+    pass
+
+
+def starts_afresh(self, action):
+    return None
+
+
+def removes_silently(self, actions, cause, user):
+    removal.drop(self._store, [action.id for action in actions])
+    return [action.id for action in actions]
+
+
+def releases_a_node_that_only_holds_outputs(self, node, contact, follow=Supply._follow_live):
+    if contact.actions and all(attempt.unsaved_until for _, attempt in contact.attempts()):
+        self._nodes.move(node, "agent_silent", "no time")
+    else:
+        follow(self, node, contact)
+
+
+def takes_any_disk_for_large_enough(self, need):
+    return True
+
+
+def never_deletes(self, names):
+    pass
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "method", "bug", "caught_as"),
     [
-        (Dispatch, "restore", forgets_slices_on_restart, "overbooked|could be ended as idle"),
+        (Dispatch, "restore", forgets_slices_on_restart, "overbooked|unbooked|could be ended as idle"),
         (Supply, "_follow_missing", requeues_without_the_clouds_word, "twice at once|unbooked"),
         (Lifecycle, "lose", loses_an_attempt_without_a_code, "ended without a code"),
         (Queue, "explain", explains_without_a_code, "waits without a code"),
+        (Library, "save_snapshot", acknowledges_before_the_copy, "is lost|has gone back"),
+        (Collector, "_free_objects", deletes_before_the_copy, "the copy takes to be there"),
+        (snapshots, "_order", takes_a_late_save_for_a_newer_one, "has gone back"),
+        (Catalog, "named_trees", forgets_that_inputs_name_trees, "is torn"),
+        (Commits, "_require", commits_without_looking, "is torn"),
+        (Inputs, "snapshot", starts_afresh, "does not start from the latest"),
+        (Removal, "_remove", removes_silently, "unasked and unannounced"),
+        (Supply, "_follow_live", releases_a_node_that_only_holds_outputs, "released with unsaved outputs"),
+        (Room, "has_disk_for", takes_any_disk_for_large_enough, "the disk of .* is overbooked"),
+        (Catalog, "doom", never_deletes, "left in storage"),
     ],
 )
 def test_a_bug_put_in_on_purpose_is_caught_with_its_seed(monkeypatch, owner, method, bug, caught_as):

@@ -20,7 +20,7 @@ _IN_TREES_IN_TRANSFER = """
 def remove_everything(arena):
     """Give a line that says what stays by design, and the faults."""
     removed_trees = {tree for (tree,) in _rows(arena, _NAMED_TREES)}
-    for batch in batches(arena.fleet.actions(limit=1_000_000)):
+    for batch in batches(arena.fleet.actions()):
         arena.fleet.delete(batch)
     with suppress(AssertionError):
         until(lambda: not _unexcused_bytes(arena, removed_trees), timeout=30, every=1)

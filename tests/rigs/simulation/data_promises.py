@@ -1,8 +1,11 @@
 """What the head promises of snapshots, inputs, removals and disks."""
 
 import json
+import sqlite3
+from contextlib import closing
 
 from rayfleet.specs.units import MIB
+from rayfleet_actors.head.artifacts.layout import object_name
 from rigs.simulation.record import order_of
 
 _SNAPSHOTS = "SELECT action, tree, record ->> 'attempt', record ->> 'sequence' FROM snapshots"
@@ -60,6 +63,16 @@ class DataPromises:
         """Only a machine that has seemed dead may be ended with an attempt on it."""
         has_unsaved = any(process.launch.spec.outputs for process in vm.processes.values())
         assert not has_unsaved or vm.id in self.record.troubled, f"{vm.id} is released with unsaved outputs"
+
+    def check_deletion(self, keys):
+        """The head could be lost at this very moment, so its copy must not count on these objects."""
+        if not self.world.has_bucket:
+            return
+        with closing(sqlite3.connect(":memory:")) as copy:
+            copy.deserialize(self.world.copy)
+            present = copy.execute("SELECT name FROM objects WHERE state = 'present'").fetchall()
+        counted_on = {object_name(name) for (name,) in present}
+        assert counted_on.isdisjoint(keys), "an object is deleted that the copy takes to be there"
 
     def _check_removals(self):
         ended_at = dict(self.world.store.rows("SELECT id, ended_at FROM actions"))

@@ -60,6 +60,7 @@ class Simulation:
         world.vms[next(iter(world.vms))].disk_mib = DISK_MIB["head"]
         world.on_start = self._started
         world.on_exit = self.agents.exit
+        world.objects.on_delete = self.data_promises.check_deletion
         world.on_release = self.data_promises.check_release
 
     def _started(self, vm, launch):

@@ -51,6 +51,7 @@ class MemoryObjects:
     def __init__(self):
         self.sizes = {}
         self.room = math.inf  # of a head's disk
+        self.on_delete = lambda names: None
         self._manifests = {}
 
     def __str__(self):
@@ -72,6 +73,7 @@ class MemoryObjects:
         return [Listed(name, size, "", 0.0) for name, size in self.sizes.items()]
 
     def delete(self, names):
+        self.on_delete(names)
         for name in names:
             self.sizes.pop(name, None)
 
