@@ -209,3 +209,27 @@ def test_a_shutdown_stops_everything_and_takes_nothing_until_it_lapses(world):
     (id,) = world.submit({})
     world.run()
     assert world.states(id) == ["running"]
+
+
+@pytest.mark.parametrize("given_up_by", ["its deadline", "its owner"])
+def test_a_silent_agent_does_not_cost_a_stopped_action_its_unsaved_outputs(world, given_up_by):
+    (id,) = world.submit({"gpus": 1})
+    world.run()
+    ((vm, key),) = world.processes()
+    del vm.processes[key]
+    vm.note(AttemptStatus(key, "running", started_at=world.now, unsaved_until=world.now + 5000))
+    world.scheduler.stop(id)
+    world.run(2)
+
+    vm.cut_off = True  # while Ray still sees the node
+    world.run(2)
+    world.now += 2000
+    world.run(5)
+    assert vm.id in world.vms
+
+    if given_up_by == "its owner":
+        world.scheduler.stop(id, discard_outputs=True)
+    else:
+        world.now += 3000
+    world.run(5)
+    assert vm.id not in world.vms

@@ -12,7 +12,7 @@ from rayfleet_actors.head.scheduler.errors import IllegalTransition
 from rayfleet_actors.head.scheduler.nodes import standing
 from rayfleet_actors.head.scheduler.nodes.owner import Nodes
 from rayfleet_actors.head.scheduler.nodes.sightings import Sightings
-from rayfleet_actors.head.store.records import NodeRecord
+from rayfleet_actors.head.store.records import Attempt, NodeRecord
 
 _DEAD_GRACE = 10  # `ray up` restarts Ray on a node in less
 _STALL_SECONDS = 60
@@ -155,11 +155,15 @@ class Supply:
             self._review_keeping(present)
 
     def _is_silent_too_long(self, node: NodeRecord, contact: Contact) -> bool:
-        """Whether to give up on its silent agent. Silence alone never costs anyone a running action."""
+        """Whether to give up on its silent agent. Silence never costs a running action or unsaved outputs."""
         silent_for = 0 if contact.attached else self._books.now() - contact.changed_at
         if silent_for <= self._config.settings.lost_node_timeout or standing.is_head(self._config, node):
             return False
-        return all(attempt.intent for _, attempt in contact.attempts())
+        return all(attempt.intent and not self._holds_outputs(attempt) for _, attempt in contact.attempts())
+
+    def _holds_outputs(self, attempt: Attempt) -> bool:
+        """Whether its node has the only copy of outputs that nobody has given up."""
+        return not attempt.discard and self._books.now() < (attempt.unsaved_until or 0)
 
     def _end_silent_node(self, node: NodeRecord) -> None:
         patience = format_seconds(self._config.settings.lost_node_timeout)
