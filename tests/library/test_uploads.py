@@ -126,6 +126,20 @@ def test_a_snapshot_of_an_unknown_attempt_is_put_off_during_a_takeover_and_then_
         world.save("other", FIRST)
 
 
+def test_a_snapshot_waits_for_the_adoption_of_an_attempt_that_the_copy_shows_as_waiting(world_with_bucket):
+    world = world_with_bucket
+    world.submit({"id": "train", "gpus": 1})
+    world.copy_store()
+    world.run()
+    world.lose_head()
+
+    with pytest.raises(Unavailable, match="taking over"):
+        world.save("train", FIRST)
+    world.run()
+    world.save("train", FIRST)
+    assert world.library.snapshot("train").tree == FIRST.tree
+
+
 def test_a_snapshot_needs_a_committed_tree(world):
     world.start("train")
 

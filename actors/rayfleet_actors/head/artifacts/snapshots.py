@@ -15,15 +15,15 @@ def may_save(inventory: Inventory, key: AttemptKey, taking_over: bool) -> bool:
     Raises NotFound if there is no such attempt, or Unavailable if this head may yet hear of it.
     """
     action = removal.standing(inventory.store, key.action)
+    last_placed = removal.last_placed(inventory.store, key.action)
+    # Until an attempt is adopted, its number may be given out again, to one that would start from nothing.
+    if taking_over and key.number > last_placed:
+        raise Unavailable(f"The head is still taking over its nodes, and has yet to hear of {key.action}.")
     if action is None or key.number > (action.attempt or key.number):
-        if taking_over:
-            raise Unavailable(
-                f"The head is still taking over its nodes, and has yet to hear of {key.action}."
-            )
         raise NotFound(
             f"There is no attempt {key.number} of an action {key.action}, so its outputs are not kept."
         )
-    return removal.last_placed(inventory.store, key.action) <= key.number
+    return last_placed <= key.number
 
 
 def save(inventory: Inventory, key: AttemptKey, snapshot: Snapshot, taking_over: bool) -> Snapshot | None:
