@@ -29,7 +29,6 @@ from rayfleet.protocol.views import (
 from rayfleet_actors.head.artifacts.logs import Logs
 from rayfleet_actors.head.config import FleetConfig
 from rayfleet_actors.head.scheduler.actions.downstream import stopped_because_of
-from rayfleet_actors.head.scheduler.actions.inputs import StartingData
 from rayfleet_actors.head.scheduler.actions.intake import CodeStore, Origin, Restart
 from rayfleet_actors.head.scheduler.actions.launches import SecretStore
 from rayfleet_actors.head.scheduler.actions.reasons import Reason
@@ -190,7 +189,8 @@ class Scheduler:
         parts = self._parts
         action = restart.action
         parts.queue.withdraw(action)
-        parts.inputs.store(action.id, StartingData(restart.inputs))
+        for id, data in restart.data.items():
+            parts.inputs.store(id, data)
         parts.actions.replace_spec(action, restart.spec_json, restart.same_container, restart.changed)
         parts.lifecycle.restart(action)
 
@@ -230,8 +230,12 @@ class Scheduler:
         self._shutting_down_until = None
         self._books.pauses.pop("shutting_down", None)
 
+    @property
+    def is_shutting_down(self) -> bool:
+        return self._shutting_down_until is not None
+
     def _refuse_if_shutting_down(self) -> None:
-        if self._shutting_down_until is not None:
+        if self.is_shutting_down:
             raise Conflict(f"{_SHUTTING_DOWN} Try again after the next `rayfleet up`.")
 
     def take_over(self) -> None:
@@ -280,6 +284,10 @@ class Scheduler:
         columns = {"name": name, "project": project, "service": service}
         ids = self._books.history.select(states, labels or {}, columns, limit, after)
         return [self._view(action) for action in map(self._parts.actions.find, ids) if action]
+
+    def live_replicas(self) -> dict[str, str]:
+        """Give the service of each live action that has one, by the action's id."""
+        return {id: action.service for id, action in self._parts.actions.live.items() if action.service}
 
     def counts(self) -> dict[State, int]:
         counts = self._books.history.counts()

@@ -14,7 +14,7 @@ from rayfleet.protocol.views import LIVE_STATES, EventView, SampleView
 from rayfleet.specs.action import ActionSpec
 from rayfleet_actors.head.store.database import Store
 from rayfleet_actors.head.store.records import Action, Attempt
-from rayfleet_actors.head.store.rows import LABELS, ActionRow, AttemptRow, json_field
+from rayfleet_actors.head.store.rows import LABELS, ActionRow, AttemptRow, json_field, valid_json
 
 EVENT_VERSION = 1
 _PAGE = 2000
@@ -206,12 +206,13 @@ class History:
             (state, text, limit),
         )
 
-    def stopped_by_others(self) -> Iterator[Action]:
-        """Load the actions that were stopped because of one that they depend on."""
-        code = json_field("actions.record", "reason_code")
-        sql = f"{_WITH_PRESENT_ATTEMPT} WHERE state = 'stopped' AND {code} IN (?, ?) ORDER BY seq"
-        for row in self._store.rows(sql, ("dependency_failed", "dependency_stopped")):
-            yield self._load_action(*row)
+    def stopped_by_others(self) -> list[tuple[str, str]]:
+        """Pair each action that was stopped because of a dependency with each of its dependencies."""
+        return self._store.rows(
+            f"SELECT actions.id, value FROM actions, json_each({valid_json('record')}, '$.after') "
+            f"WHERE state = 'stopped' AND {json_field('record', 'reason_code')} IN (?, ?) ORDER BY seq",
+            ("dependency_failed", "dependency_stopped"),
+        )
 
     def group(self, group_id: str) -> list[str]:
         return self._ids("SELECT id FROM actions WHERE group_id = ? ORDER BY seq", (group_id,))

@@ -13,17 +13,15 @@ def stopped_because_of(root: Action, actions: Actions, history: History, user: s
     One member stands for its group. An action that also depends on another that has ended badly is left
     out, as it would only be stopped again. So is, if a `user` is given, an action of any other.
     """
-    waiting: dict[str, list[Action]] = defaultdict(list)
-    for action in history.stopped_by_others():
-        if user is None or action.user == user:
-            for dependency in action.after:
-                waiting[dependency].append(action)
+    dependents: dict[str, list[str]] = defaultdict(list)
+    for dependent, dependency in history.stopped_by_others():
+        dependents[dependency].append(dependent)
     order = [member.id for member in actions.members(root)]
     revived = set(order)
     found = []
     for id in order:  # it grows meanwhile
-        for action in waiting[id]:
-            if action.id in revived:
+        for action in filter(None, map(actions.find, dependents[id])):
+            if action.id in revived or user not in (None, action.user):
                 continue
             members = actions.members(action)
             if all(_can_go_on(member, revived, actions) for member in members):

@@ -22,7 +22,6 @@ from rayfleet_actors.head.scheduler.actions.queue import Queue, request_for
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.store import removal
 from rayfleet_actors.head.store.records import Action
-from rayfleet_actors.head.store.references import InputRow
 from rayfleet_actors.protocol.messages import Submitter
 
 MOST_LIVE = 200_000
@@ -57,7 +56,7 @@ class Batch:
 class Restart:
     action: Action
     spec_json: str
-    inputs: list[InputRow]
+    data: dict[str, StartingData]  # by id, for all of its group
     changed: bool
     same_container: bool
 
@@ -143,11 +142,14 @@ class Intake:
         _check_restartable(action, changes, same_container)
         spec = self._changed(action, changes) if changes else self._refreshed(action.spec)
         self._check_means(spec, uploaded=True)
-        inputs = self._inputs.check_restart(action, spec)
         members = self._actions.members(action)
         entries = [Entry(one, spec if one.id == action.id else one.spec) for one in members]
-        self._check_fit(entries, {action.id: StartingData(inputs)})
-        return Restart(action, _stored(spec), inputs, bool(changes), same_container)
+        data = {
+            entry.action.id: StartingData(self._inputs.check_restart(entry.action, entry.spec))
+            for entry in entries
+        }
+        self._check_fit(entries, data)
+        return Restart(action, _stored(spec), data, bool(changes), same_container)
 
     def _refreshed(self, stored: ActionSpec) -> ActionSpec:
         """Apply a stored spec's kind as it is now. The rules for new input cannot refuse such a spec."""
