@@ -1,12 +1,16 @@
+import asyncio
 import json
 from itertools import count
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rayfleet.errors import InvalidInput, StoreError
+from rayfleet.errors import InvalidInput, StoreError, Unavailable
 from rayfleet.specs.settings import FleetSettings
+from rayfleet_actors.head.publishing import consumer
 from rayfleet_actors.head.publishing.operations import Received, carry_out
 from rigs.simulation import FailingDisk
 from rigs.world import World
@@ -52,6 +56,34 @@ def test_an_operation_sent_twice_under_one_id_acts_once_and_another_clusters_not
         carry_out(world.scheduler, message(operation="submit", action={"command": "x"}, **fields))
     assert [view["user"] for view in world.scheduler.actions()] == ["kafka"]
     assert len(events(world, "operation.result")) == 1
+
+
+def test_an_operation_that_comes_during_a_shutdown_is_left_for_the_next_head():
+    world = World()
+    submit = message(operation="submit", action={"command": "x"})
+    world.scheduler.shut_down()
+    with pytest.raises(Unavailable):
+        carry_out(world.scheduler, submit)
+
+    world.restart_scheduler()
+    carry_out(world.scheduler, submit)
+
+    assert [result["ok"] for result in events(world, "operation.result")] == [True]
+
+
+@pytest.mark.parametrize(("outage", "commits"), [(None, 1), (Unavailable("The copy is behind."), 0)])
+def test_the_topic_is_told_that_an_operation_is_done_only_once_the_copy_has_it(outage, commits, monkeypatch):
+    world = World()
+    reader = Mock(read=lambda options: [message(operation="node.add", type="small")])
+    monkeypatch.setattr(consumer, "_Reader", lambda *_: reader)
+    monkeypatch.setattr(consumer, "client_options", lambda *_: {})
+    copied = AsyncMock(side_effect=outage)
+    runtime = SimpleNamespace(scheduler=world.scheduler, config=world.config, sources=None, copied=copied)
+
+    asyncio.run(consumer.Consumer(runtime, Mock())._handle_batch())
+
+    assert len(events(world, "operation.result")) == 1
+    assert reader.commit.call_count == commits
 
 
 @pytest.mark.parametrize("writes", range(1, 6))

@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any, TypeVar
 
+from rayfleet.errors import Unavailable
 from rayfleet.specs.publishing import KafkaSettings
 from rayfleet_actors.head.publishing.client import client_options
 from rayfleet_actors.head.publishing.health import Health
@@ -75,7 +76,10 @@ class Consumer:
                 refusal = await look_up(self._runtime.sources, self._runtime.config.cluster, received)
                 carry_out(self._runtime.scheduler, received, refusal)
                 await asyncio.sleep(0)
-            await self._in_thread(self._reader.commit)
+            # A new head must find in the topic what the copy lacks. A later batch's commit covers this one.
+            with suppress(Unavailable):
+                await self._runtime.copied()
+                await self._in_thread(self._reader.commit)
         except Exception:
             # A new consumer goes back to the last commit, and what was handled is then skipped.
             await self._in_thread(self._reader.close)

@@ -142,6 +142,8 @@ def carry_out(scheduler: Scheduler, received: Received, refusal: str | None = No
     handled = scheduler.store.shelf("operations")
     if handled.get(key) is not None:
         return
+    if scheduler.is_shutting_down:
+        raise Unavailable("The cluster is being shut down, so operations wait in their topic.")
     with scheduler.atomically():
         if operation:
             result = {"ok": False, "error": refusal} if refusal else _run(operation, scheduler)
