@@ -181,7 +181,9 @@ class Pool:
     async def apply(self, session: str, orders: Orders) -> None:
         self._check(session)
         for launch in orders.launch:
-            if self._find(launch.key) is None:
+            if found := self._find(launch.key):
+                self._note_news(found)  # a restored head may have taken its last report for a stray's
+            else:
                 self._add(launch.key, launch)
         for key in orders.stop:
             attempt = self._find(key) or self._add(key)
