@@ -19,18 +19,20 @@ class Removals(Generic[_Removed]):
             self._unconfirmed[name] = self._remove(name)
         except NotFound:
             if name not in self._unconfirmed:
-                await self._confirm(copied)  # it may have gone by another name, or before a restart
+                await confirm(copied, self._done)  # it may have gone by another name, or before a restart
                 raise
         removed = self._unconfirmed[name]
-        await self._confirm(copied)
+        await confirm(copied, self._done)
         self._unconfirmed.pop(name, None)
         return removed
 
-    async def _confirm(self, copied: Callable[[], Awaitable[None]]) -> None:
-        try:
-            await copied()
-        except Unavailable as error:
-            raise Unavailable(
-                f"{self._done} on this head, but that is not yet safe: it would come back if the head were "
-                f"lost now. Repeat this until it succeeds. {error}"
-            ) from error
+
+async def confirm(copied: Callable[[], Awaitable[None]], done: str) -> None:
+    """Return once the copy has a removal. `done` says what was removed, as the start of a sentence."""
+    try:
+        await copied()
+    except Unavailable as error:
+        raise Unavailable(
+            f"{done} on this head, but that is not yet safe: it would come back if the head were "
+            f"lost now. Repeat this until it succeeds. {error}"
+        ) from error

@@ -10,6 +10,7 @@ from rayfleet.protocol.service_views import ServiceLogView, ServicePlanView, Ser
 from rayfleet.specs.action import UPLOADED_CODE
 from rayfleet.specs.fields import InvalidFields
 from rayfleet.specs.service import ServiceSpec
+from rayfleet_actors.head.access.removals import confirm
 from rayfleet_actors.head.runtime import Runtime
 from rayfleet_actors.head.services.address import Address
 from rayfleet_actors.head.services.deployment import Deployment, News
@@ -25,6 +26,7 @@ from rayfleet_actors.protocol.gateway import GatewayLink, token_digest
 from rayfleet_actors.protocol.messages import Submitter
 
 MOST_SERVICES = 500
+_TAKEOVER_POLL_SECONDS = 1
 
 _Change = Literal["create", "new version", "settings", "none"]
 
@@ -54,6 +56,16 @@ class Controller:
 
     def start(self) -> None:
         self._driver.start()
+        self._runtime.spawn(self._stop_forgotten_replicas())
+
+    async def _stop_forgotten_replicas(self) -> None:
+        """Stop what a restored head has adopted, but no service in its copy knows of. Nothing else would."""
+        while self._scheduler.is_taking_over:
+            await self._runtime.changed(None, _TAKEOVER_POLL_SECONDS)
+        known = {id for service in self._services.values() for id in service.record.slots}
+        for id, service in self._scheduler.live_replicas().items():
+            if id not in known and service not in self._unreadable:
+                self._scheduler.stop(id, "its service has no record of it", "replica_retired")
 
     async def catch_up(self) -> None:
         await self._driver.catch_up()
@@ -152,6 +164,8 @@ class Controller:
         service.change(record, now, News("deployed", record.latest))
         self._services[spec.name] = service
         await self._driver.until_routed()
+        if new_token:
+            await confirm(self._runtime.copied, "The service's old token is revoked")
         return self._view(service)
 
     async def scale(
