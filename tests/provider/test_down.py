@@ -259,6 +259,18 @@ def test_a_replaced_head_saves_its_own_actions_and_its_queue_dies_with_the_clust
     assert (rig.fleet.action("train").state, users(rig)) == ("stopped", ["ann"])
 
 
+def test_a_refusal_to_restart_an_action_on_the_head_is_not_taken_for_a_dead_scheduler(laptop):
+    rig = laptop.up()
+    rig.fleet.set_secret("KEY", "hunter2")
+    start_saver(rig.fleet, secrets=["KEY"])
+    rig.fleet.delete_secret("KEY")
+
+    with pytest.raises(FleetError, match=r"no secret 'KEY'.*rayfleet stop train") as refusal:
+        Stopper(laptop.shell).save_those_on("head-0")
+
+    assert not isinstance(refusal.value, stopping.NoScheduler)  # after which the head would be ended
+
+
 def test_a_head_that_cannot_be_saved_is_not_replaced(laptop, capsys, monkeypatch):
     laptop.up()
     monkeypatch.setattr(transfer, "_SPARE_BYTES", 2**60)

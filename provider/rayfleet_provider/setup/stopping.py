@@ -50,6 +50,10 @@ class Answer(NamedTuple):
     status: int
     body: Any
 
+    @property
+    def is_refusal(self) -> bool:
+        return 400 <= self.status < 500
+
     def content(self) -> Any:
         if not 200 <= self.status < 300:
             raise NoScheduler(f"its scheduler does not answer ({self.body.get('message')})")
@@ -96,7 +100,13 @@ class Stopper:
         attempts = {(view["id"], view["attempt"]) for view in here}
         if not here:
             return
-        for answer in self._ask([("POST", _path_that_ends(view)) for view in here]):
+        answers = self._ask([("POST", _path_that_ends(view)) for view in here])
+        for view, answer in zip(here, answers, strict=True):
+            if answer.is_refusal:
+                raise FleetError(
+                    f"{view['id']} runs on it, and cannot be restarted ({answer.body.get('message')}). "
+                    f"Mend that, or save its outputs with `rayfleet stop {view['id']}`."
+                )
             answer.content()
         self._wait(
             lambda: [view for view in self._actions(_PLACED) if (view["id"], view["attempt"]) in attempts]
