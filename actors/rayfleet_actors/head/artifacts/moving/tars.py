@@ -6,10 +6,11 @@ import tarfile
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO
 
 from rayfleet.errors import FleetError, InvalidInput, Unavailable
 from rayfleet.storage.manifests import PIECE_BYTES, Entry, Manifest, Piece
+from rayfleet.storage.ranges import RangeFile
 from rayfleet.storage.snapshots import OUTPUT_DIR
 from rayfleet_actors.head.artifacts.layout import OldOutputs, object_name
 from rayfleet_actors.head.artifacts.storeroom import Storeroom
@@ -19,7 +20,7 @@ _READ_BYTES = 4 * 2**20
 
 def import_tar(storeroom: Storeroom, tar: OldOutputs, cancelled: threading.Event) -> str:
     """Store the tar's files and their manifest, and name that. The tar stays."""
-    with io.BufferedReader(_TarFile(storeroom, tar, cancelled), _READ_BYTES) as file:
+    with io.BufferedReader(_open_tar(storeroom, tar, cancelled), _READ_BYTES) as file:
         in_place = storeroom.is_on_disk and tar.suffix == "tar"
         if storeroom.is_on_disk and not in_place:
             storeroom.check_room(tar.size)
@@ -83,7 +84,7 @@ class _Packs:
 class _InPlace:
     """Makes the tar itself the one object, so that even a full disk has room for it."""
 
-    def __init__(self, storeroom: Storeroom, tar: OldOutputs, file: "io.BufferedReader[_TarFile]") -> None:
+    def __init__(self, storeroom: Storeroom, tar: OldOutputs, file: "io.BufferedReader[RangeFile]") -> None:
         self._storeroom = storeroom
         self._path = storeroom.head / tar.origin
         self._file = file
@@ -133,36 +134,15 @@ def _parts(file: IO[bytes], member: tarfile.TarInfo, packs: _Packs | _InPlace) -
         yield _Part(hashlib.sha256(data).hexdigest(), pack, offset, size)
 
 
-class _TarFile(io.RawIOBase):
-    """The tar as a file, whether it is on the head or in a bucket."""
+def _open_tar(storeroom: Storeroom, tar: OldOutputs, cancelled: threading.Event) -> RangeFile:
+    """Open the tar, whether it is on the head or in a bucket."""
 
-    def __init__(self, storeroom: Storeroom, tar: OldOutputs, cancelled: threading.Event) -> None:
-        self._storeroom = storeroom
-        self._tar = tar
-        self._cancelled = cancelled
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = (
-            offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._tar.size}[whence]
-        )
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        if self._cancelled.is_set():
+    def read(offset: int, size: int) -> bytes:
+        if cancelled.is_set():
             raise Unavailable("The head is shutting down.")
-        size = min(len(buffer), self._tar.size - self._position)
-        if size <= 0:
-            return 0
-        data = self._storeroom.read(self._tar.tree, self._tar.origin, self._position, size)
+        data = storeroom.read(tar.tree, tar.origin, offset, size)
         if not data:
-            raise FleetError(f"The outputs of {self._tar.action} are shorter than when they were saved.")
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
+            raise FleetError(f"The outputs of {tar.action} are shorter than when they were saved.")
+        return data
+
+    return RangeFile(read, tar.size)

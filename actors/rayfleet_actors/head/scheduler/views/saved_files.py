@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 from backports import tarfile
 
@@ -14,6 +14,7 @@ from rayfleet.errors import NotFound
 from rayfleet.formats.connection import CLUSTER_FILE
 from rayfleet.storage.files import private_folder
 from rayfleet.storage.objects import Objects
+from rayfleet.storage.ranges import RangeFile, Read
 from rayfleet_actors.head.artifacts.layout import DATA_FOLDER, OLD_OUTPUTS, OldOutputs, object_name
 from rayfleet_actors.head.store.backup import damage_named
 from rayfleet_actors.head.store.catalog import Catalog
@@ -24,8 +25,6 @@ if TYPE_CHECKING:
     from rayfleet.specs.storage import StorageSettings
 
 _BUFFER_BYTES = 8 * 2**20
-
-Read = Callable[[int, int], bytes]  # takes an offset and a size
 
 
 class _Span(NamedTuple):
@@ -137,37 +136,10 @@ class SavedFiles:
             read: Read = partial(self._read, span)
         else:
             read = self._reader_of(self._read(self._files[outputs.origin]).decode(errors="replace"))
-        return io.BufferedReader(_Ranges(read, outputs.size), _BUFFER_BYTES)
+        return io.BufferedReader(RangeFile(read, outputs.size), _BUFFER_BYTES)
 
     def _reader_of(self, url: str) -> Read:
         from rayfleet.storage.opening import access_to, open_bucket
 
         folder, _, name = url.rpartition("/")
         return partial(open_bucket(folder, access_to(self._storage(), self._path.parent.name)).read, name)
-
-
-class _Ranges(io.RawIOBase):
-    """A file whose bytes are read by range."""
-
-    def __init__(self, read: Read, size: int) -> None:
-        self._read = read
-        self._size = size
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        starts = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
-        self._position = starts[whence] + offset
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        size = min(len(buffer), self._size - self._position)
-        data = self._read(self._position, size) if size > 0 else b""
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
