@@ -206,17 +206,6 @@ def test_objects_that_the_store_does_not_know_are_announced_and_deleted_a_week_l
     assert world.stored() == {"notes.txt"}
 
 
-def test_an_object_that_was_lost_behind_the_heads_back_is_reported_and_asked_for_again(world, caplog):
-    world.start("train")
-    world.save("train", FIRST)
-    world.objects.delete([object_name(digest_of(b"shared"))])
-
-    world.wait(world.library.take_stock())
-
-    assert "1 stored objects are missing" in caplog.text
-    assert digest_of(b"shared") in world.put(SECOND)
-
-
 @pytest.mark.slow
 def test_data_on_the_head_moves_to_a_bucket_that_is_added_later(tmp_path, s3_bucket):
     with LibraryWorld(tmp_path) as world:

@@ -25,11 +25,11 @@ def limited(tmp_path):
 
 def test_removing_an_action_frees_its_logs_inputs_and_outputs_even_if_just_fetched(world):
     data = world.commit(outputs("data"))
-    model = world.ended("train", outputs("model"), name="tuning", inputs={"data": f"tree:{data.tree}"})
+    model = world.ended("train", outputs("model"), inputs={"data": f"tree:{data.tree}"})
     world.logs.append(AttemptKey("train", 1), 0, b"trained\n")
     world.files(model.tree)
 
-    assert world.remove("tuning", "train") == ["train"]
+    assert world.remove("train", "train") == ["train"]
 
     assert (world.ids(), world.stored(), world.library.usage().kept) == ([], set(), 0)
     assert list((world.folder / "logs").iterdir()) == []

@@ -7,6 +7,7 @@ and anything may happen in between, even a crash.
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
@@ -113,7 +114,7 @@ class Inventory:
         """Make a tree of objects that are present. The caller pins them and the tree meanwhile.
 
         The same content may come with another manifest. The tree then keeps the objects of both, as each
-        uploader goes on from its own.
+        uploader goes on from its own. It lets go of those that were lost, or it would never be whole again.
         """
         objects = [manifest, *summary.objects]
         yield from self.link(summary.tree, objects)
@@ -123,6 +124,9 @@ class Inventory:
             self.catalog.put_tree(
                 TreeRow(summary.tree, manifest, summary.size, summary.files, used_at, self.now())
             )
+        for lost in pages(partial(self.catalog.doubted, summary.tree)):
+            self.catalog.remove_contents(summary.tree, [row.name for row in lost])
+            yield
         yield from self.withdraw(objects)
 
     def link(self, tree: str, objects: Iterable[str]) -> Iterator[None]:

@@ -6,6 +6,7 @@ Bytes do not pass through it: it hands out URLs of the bucket or of the file ser
 import asyncio
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Literal
 
 from rayfleet.errors import InvalidInput, LimitExceeded, NotFound, StoreError
@@ -15,7 +16,7 @@ from rayfleet_actors.head.artifacts.archives import Archives
 from rayfleet_actors.head.artifacts.code import Code
 from rayfleet_actors.head.artifacts.collector import Collector
 from rayfleet_actors.head.artifacts.commits import Commits
-from rayfleet_actors.head.artifacts.inventory import Inventory, Usage, batches
+from rayfleet_actors.head.artifacts.inventory import Inventory, Usage, batches, pages
 from rayfleet_actors.head.artifacts.layout import DIGEST, object_name
 from rayfleet_actors.head.artifacts.moving.mover import Mover
 from rayfleet_actors.head.artifacts.moving.old_agents import OldUploads
@@ -88,7 +89,16 @@ class Library:
             found = self.inventory.use_tree(tree)
         if found is None or found.manifest is None:
             return None
+        # A torn input is as good as none, so that it is uploaded again. Of outputs, any rest is worth having.
+        if not (self._catalog.actions_with_snapshot(tree) or await self._is_whole(tree)):
+            return None
         return found.manifest if await self._present([found.manifest]) else None
+
+    async def _is_whole(self, tree: str) -> bool:
+        for page in pages(partial(self._catalog.doubted, tree)):
+            if len(await self._present([row.name for row in page])) < len(page):
+                return False
+        return True
 
     async def offer_objects(self, sizes: Mapping[str, int], *, absolute: bool = False) -> dict[str, str]:
         _check_names(sizes)
@@ -105,10 +115,12 @@ class Library:
 
     async def locate_objects(self, objects: Sequence[str], *, absolute: bool = False) -> dict[str, str]:
         _check_names(objects)
+        if len(objects) == 1:  # as a reader asks whose URL has found nothing
+            await self._notice_loss_of(objects[0])
         rows = await self._present(objects)
         for name in objects:
             if name not in rows:
-                raise NotFound(f"The stored object {name} is not there. Its files may have been removed.")
+                raise _not_there(name)
         if objects:
             self.inventory.use_trees_of(objects[0])  # among them is the one that is being fetched
         await self.mover.bring_in([row.name for row in rows.values() if row.origin])
@@ -118,6 +130,15 @@ class Library:
         _check_names([manifest])
         await self._commits.commit(manifest)
         await self._copied()  # an action that a restored head adopts may name it
+
+    async def _notice_loss_of(self, name: str) -> None:
+        """If something else has deleted an object, have all of its trees looked for anew."""
+        row = self._catalog.object(name)
+        if row is None or row.state != "present" or row.origin or await self.storeroom.sizes([name]):
+            return
+        with suppress(StoreError), self.inventory.store.transaction():
+            self._catalog.doubt([name])
+            self._catalog.doubt_neighbours(name)
 
     async def _present(self, names: Sequence[str]) -> dict[str, ObjectRow]:
         rows = self._catalog.objects(names)
@@ -159,17 +180,27 @@ class Library:
     def has_code(self, digest: str) -> bool:
         return self.inventory.has_code(digest)
 
+    def refuse_code(self, objects: Sequence[str]) -> None:
+        """Raise NotFound for an object that is in no tree. Code may hold keys, so only nodes may read it."""
+        for row in self._catalog.objects(objects).values():
+            if row.trees == 0:
+                raise _not_there(row.name)
+
     async def write_code(self, digest: str, parts: AsyncIterable[bytes]) -> None:
         await self.code.write(digest, parts)
         await self._copied()
 
     # Removal.
 
-    async def remove(self, references: Sequence[str], user: str | None = None) -> list[str]:
+    async def remove(self, ids: Sequence[str], user: str | None = None) -> list[str]:
         """Remove ended actions, all or none, and give their ids. Bytes that only they named are deleted."""
-        removed = self._removal.remove(references, user)
+        removed = self._removal.remove(ids, user)
         await asyncio.wait([self.collector.collect_soon()], timeout=_FREEING_SECONDS)
         return removed
+
+
+def _not_there(object: str) -> NotFound:
+    return NotFound(f"The stored object {object} is not there. Its files may have been removed.")
 
 
 def _check_names(names: Iterable[str]) -> None:

@@ -38,10 +38,9 @@ class Removal:
         self._history = History(inventory.store)
         self._scheduler = scheduler
 
-    def remove(self, references: Sequence[str], user: str | None) -> list[str]:
+    def remove(self, ids: Sequence[str], user: str | None) -> list[str]:
         """Remove all these actions, or none, and give their ids. Collection then frees their bytes."""
-        ids = dict.fromkeys(map(self._history.resolve, references))
-        return self._remove([self._removable(id) for id in ids], "requested", user)
+        return self._remove([self._removable(id) for id in dict.fromkeys(ids)], "requested", user)
 
     def evict(self, ids: Sequence[str]) -> list[str]:
         """Remove an action or a group that was chosen to make room, if it is still as old."""

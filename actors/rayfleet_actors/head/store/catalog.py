@@ -62,6 +62,14 @@ class Catalog:
     def offered(self, after: str, limit: int) -> list[ObjectRow]:
         return self._page("objects_offered", "state = 'offered'", after, limit)
 
+    def doubted(self, tree: str, after: str, limit: int) -> list[ObjectRow]:
+        """List a tree's objects that may have been lost."""
+        clauses = (
+            "INDEXED BY objects_offered WHERE state = 'offered' AND name > ? "
+            "AND EXISTS (SELECT 1 FROM contents WHERE tree = ? AND object = name) ORDER BY name LIMIT ?"
+        )
+        return self._objects(clauses, after, tree, limit)
+
     def doomed(self, after: str, limit: int) -> list[ObjectRow]:
         return self._page("objects_doomed", "state = 'doomed'", after, limit)
 
@@ -133,6 +141,14 @@ class Catalog:
     def doubt(self, names: Iterable[str]) -> None:
         sql = f"UPDATE objects SET state = 'offered' WHERE state = 'present' AND name IN {_GIVEN}"
         self._store.write(sql, (_listed(names),))
+
+    def doubt_neighbours(self, object: str) -> None:
+        """Take back that any object is present which shares a tree with this one."""
+        self._store.write(
+            "UPDATE objects SET state = 'offered' WHERE state = 'present' AND origin IS NULL AND name IN "
+            "(SELECT object FROM contents WHERE tree IN (SELECT tree FROM contents WHERE object = ?))",
+            (object,),
+        )
 
     def doubt_all(self) -> None:
         """Take back that any object is present, but for those which have yet to be moved in."""
