@@ -66,6 +66,35 @@ def test_what_the_copy_shows_as_waiting_is_not_started_a_second_time(world):
     assert world.starts.total() == 1 and world.launched.total() == 1
 
 
+def running_but_shown_as_waiting(world):
+    (id,) = world.submit(SLICE)
+    world.copy_store()
+    world.run()
+    world.lose_head()
+    return id
+
+
+def test_a_stop_of_what_only_seems_to_wait_reaches_its_attempt(world):
+    id = running_but_shown_as_waiting(world)
+    world.scheduler.stop(id)
+    world.run()
+
+    view = world.scheduler.action(id)
+    assert (view["state"], view["reason_code"]) == ("stopped", "stop_requested")
+    assert [attempt["exit_code"] for attempt in view["attempts"]] == [143]
+
+
+def test_a_restart_of_what_only_seemed_to_wait_follows_the_end_of_its_attempt(world):
+    id = running_but_shown_as_waiting(world)
+    world.scheduler.stop(id)
+    world.scheduler.restart(id, {"command": "other"})
+    world.run()
+
+    assert state(world, id) == ("running", 2)
+    assert world.scheduler.action(id)["attempts"][0]["exit_code"] == 143
+    assert world.launch_of(id).spec.command == "other"
+
+
 def test_the_takeover_outlasts_a_restart_of_the_scheduler_but_not_join_timeout(world):
     world.submit(SLICE)
     world.run()

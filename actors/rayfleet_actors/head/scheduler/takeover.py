@@ -4,6 +4,9 @@ The copy lacks the last moments of the old head. An action that it shows as wait
 nothing is placed or rented until every worker has reported.
 """
 
+from typing import cast
+
+from rayfleet.protocol.views import EndingCode
 from rayfleet_actors.head.scheduler.actions.dispatch import Dispatch
 from rayfleet_actors.head.scheduler.actions.inputs import Inputs, StartingData
 from rayfleet_actors.head.scheduler.actions.lifecycle import Lifecycle
@@ -16,7 +19,7 @@ from rayfleet_actors.head.scheduler.nodes.sightings import Sightings
 from rayfleet_actors.head.scheduler.nodes.transitions import sentence_for
 from rayfleet_actors.head.store import removal
 from rayfleet_actors.head.store.keepsakes import Keepsake
-from rayfleet_actors.head.store.records import Action
+from rayfleet_actors.head.store.records import Action, Intent
 from rayfleet_actors.protocol.messages import AttemptStatus, Report
 
 _KEY = "taking_over_since"
@@ -118,10 +121,39 @@ class Takeover:
         self._heard.add(node)
         for status in sorted(report.attempts, key=lambda status: status.key):
             known = self._actions.find(status.key.action)
-            keepsake = self._read(status) if _is_newer(status, known) else None
+            keepsake = self._read(status) if self._is_news(status, known) else None
             if keepsake and not self._was_removed(keepsake.action):
-                self._adopt(keepsake, known)
+                self._adopt_with_its_fate(keepsake, known)
                 self._drain_if_leaving(node, keepsake.action)
+
+    def _is_news(self, status: AttemptStatus, known: Action | None) -> bool:
+        """Whether the store has never seen this attempt placed, nor any later one."""
+        if known is None or known.number < status.key.number:
+            return True
+        if known.number == status.key.number:
+            return known.state == "pending" or self._was_ended_unplaced(known)
+        return (
+            status.phase != "ended" and removal.last_placed(self._books.store, known.id) < status.key.number
+        )
+
+    def _was_ended_unplaced(self, action: Action) -> bool:
+        """Whether this head has ended it, in the belief that it was waiting."""
+        return action.attempt is None and (action.ended_at or 0) >= (self._since or 0)
+
+    def _adopt_with_its_fate(self, keepsake: Keepsake, known: Action | None) -> None:
+        """A stop or a restart of an action that only seemed to wait now applies to its attempt."""
+        action = keepsake.action
+        if known and self._was_ended_unplaced(known):
+            intent: Intent = "stop" if known.state == "stopped" else "fail"
+            reason = Reason(cast(EndingCode, known.reason_code), known.reason or "")
+            self._adopt(keepsake, known)
+            self._lifecycle.interrupt(action, intent, reason)
+        elif known and known.number > action.number:
+            self._adopt(keepsake._replace(inputs=self._inputs.rows(known)), known)
+            self._actions.replace_spec(action, known.spec_json, same_container=False, changed=True)
+            self._lifecycle.interrupt(action, "restart", Reason("restart_requested", "restarted on request"))
+        else:
+            self._adopt(keepsake, known)
 
     def _was_removed(self, action: Action) -> bool:
         removed_at = removal.id_rests_until(self._books.store, action.id) - removal.ID_RESTS
@@ -164,9 +196,3 @@ class Takeover:
             self._actions.queue_again(known, "requeued", *reason)
         else:
             self._actions.queue_again(known, "revived", "restart_requested", "restarted under the old head")
-
-
-def _is_newer(status: AttemptStatus, known: Action | None) -> bool:
-    if known is None or known.number < status.key.number:
-        return True
-    return known.number == status.key.number and known.state == "pending"
