@@ -108,6 +108,29 @@ def test_the_takeover_outlasts_a_restart_of_the_scheduler_but_not_join_timeout(w
     assert not world.scheduler.is_taking_over
 
 
+def test_what_a_silent_worker_may_run_waits_until_the_cloud_has_ended_that_worker(world):
+    id = running_but_shown_as_waiting(world)
+    (vm,) = world.workers()
+    vm.cut_off = True
+    world.run(90)
+    world.cloud_down_until = world.now + 60
+    world.run(50)
+    assert vm.processes and world.scheduler.action(id)["reason_code"] == "taking_over"
+
+    world.run(40)
+    assert vm.id not in world.vms and state(world, id)[0] == "running"
+
+
+def test_an_unknown_worker_is_not_ended_as_idle_while_the_cloud_gives_no_listing(world):
+    (id,) = world.submit(SLICE)
+    world.run()
+    world.lose_head()
+    world.cloud_down_until = world.now + 40
+    world.run(60)
+
+    assert state(world, id) == ("running", 1) and world.starts.total() == 1
+
+
 def test_an_attempt_that_ended_unheard_of_is_recorded_with_its_result(world):
     (id,) = world.submit(SLICE)
     world.run()

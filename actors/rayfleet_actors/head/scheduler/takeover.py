@@ -48,6 +48,7 @@ class Takeover:
         self._seen = seen
         self._meta = books.store.shelf("meta")
         self._since = self._meta.number(_KEY)
+        self._loaded_at = books.now()
         self._heard: set[str] = set()  # the machines that have reported
         if self.is_going_on:
             self._pause_for([])
@@ -70,18 +71,30 @@ class Takeover:
         is_listed = cloud is not None and cloud.listed_at >= self._since
         self._claim_unknown_workers()
         silent = self._silent_workers()
-        is_overdue = self._books.now() - self._since > self._books.config.settings.join_timeout
-        if is_overdue or (is_listed and not silent):
+        if self._is_overdue(self._since) or (is_listed and not silent):
             self._end()
         else:
             self._pause_for(silent)
 
+    def _is_overdue(self, since: float) -> bool:
+        """A silent worker is ended after `join_timeout`. Its actions wait for the cloud's word, as always."""
+        settings = self._books.config.settings
+        waited = self._books.now() - max(since, self._loaded_at)  # its own time-out begins anew too
+        return waited > settings.join_timeout + settings.lost_node_timeout
+
     def _claim_unknown_workers(self) -> None:
         for machine in self._seen.machines.values():
-            type = self._books.config.catalog.get(machine.type)
-            is_worker = type is not None and type.claimable and not machine.head
-            if is_worker and not machine.stopped and not self._nodes.on(machine.id):
-                self._nodes.adopt(machine.type, machine.id, machine.private_ip)
+            if not (machine.head or machine.stopped):
+                self._claim(machine.type, machine.id, machine.private_ip)
+        # While the cloud gives no listing, Ray already counts the idle time of those that have rejoined.
+        for ray_node in self._seen.ray_nodes.values():
+            if ray_node.alive and self._seen.cloud is None:
+                self._claim(ray_node.type, ray_node.machine, ray_node.ip)
+
+    def _claim(self, type_name: str, machine: str, ip: str | None) -> None:
+        type = self._books.config.catalog.get(type_name)
+        if type and type.claimable and not type.head and not self._nodes.on(machine):
+            self._nodes.adopt(type_name, machine, ip)
 
     def _silent_workers(self) -> list[str]:
         running = {id for id, machine in self._seen.machines.items() if not machine.stopped}
