@@ -50,7 +50,10 @@ class Desk(Protocol):
         """As `Repository.missing`, with a URL to PUT each missing object to."""
 
     def locate_objects(self, objects: Sequence[str]) -> dict[str, str]:
-        """Give a URL to GET each object from, whole or by a range. Raises NotFound if one is not there."""
+        """Give a URL to GET each object from, whole or by a range. Raises NotFound if one is not there.
+
+        An object that is asked for alone is first looked for, in case something else has deleted it.
+        """
 
     def commit_tree(self, manifest: str) -> None:
         """As `Repository.commit`."""

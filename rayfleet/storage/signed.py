@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from rayfleet.errors import Unavailable
+from rayfleet.errors import NotFound, Unavailable
 from rayfleet.storage.carrying import Carrier, Refused, SendToHead
 from rayfleet.storage.repository import MOST_IN_CALL, RENEW_SECONDS, Desk
 from rayfleet.storage.transfers import Cancelled, IsCancelled
@@ -100,6 +100,9 @@ class SignedRepository:
             status, data = self._carrier.request("GET", self._locate(name), headers)
         except (Unavailable, Refused):
             self._forget_urls()
+            raise
+        except NotFound:
+            self._desk.locate_objects([name])  # so the head notices the loss, and takes a new upload
             raise
         if status == 200 and "range" in headers:  # a server may ignore the range
             return data[offset : offset + size if size else None]
