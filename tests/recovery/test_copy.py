@@ -434,10 +434,10 @@ async def test_a_final_copy_is_restored_with_nothing_rented_until_a_commit_voids
 
 @on_a_loop
 async def test_fetching_the_store_fences_nobody(world, tmp_path):
-    assert fetching.fetch_store(MemoryObjects({}), tmp_path) is None
     head = await world.head_with("a")
+    bucket = MemoryObjects(world.contents)
 
-    assert fetching.fetch_store(MemoryObjects(world.contents), tmp_path) <= time.time()
+    fetching.fetch_chain(bucket, copies.find_chain(bucket), tmp_path)
 
     assert copying.read_shelf(tmp_path / STORE_FILE, "test") == {"a": True}
     await head.copier.copied()

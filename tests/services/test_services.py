@@ -258,7 +258,7 @@ def test_a_service_whose_record_cannot_be_read_costs_only_itself(rig, fleet, cli
     with pytest.raises(Conflict, match=re.escape(cause)):
         fleet.services.deploy(model())
     assert fleet.action(replica).view["state"] == "running"
-    assert any(code in rig.call(keeper) for keeper in rig.runtime.code_keepers)
+    assert any(code in rig.call(keeper) for keeper in rig.runtime.library.inventory.keepers)
 
     cli("delete", "model")
     assert fleet.action(replica).wait(60).view["reason_code"] == "replica_retired"
@@ -300,7 +300,7 @@ def test_code_is_kept_for_a_service_that_has_no_replica(rig, fleet, tmp_path, mo
     )
     rig.restart_scheduler()
     assert service.info["spec"]["code"] in rig.call(
-        lambda: set().union(*(k() for k in rig.runtime.code_keepers))
+        lambda: set().union(*(k() for k in rig.runtime.library.inventory.keepers))
     )
     assert get(service, **service.headers).text == "hello"
 

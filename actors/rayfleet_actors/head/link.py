@@ -20,17 +20,13 @@ _FORGET_SECONDS = 1
 logger = logging.getLogger(__name__)
 
 
-async def _at_once() -> None:
-    pass
-
-
 class Link:
     def __init__(
         self,
         scheduler: Scheduler,
         node: str,
         connect: Callable[[], Awaitable[Agent]],
-        copied: Callable[[], Awaitable[None]] = _at_once,
+        copied: Callable[[], Awaitable[None]],
     ) -> None:
         self._scheduler = scheduler
         self._node = node

@@ -60,9 +60,6 @@ class Runtime:
         # Returns once a restored head has fetched this action's logs from the copy.
         self.log_fetched: Callable[[str], Awaitable[None]] = lambda action: _nothing_to_copy()
         self.head_checks: list[Callable[[], Check]] = []
-        # Each names the uploaded code, or the trees, that a part of the head needs besides its actions'.
-        self.code_keepers: list[Callable[[], set[str]]] = []
-        self.tree_keepers: list[Callable[[], set[str]]] = []
         refuse_newer_layout(self.state)
         self._ballast = Ballast(private_folder(state))
         self._ballast.give_way()
@@ -72,7 +69,6 @@ class Runtime:
             store.before_write = self._ballast.give_way
             self.secrets = Secrets(store, self.state)
             inventory = Inventory(store, settings.retention.size * MIB if settings.retention.size else None)
-            inventory.keepers.append(self._kept_by_others)
             logs = Logs(self.state / "logs", settings.retention.log_size * MIB)
             self.scheduler = Scheduler(config, store, logs, self.secrets, inventory)
             storeroom = Storeroom(self.state, settings.storage, config.cluster)
@@ -116,9 +112,6 @@ class Runtime:
             if not self._ballast.give_up():
                 raise
         return await self.library.remove(actions, user)
-
-    def _kept_by_others(self) -> set[str]:
-        return {name for keeper in (*self.code_keepers, *self.tree_keepers) for name in keeper()}
 
     async def _restore_ballast(self) -> None:
         self._ballast.restore()

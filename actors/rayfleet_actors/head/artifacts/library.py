@@ -22,6 +22,7 @@ from rayfleet_actors.head.artifacts.moving.mover import Mover
 from rayfleet_actors.head.artifacts.moving.old_agents import OldUploads
 from rayfleet_actors.head.artifacts.removal import Removal, Scheduling
 from rayfleet_actors.head.artifacts.serving import FileServer
+from rayfleet_actors.head.artifacts.serving.signing import URL_SECONDS
 from rayfleet_actors.head.artifacts.stocktaking import Stocktaking
 from rayfleet_actors.head.artifacts.storeroom import Storeroom
 from rayfleet_actors.head.store.catalog import ObjectRow
@@ -29,7 +30,6 @@ from rayfleet_actors.protocol.messages import AttemptKey
 
 MOST_OBJECTS = 10_000  # in one call
 MOST_OFFERED_BYTES = 2**30  # of one object; pieces are far smaller, but a manifest is an object too
-_URL_SECONDS = 3600
 _FREEING_SECONDS = 20  # then a removal returns, and collection goes on
 
 
@@ -152,7 +152,7 @@ class Library:
         self, method: Literal["GET", "PUT"], sizes: dict[str, int], absolute: bool
     ) -> dict[str, str]:
         def sign() -> dict[str, str]:
-            urls = self.storeroom.objects.sign(method, list(map(object_name, sizes)), _URL_SECONDS)
+            urls = self.storeroom.objects.sign(method, list(map(object_name, sizes)), URL_SECONDS)
             if urls is not None:
                 return dict(zip(sizes, urls, strict=True))
             return {

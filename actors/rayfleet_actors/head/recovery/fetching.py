@@ -19,15 +19,6 @@ _AT_ONCE = 16
 _RANGE_BYTES = 32 * 2**20
 
 
-def fetch_store(objects: Objects, folder: Path) -> float | None:
-    """Put the copy's store in an empty folder, and say when it was last written. None means no copy."""
-    chain = copies.find_chain(objects)
-    if chain is None:
-        return None
-    fetch_chain(objects, chain, folder)
-    return chain.written_at
-
-
 def fetch_chain(objects: Objects, chain: Chain, folder: Path) -> None:
     """Rebuild the store in the format in which it was copied. Opening it migrates it."""
     store_file = folder / STORE_FILE

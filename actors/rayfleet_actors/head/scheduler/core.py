@@ -28,8 +28,7 @@ from rayfleet.protocol.views import (
 )
 from rayfleet_actors.head.artifacts.logs import Logs
 from rayfleet_actors.head.config import FleetConfig
-from rayfleet_actors.head.scheduler.actions.downstream import stopped_because_of
-from rayfleet_actors.head.scheduler.actions.intake import CodeStore, Origin, Restart
+from rayfleet_actors.head.scheduler.actions.intake import CodeStore, Origin
 from rayfleet_actors.head.scheduler.actions.launches import SecretStore
 from rayfleet_actors.head.scheduler.actions.reasons import Reason
 from rayfleet_actors.head.scheduler.books import Books, Changes
@@ -178,21 +177,11 @@ class Scheduler:
         action = self._find(id)
         restarts = [parts.intake.restart(action, changes or {}, same_container)]
         if downstream:
-            dependents = stopped_because_of(action, parts.actions, self._books.history, user)
-            restarts += [parts.intake.restart(dependent, {}, False) for dependent in dependents]
+            restarts += parts.restarts.downstream_of(action, user)
         with self.atomically():
             for restart in restarts:
-                self._restart(restart)
+                parts.restarts.carry_out(restart)
         return [restart.action.id for restart in restarts]
-
-    def _restart(self, restart: Restart) -> None:
-        parts = self._parts
-        action = restart.action
-        parts.queue.withdraw(action)
-        for id, data in restart.data.items():
-            parts.inputs.store(id, data)
-        parts.actions.replace_spec(action, restart.spec_json, restart.same_container, restart.changed)
-        parts.lifecycle.restart(action)
 
     def renew(self, id: str) -> None:
         self._parts.leases.renew(id, LEASE_SECONDS)

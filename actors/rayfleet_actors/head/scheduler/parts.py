@@ -12,6 +12,7 @@ from rayfleet_actors.head.scheduler.actions.lifecycle import Lifecycle
 from rayfleet_actors.head.scheduler.actions.owner import Actions
 from rayfleet_actors.head.scheduler.actions.queue import Queue
 from rayfleet_actors.head.scheduler.actions.reports import Reports
+from rayfleet_actors.head.scheduler.actions.restarts import Restarts
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.scheduler.nodes.owner import Nodes
 from rayfleet_actors.head.scheduler.nodes.purchasing import Purchasing
@@ -43,6 +44,9 @@ class Parts:
         self.lifecycle = Lifecycle(books, self.actions, self.inputs, self.queue)
         self.leases = Leases(books, self.actions, self.lifecycle)
         self.intake = Intake(books, self.actions, self.inputs, self.queue, secrets, code, new_id)
+        self.restarts = Restarts(
+            books.history, self.actions, self.inputs, self.queue, self.lifecycle, self.intake
+        )
 
         self.nodes = Nodes(books, self.lifecycle, new_id)
         self.seen = Sightings(books.now)

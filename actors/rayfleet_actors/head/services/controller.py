@@ -40,7 +40,7 @@ class Controller:
         self._services: dict[str, Deployment] = {}
         self._unreadable: dict[str, UnreadableService] = {}
         self._load()
-        runtime.tree_keepers.append(self._trees)
+        runtime.library.inventory.keepers += [self._code_digests, self._trees]
         self._driver = Driver(runtime, gateway, self._address.listener, self._services)
 
     def _load(self) -> None:
@@ -76,7 +76,7 @@ class Controller:
         live = [name for name, service in self._services.items() if not service.record.deleted]
         return sorted([*live, *self._unreadable])
 
-    def code_digests(self) -> set[str]:
+    def _code_digests(self) -> set[str]:
         """Name the uploaded code that a replica may yet need."""
         digests = set()
         for service in self._services.values():

@@ -14,7 +14,6 @@ from rayfleet_actors.protocol.messages import Submitter
 def start(runtime: Runtime, gateway: GatewayLink, backend: ServiceBackend | None = None) -> "Services":
     """Start the services' controller, on the scheduler's loop."""
     controller = Controller(runtime, gateway)
-    runtime.code_keepers.append(controller.code_digests)
     controller.start()
     return Services(controller, backend)
 
