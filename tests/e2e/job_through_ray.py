@@ -1,6 +1,8 @@
 """Run on a head. Its actor loses the API's port, and so stands for one on a worker."""
 
 import os
+import tempfile
+from pathlib import Path
 
 import ray
 
@@ -10,11 +12,15 @@ import rayfleet
 @ray.remote(num_cpus=0)
 class Owner:
     def __init__(self):
-        del os.environ["RAYFLEET_API_PORT"]
+        os.environ.pop("RAYFLEET_API_PORT", None)  # Ray may have put it on a worker anyway
 
     def echo(self, fleet):
-        action = fleet.submit("echo through Ray")
-        return type(fleet._session.transport).__name__, list(action.logs(follow=True))
+        with tempfile.TemporaryDirectory() as folder:
+            (sent := Path(folder, "sent")).write_text("through Ray")
+            action = fleet.submit("tee copy < text", inputs={"text": sent}, outputs="copy")
+            lines = list(action.logs(follow=True))
+            assert [file.read_text() for file in action.download(folder)] == lines
+        return type(fleet._session.transport).__name__, lines
 
     def reserve(self):
         self.lease = rayfleet.connect().reserve(gpu_memory="4GiB", timeout=200)
