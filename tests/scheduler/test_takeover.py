@@ -74,9 +74,14 @@ def running_but_shown_as_waiting(world):
     return id
 
 
-def test_a_stop_of_what_only_seems_to_wait_reaches_its_attempt(world):
+@pytest.mark.parametrize("is_lost_again", [False, True])
+def test_a_stop_of_what_only_seems_to_wait_reaches_its_attempt(world, is_lost_again):
     id = running_but_shown_as_waiting(world)
     world.scheduler.stop(id)
+    if is_lost_again:
+        world.copy_store()
+        world.now += 1
+        world.lose_head()
     world.run()
 
     view = world.scheduler.action(id)
@@ -119,6 +124,17 @@ def test_what_a_silent_worker_may_run_waits_until_the_cloud_has_ended_that_worke
 
     world.run(40)
     assert vm.id not in world.vms and state(world, id)[0] == "running"
+
+
+def test_a_worker_that_has_rejoined_gets_all_of_join_timeout_for_its_agent_to_answer():
+    world = World(fleet={"storage": "s3://team/fleet", "join_timeout": 600})
+    id = running_but_shown_as_waiting(world)
+    world.listen = lambda node: None
+    world.run(300)
+    del world.listen
+    world.run()
+
+    assert state(world, id) == ("running", 1) and world.starts.total() == 1
 
 
 def test_an_unknown_worker_is_not_ended_as_idle_while_the_cloud_gives_no_listing(world):

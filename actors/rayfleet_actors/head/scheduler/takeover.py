@@ -144,19 +144,21 @@ class Takeover:
         if known is None or known.number < status.key.number:
             return True
         if known.number == status.key.number:
-            return known.state == "pending" or self._was_ended_unplaced(known)
+            return known.attempt is None
         return (
             status.phase != "ended" and removal.last_placed(self._books.store, known.id) < status.key.number
         )
 
-    def _was_ended_unplaced(self, action: Action) -> bool:
-        """Whether this head has ended it, in the belief that it was waiting."""
-        return action.attempt is None and (action.ended_at or 0) >= (self._since or 0)
+    def _was_ended_unplaced(self, known: Action, number: int) -> bool:
+        """Whether it was ended after this attempt's launch, in the belief that it was waiting."""
+        if known.attempt or known.ended_at is None:
+            return False
+        return known.number >= number or known.ended_at >= (self._since or 0)
 
     def _adopt_with_its_fate(self, keepsake: Keepsake, known: Action | None) -> None:
         """A stop or a restart of an action that only seemed to wait now applies to its attempt."""
         action = keepsake.action
-        if known and self._was_ended_unplaced(known):
+        if known and self._was_ended_unplaced(known, action.number):
             intent: Intent = "stop" if known.state == "stopped" else "fail"
             reason = Reason(cast(EndingCode, known.reason_code), known.reason or "")
             self._adopt(keepsake, known)

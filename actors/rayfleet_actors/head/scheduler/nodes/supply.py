@@ -157,16 +157,22 @@ class Supply:
     def _is_silent_too_long(self, node: NodeRecord, contact: Contact) -> bool:
         """Whether to give up on its silent agent. Silence never costs a running action or unsaved outputs."""
         silent_for = 0 if contact.attached else self._books.now() - contact.changed_at
-        if silent_for <= self._config.settings.lost_node_timeout or standing.is_head(self._config, node):
+        if silent_for <= self._patience_with_silence() or standing.is_head(self._config, node):
             return False
         return all(attempt.intent and not self._holds_outputs(attempt) for _, attempt in contact.attempts())
+
+    def _patience_with_silence(self) -> float:
+        settings = self._config.settings
+        if "taking_over" in self._books.pauses:  # it may run actions that this head has yet to hear of
+            return max(settings.join_timeout, settings.lost_node_timeout)
+        return settings.lost_node_timeout
 
     def _holds_outputs(self, attempt: Attempt) -> bool:
         """Whether its node has the only copy of outputs that nobody has given up."""
         return not attempt.discard and self._books.now() < (attempt.unsaved_until or 0)
 
     def _end_silent_node(self, node: NodeRecord) -> None:
-        patience = format_seconds(self._config.settings.lost_node_timeout)
+        patience = format_seconds(self._patience_with_silence())
         if node.phase == "joining":
             cause = (
                 f"the last node was ended, as its agent did not answer for {patience}; "
