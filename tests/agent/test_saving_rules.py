@@ -302,6 +302,54 @@ def test_a_file_that_is_rewritten_more_often_than_the_settling_time_is_taken_in_
     assert outputs.unsettled() == "model.bin"
 
 
+def quiet_after(outputs, steps):
+    """Look after each step of a writer, and give the steps after which the outputs were quiet."""
+    return [step for step in steps if outputs.unsettled() is None]
+
+
+@pytest.mark.parametrize("by_rename", [False, True], ids=["small", "renamed"])
+def test_files_that_are_replaced_all_the_time_are_soon_taken_but_never_between_the_two(outputs, by_rename):
+    def replace_file(name):
+        outputs.write({"draft": LARGE} if by_rename else {name: "7"})
+        if by_rename:
+            os.link(outputs.path / "draft", outputs.path.parent / f"{outputs.now}")  # so no inode comes twice
+            (outputs.path / "draft").rename(outputs.path / name)
+
+    def writer():
+        for tick in range(20):
+            if tick % 5 < 2:
+                replace_file(("model", "optimizer")[tick % 5])
+            outputs.wait(0.5)
+            yield tick
+
+    assert quiet_after(outputs, writer()) == [13, 14, 18, 19]
+
+
+@pytest.mark.parametrize("name", ["model.bin", "shard-{}.bin"])
+def test_a_checkpoint_of_many_writes_is_no_habit_until_the_long_time_and_then_stays_one(outputs, name):
+    def writer(ticks):
+        for tick in ticks:
+            outputs.write({name.format(tick): b"\0" * (tick + 1)}, then_wait=3)
+            yield tick
+
+    assert quiet_after(outputs, writer(range(21))) == [20]
+    outputs.watcher.begin()
+    assert quiet_after(outputs, writer(range(21, 24))) == [23]
+
+
+def test_a_folder_that_is_being_emptied_is_no_habit(outputs):
+    outputs.write(dict.fromkeys("abcdefgh", LARGE), then_wait=100)
+    outputs.save()
+
+    def remover():
+        for path in list(outputs.path.iterdir()):
+            path.unlink()
+            outputs.wait(3)
+            yield path
+
+    assert quiet_after(outputs, remover()) == []
+
+
 def test_a_deletion_must_settle_too(outputs):
     outputs.write({"last.ckpt": LARGE}, then_wait=100)
     outputs.save()

@@ -14,6 +14,7 @@ _MAY_BE_LOG = ("", ".txt", ".json")  # Tune's result.json and MLflow's metrics a
 _TABLES = (".csv", ".tsv", ".jsonl", ".ndjson")
 _WEIGHTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".npy", ".npz", ".pkl", ".h5", ".keras")
 _STURDY_NAME = re.compile(r".*(\.lock|\.lck|\.pid|-wal|-shm|-journal)|lock", re.S | re.I)
+ONE_WRITE_BYTES = 4096  # a smaller file is there whole or not at all
 _GLIMPSE_BYTES = 4096
 _LONGEST_LINE = 2**20
 _MOST_JSON_BYTES = 16 * 2**20

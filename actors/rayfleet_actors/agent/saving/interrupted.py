@@ -16,7 +16,6 @@ from rayfleet_actors.agent.saving.quiet import Watcher
 from rayfleet_actors.agent.saving.writers import Writers
 from rayfleet_actors.agent.workspace.patterns import SET_ASIDE
 
-_ONE_WRITE_BYTES = 4096  # a smaller file is there whole or not at all
 _TICK = 0.02  # a file's time may be this much earlier than the write
 _NEARLY = 0.99
 _MOST_SEQUELS = 100  # the latest files of a folder
@@ -175,7 +174,7 @@ class _Evidence:
         was_seen_closed = writers is not None and written_at(found) < writers.at - _TICK
         if was_seen_closed or self._is_its_own_doing(found) or self._age(found) >= self._short:
             return False
-        return found.size == 0 or max(found.size, earlier_size) >= _ONE_WRITE_BYTES
+        return found.size == 0 or max(found.size, earlier_size) >= contents.ONE_WRITE_BYTES
 
     def _lacks_its_sequel(self, found: Found) -> bool:
         """Whether the end came before a file that followed this one when they were last saved."""

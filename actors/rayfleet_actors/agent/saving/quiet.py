@@ -1,10 +1,8 @@
 """Judges whether a running attempt's outputs are at rest, so that it could resume from them."""
 
 import posixpath
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import NamedTuple
 
 from rayfleet.storage.manifests import Entry
@@ -12,6 +10,7 @@ from rayfleet.storage.scanning import Found, Scan
 from rayfleet_actors.agent.saving import contents
 from rayfleet_actors.agent.saving.checkpoints import Checkpoints, series_of
 from rayfleet_actors.agent.saving.listing import differs, is_kept_whole, is_within
+from rayfleet_actors.agent.saving.rhythm import Rhythm, changed_at
 from rayfleet_actors.agent.saving.writers import Writers
 from rayfleet_actors.agent.workspace.patterns import Patterns
 
@@ -19,7 +18,6 @@ LEAST_SETTLING = 2.0
 MOST_SETTLING = 10.0
 _SYNCS_A_SETTLING = 30
 _LONG_TO_SHORT = 6
-_SHORT_TO_LEAST = 10
 
 
 class Settling(NamedTuple):
@@ -56,7 +54,12 @@ class Watcher:
         self.settling = settling
         self.logs = contents.Logs()
         self.checkpoints = Checkpoints()
-        self._writes: dict[str, list[float]] = {}  # when each series of files was seen to be written
+        self._rhythms: dict[str, Rhythm] = {}  # by series
+
+    def begin(self) -> None:
+        """Begin the looks of another save. The pauses since the last one were not watched."""
+        habits = (series for series, rhythm in self._rhythms.items() if rhythm.is_habit)
+        self._rhythms = {series: Rhythm(*self.settling, is_habit=True) for series in habits}
 
     def changes(self, listed: Scan, saved: Mapping[str, Entry], patterns: Patterns) -> Changes:
         now = listed.began_ns / 1e9
@@ -69,22 +72,22 @@ class Watcher:
             is_only_a_way = found.kind == "folder" and not is_kept_whole(found, patterns)
             return differs(found, saved.get(found.path)) and not is_only_a_way
 
-        recent = (found for found in listed.found if now - _changed_at(found) < self.settling.long)
+        recent = (found for found in listed.found if now - changed_at(found) < self.settling.long)
         changed = list(filter(counts, recent))
         logs = self.logs.among(changed)
         files = [found for found in changed if found.path not in logs]
-        self._note_writes(files, now)
+        self._note_writes(files, thinned, now)
         unfinished = self.checkpoints.unfinished((found.path, found.kind) for found in listed.found)
         return Changes(now, files, logs, [each.folder for each in unfinished])
 
     def too_recent(self, changes: Changes) -> Unsettled | None:
         """Find what has not settled, by times alone."""
-        waits = {series: self._usual_wait(times, changes.at) for series, times in self._writes.items()}
+        waits = {series: rhythm.settling_time(changes.at) for series, rhythm in self._rhythms.items()}
 
         def wait_for(found: Found) -> float:
             if any(is_within(found.path, folder) for folder in changes.unfinished):
                 return self.settling.long
-            return waits[_rhythm_of(found)]
+            return waits[_series_of(found)]
 
         return _longest(changes, ((found, wait_for(found)) for found in changes.files))
 
@@ -102,32 +105,14 @@ class Watcher:
         files = (found for found in changes.files if found.kind == "file")
         return _longest(changes, ((found, wait_for(found)) for found in files))
 
-    def _note_writes(self, files: list[Found], now: float) -> None:
-        latest: dict[str, float] = defaultdict(float)
-        for found in files:
-            series = _rhythm_of(found)
-            latest[series] = max(latest[series], _changed_at(found))
-        earlier = self._writes
-        self._writes = {}
-        for series, at in latest.items():
-            times = sorted({*earlier.get(series, ()), at})
-            past = [each for each in times if each <= now - self.settling.long]
-            self._writes[series] = times[max(0, len(past) - 1) :]
-
-    def _usual_wait(self, times: list[float], now: float) -> float:
-        """What is written more often than the settling time is taken in the longest of its pauses."""
-        short = self.settling.short
-        if len(times) < 2 or times[0] > now - self.settling.long:
-            return short
-        longest_pause = max(later - earlier for earlier, later in pairwise(times))
-        return min(short, max(longest_pause / 2, LEAST_SETTLING / _SHORT_TO_LEAST))
+    def _note_writes(self, files: list[Found], thinned: set[str], now: float) -> None:
+        latest = {_series_of(found): found for found in sorted(files, key=changed_at)}
+        self._rhythms = {series: self._rhythms.get(series) or Rhythm(*self.settling) for series in latest}
+        for series, found in latest.items():
+            self._rhythms[series].see(found, now, lost_entries=found.path in thinned)
 
 
-def _changed_at(found: Found) -> float:
-    return found.changed_ns / 1e9  # which also tells of a rename, and cannot be set
-
-
-def _rhythm_of(found: Found) -> str:
+def _series_of(found: Found) -> str:
     # The shards of one model, as in model-00001-of-00008, are no series of results.
     return found.path if "-of-" in found.path else series_of(found.path)
 
@@ -136,6 +121,6 @@ def _longest(changes: Changes, waits: Iterable[tuple[Found, float]]) -> Unsettle
     left = [
         (found.kind != "folder", Unsettled(seconds, found.path))
         for found, wait in waits
-        if (seconds := _changed_at(found) + wait - changes.at) > 0
+        if (seconds := changed_at(found) + wait - changes.at) > 0
     ]
     return max(left)[1] if left else None  # a file says more to people than its folder

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import random
 import threading
 import time
 from collections.abc import Awaitable, Callable
@@ -28,7 +29,7 @@ _log = logging.getLogger(__name__)
 CLOCK_STEP = 0.06  # a file that was written within it could change again and keep its times
 _LEAST_INTERVAL = 0.1
 _RETRY_SECONDS = 30.0
-_LOOKS_A_SETTLING = 10
+_LOOKS_A_SETTLING = 20
 _MOST_LISTING_SHARE = 0.2  # of the time, while it waits for quiet
 _MOST_NAMES_IN_COMMAND = 1000
 _OVER = "The attempt has ended, and its outputs are saved without being asked for."
@@ -50,6 +51,8 @@ class WhileRunning:
         self._asked = asyncio.Event()
         self._is_over = False
         self._rewritten: set[str] = set()  # files that were overwritten in place during an upload
+        self._writers: Writers | None = None
+        self._writers_asked_at = 0.0
 
     async def checkpoint(self) -> None:
         """Have the outputs saved as they are from now on. Callers that come together share one save."""
@@ -127,6 +130,8 @@ class WhileRunning:
             self._warn(None)
             return time.time()
         await self._sender.recall()
+        self._watcher.begin()
+        self._writers_asked_at = 0.0
         settling = self._watcher.settling
         began = time.monotonic()
         has_warned = False
@@ -141,7 +146,9 @@ class WhileRunning:
             if time.monotonic() - began > 2 * settling.long and not has_warned:
                 has_warned = True
                 self._complain(restless.path, is_vouched_for)
-            pause = min(restless.seconds, settling.short / _LOOKS_A_SETTLING)
+            # Looks at even intervals could keep step with a writer, and never see its pauses.
+            until_next_look = random.uniform(0.5, 1.5) * settling.short / _LOOKS_A_SETTLING
+            pause = min(restless.seconds, until_next_look)
             await asyncio.sleep(max(pause, listing_took / _MOST_LISTING_SHARE))
 
     def _complain(self, path: str, is_vouched_for: bool) -> None:
@@ -191,7 +198,7 @@ class WhileRunning:
         judged = await on_own_thread(lambda _: self._judge_by_times(listed, is_vouched_for))
         if not isinstance(judged, Changes):
             return judged
-        writers = await self._find_writers(running)
+        writers = await self._recent_writers(running)
         if not is_vouched_for:
             unfinished = await on_own_thread(lambda _: self._watcher.unfinished(judged, writers))
             if unfinished:
@@ -200,6 +207,17 @@ class WhileRunning:
             taken = await on_own_thread(partial(self._capture, listed, judged, writers, capture))
             await self._sender.send(Draft(taken, judged.at), capture)
         return None
+
+    async def _recent_writers(self, running: Running) -> Writers | None:
+        """Find the open files, unless that has just been done.
+
+        In a container that can outlast a busy file's pause. A file that was opened since has not settled.
+        """
+        now = time.time()
+        if now - self._writers_asked_at > self._watcher.settling.short / 2:
+            self._writers = await self._find_writers(running)
+            self._writers_asked_at = now
+        return self._writers
 
     def _judge_by_times(self, listed: Scan, is_vouched_for: bool) -> Changes | Unsettled | None:
         """Give None if there is nothing to save, and the changes if they may be saved."""
