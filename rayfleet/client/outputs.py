@@ -65,7 +65,7 @@ def download(
     try:
         view, manifest = _latest(origin, view)
         if manifest and view["saved"]:
-            chosen = _chosen(merged(manifest, view["saved"]["places"]), only, view["id"])
+            chosen = _chosen(merged(manifest), only, view["id"])
             files = _from_tree(origin.source, view["id"], view["saved"], chosen, folder, progress)
         else:
             files = _from_archive(origin, view["id"], folder, only) if view["has_outputs"] else []

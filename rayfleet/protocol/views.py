@@ -119,7 +119,6 @@ class SavedView(TypedDict):
     bytes: int
     files: int
     unasked: bool  # it kept no outputs, so these are the files that it made
-    places: list[str]  # the absolute paths that its workspaces have had
 
 
 class LossView(TypedDict):

@@ -1,7 +1,7 @@
 """A snapshot is an action's outputs at one moment: a tree with two folders at its top."""
 
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -9,7 +9,8 @@ from rayfleet.storage.manifests import Entry, Manifest
 
 OUTPUT_DIR = "outputs"  # what was in $RAYFLEET_OUTPUT_DIR
 WORKING_FOLDER = "work"  # what was kept of the working folder
-_FOLDERS_AT_PLACES = {"outputs": OUTPUT_DIR, "work": WORKING_FOLDER, "code": WORKING_FOLDER}  # in a container
+# An absolute link into one of the two folders is stored as if they lay here, wherever the attempt had them.
+LINKED_TOP = "/rayfleet/snapshot"
 _MOST_NAME_BYTES = 255
 
 
@@ -26,18 +27,18 @@ class Snapshot:
     places: list[str] = field(default_factory=list)  # the absolute paths that its workspaces have had
 
 
-def merged(manifest: Manifest, places: Sequence[str] = ()) -> Manifest:
+def merged(manifest: Manifest) -> Manifest:
     """Give a snapshot as people and later actions see it, with its two folders laid over each other.
 
     Folders of the same name become one. On any other clash the entry of $RAYFLEET_OUTPUT_DIR keeps the name,
     and that of the working folder gets `.work` added. Links to the snapshot's own entries follow them, and
-    become relative. A place is an absolute path at which the snapshot's two folders once lay side by side.
+    become relative.
     """
     new_paths = _merged_paths(manifest)
     entries: dict[str, Entry] = {}
     for entry in sorted(manifest.entries, key=lambda entry: not entry.path.startswith(OUTPUT_DIR)):
         if path := new_paths[entry.path]:
-            target = _merged_target(entry, new_paths, places) if entry.kind == "link" else ""
+            target = _merged_target(entry, new_paths) if entry.kind == "link" else ""
             entries.setdefault(path, entry._replace(path=path, target=target))
     return manifest.with_entries(entries.values())
 
@@ -73,20 +74,17 @@ def _other_names(path: str) -> Iterator[str]:
         yield posixpath.join(folder, name + suffix)
 
 
-def _within_snapshot(path: str, places: Sequence[str]) -> str:
-    """Give a path that lies in one of the places as the snapshot names it, and any other as it is."""
-    for place in places:
-        for name, folder in _FOLDERS_AT_PLACES.items():
-            top = posixpath.join(place, name)
-            if f"{path}/".startswith(f"{top}/"):
-                return folder + path[len(top) :]
-    return path
+def moved_target(target: str, moves: Mapping[str, str]) -> str:
+    """Give a link's target once some absolute folders are elsewhere. The innermost of them counts."""
+    around = (folder for folder in moves if f"{target}/".startswith(f"{folder}/"))
+    folder = max(around, key=len, default=None)
+    return target if folder is None else moves[folder] + target.removeprefix(folder)
 
 
-def _merged_target(link: Entry, new_paths: dict[str, str], places: Sequence[str]) -> str:
+def _merged_target(link: Entry, new_paths: dict[str, str]) -> str:
     """Give the way from a link to its end in the merged tree. One that ends elsewhere stays as it is."""
     end = posixpath.normpath(posixpath.join(posixpath.dirname(link.path), link.target))
-    end = _within_snapshot(end, places)
+    end = end.removeprefix(f"{LINKED_TOP}/")
     known = end
     while known not in new_paths:  # the rest of the way may lie behind another link
         known = known.rpartition("/")[0]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from rayfleet.storage.snapshots import LINKED_TOP
 from rayfleet_actors.agent.workspace import layout
 from rayfleet_actors.protocol.data import Input
 from rayfleet_actors.protocol.messages import AttemptKey, Submitter
@@ -38,9 +39,9 @@ def test_inputs_are_real_folders_and_files_in_the_workdir_and_win_over_the_code(
 
 def test_another_actions_outputs_are_one_folder_whose_absolute_links_hold(node, tmp_path):
     saved = write_files(tmp_path / "saved", {"outputs/step-9/model": "model", "work/out/log": "log"})
-    (saved / "outputs/latest").symlink_to("/var/tmp/rayfleet-test/prep/outputs/step-9")
+    (saved / "outputs/latest").symlink_to(f"{LINKED_TOP}/outputs/step-9")
     tree = snapshot_of(node.head, saved).tree
-    prep = Input("prep", tree, is_snapshot=True, places=["/var/tmp/rayfleet-test/prep"])
+    prep = Input("prep", tree, is_snapshot=True)
 
     assert node.output("cat prep/latest/model prep/out/log", inputs=[prep]) == "modellog"
 

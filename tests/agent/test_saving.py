@@ -16,6 +16,7 @@ import pytest
 import rayfleet
 from rayfleet.errors import NotFound
 from rayfleet.storage import uploading
+from rayfleet_actors.agent.launchers.containers import copying
 from rayfleet_actors.agent.saving import at_the_end, quiet, sending, unasked, writers
 from rayfleet_actors.agent.supervisor.folders import NodeFolder, read_record
 from rayfleet_actors.agent.teardown import supervisor_pid
@@ -599,6 +600,50 @@ def test_a_model_that_is_left_beside_the_outputs_is_named(node):
 
     assert node.head.files_of(status.key.action) == {"out": b"result\n"}
     assert "not saved: 'model-***.pt'" in status.notices[0]
+
+
+@slow
+@pytest.mark.parametrize("workdir", ["/", "/app"])
+def test_what_a_container_added_to_its_images_folder_is_kept_unasked_but_none_of_its_mounts(node, workdir):
+    inputs = [Input("data/raw", node.head.store({"a": "a"}))]
+    command = "mkdir out .cache; echo m > out/model.pt; echo d > data/made; touch .cache/x /etc/new"
+
+    with image(files={"/app/tool": "", "/etc/old": ""}, changes=[f"WORKDIR {workdir}"]) as name:
+        status = node.run(command, image=name, inputs=inputs)
+
+    assert node.head.files_of(status.key.action) == {"out/model.pt": b"m\n", "data/made": b"d\n"}
+    assert "it kept no outputs" in status.notices[0]
+
+
+@slow
+def test_what_is_too_large_to_copy_out_of_a_container_unasked_is_named(containers, monkeypatch):
+    monkeypatch.setattr(copying, "_MOST_RESCUED_BYTES", 2**20)
+
+    status = containers.run("head -c 9000000 /dev/zero > large; echo s > small")
+
+    assert containers.head.files_of(status.key.action) == {"small": b"s\n"}
+    assert "such as 'large', was too large" in status.notices[0]
+
+
+@slow
+def test_outputs_that_are_only_a_link_into_the_working_folder_do_not_cost_the_model(node):
+    key = node.run("mkdir run-7; echo m > run-7/model; ln -s run-7 out", outputs=["out"]).key
+
+    assert node.head.files_of(key.action) == {"run-7/model": b"m\n"}
+    assert "work/out" in [
+        entry.path for entry in node.head.manifest_of(node.head.snapshots[key.action]).entries
+    ]
+
+
+@slow
+def test_restored_files_keep_their_modes_in_the_snapshots_of_a_container(containers):
+    first = containers.run(f"{OUT}; umask 077; mkdir d; touch d/key changed").key
+
+    key = containers.ended(retry(containers, first, f"{OUT}; chmod 640 changed")).key
+
+    entries = containers.head.manifest_of(containers.head.snapshots[key.action]).entries
+    modes = {entry.path: entry.mode for entry in entries if "/" in entry.path}
+    assert modes == {"outputs/d": 0o700, "outputs/d/key": 0o600, "outputs/changed": 0o640}
 
 
 @slow

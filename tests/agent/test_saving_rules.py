@@ -322,6 +322,8 @@ def test_files_that_are_replaced_all_the_time_are_soon_taken_but_never_between_t
             outputs.wait(0.5)
             yield tick
 
+    outputs.write({"model": "", "optimizer": ""}, then_wait=100)
+
     assert quiet_after(outputs, writer()) == [13, 14, 18, 19]
 
 

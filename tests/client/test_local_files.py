@@ -183,7 +183,7 @@ def test_a_pattern_chooses_from_an_archive_too(tmp_path):
 
 
 def saved_as(tree, files=1):
-    saved = {"tree": tree, "bytes": 7, "files": files, "places": []}
+    saved = {"tree": tree, "bytes": 7, "files": files}
     return {"id": "train", "saved": saved, "has_outputs": True}
 
 

@@ -63,7 +63,6 @@ def with_data(action, **spec):
         "bytes": 3 * 2**29,
         "files": 12,
         "unasked": True,
-        "places": [],
     }
     return action | {
         "saved": saved,

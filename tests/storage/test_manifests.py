@@ -223,21 +223,20 @@ def test_a_merged_snapshot_is_a_valid_tree_with_every_file(outputs, work):
 @pytest.mark.parametrize(
     ("link", "becomes"),
     [
-        ("outputs/d/l -> /place/outputs/model", "../model"),
-        ("outputs/l -> /place/work/model", "model.work"),
-        ("outputs/l -> /rayfleet/code/out/a", "out/a"),
-        ("outputs/d/l -> /place/work", ".."),
+        ("outputs/d/l -> /rayfleet/snapshot/outputs/model", "../model"),
+        ("outputs/l -> /rayfleet/snapshot/work/model", "model.work"),
+        ("outputs/d/l -> /rayfleet/snapshot/work", ".."),
         ("outputs/l -> ../work/out/a", "out/a"),
         ("work/l -> model", "model.work"),
         ("work/l -> ./out/", "./out/"),
         ("work/l -> corpus/absent", "corpus/absent"),
-        ("work/l -> /place/workshop/a", "/place/workshop/a"),
+        ("work/l -> /rayfleet/snapshots/a", "/rayfleet/snapshots/a"),
         ("work/l -> /elsewhere/work/model", "/elsewhere/work/model"),
         ("work/l -> ../../a", "../../a"),
     ],
 )
 def test_a_link_into_the_snapshot_leads_to_the_same_entry_once_merged(link, becomes):
-    view = merged(tree_of("outputs/model", "work/model", "work/out/a", link), ["/place", "/rayfleet"])
+    view = merged(tree_of("outputs/model", "work/model", "work/out/a", link))
 
     assert [entry.target for entry in view.entries if entry.kind == "link"] == [becomes]
 

@@ -101,9 +101,14 @@ class Preparation:
             raise LaunchFailed(f"code: {error}") from None
 
     async def _restore(self, job: Job, snapshot: Snapshot) -> None:
-        names = [given.name for given in job.launch.inputs]
-        outputs = job.workspace.outputs
-        target = restoring.Target(outputs, job.working_folder, names, job.places, job.links_stay_within)
+        target = restoring.Target(
+            outputs=job.workspace.outputs,
+            working_folder=job.working_folder,
+            workdir=job.facts["workdir"],
+            inputs=[given.name for given in job.launch.inputs],
+            places=job.places,
+            within=job.links_stay_within,
+        )
         done = 0
 
         def note(news: Progress) -> None:

@@ -1,6 +1,6 @@
 """What the scheduler and an agent say to each other about inputs and outputs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -12,7 +12,6 @@ class Input:
     url: str | None = None
     is_snapshot: bool = False  # the tree is another action's outputs, and is shown merged
     size: int = 0  # in bytes; 0 if it is not known
-    places: list[str] = field(default_factory=list)  # a snapshot's, by which its absolute links are followed
 
     @property
     def cache_key(self) -> str:

@@ -55,7 +55,7 @@ class TreeOrigin:
         self._reusable: dict[Entry, Manifest] = {}
 
     async def entry_on(self, disk: Disk) -> Entry:
-        return Entry.of(disk, self._input.tree, self._input.is_snapshot, self._input.places)
+        return Entry.of(disk, self._input.tree, self._input.is_snapshot)
 
     async def plan(self, entry: Entry, others: Cached) -> Plan:
         # An input of the same name is most likely an earlier version.
@@ -66,7 +66,7 @@ class TreeOrigin:
     def _plan(self, entry: Entry, others: Cached, source: Source, _: threading.Event) -> Plan:
         if self._input.tree:
             stored = read_manifest(source, self._input.tree)
-            self._manifest = merged(stored, self._input.places) if self._input.is_snapshot else stored
+            self._manifest = merged(stored) if self._input.is_snapshot else stored
         wanted = {piece.digest for file in self._manifest.entries for piece in file.pieces}
         for other, facts in others:
             manifest = other.read_manifest()

@@ -12,11 +12,12 @@ from rayfleet.errors import Conflict, FleetError, NoRoom
 from rayfleet.storage.downloading import read_manifest
 from rayfleet.storage.manifests import Manifest
 from rayfleet.storage.repository import Repository
-from rayfleet.storage.scanning import Scan, joined
+from rayfleet.storage.scanning import Found, Scan, joined
+from rayfleet.storage.snapshots import LINKED_TOP
 from rayfleet_actors.agent.saving import interrupted, unasked
 from rayfleet_actors.agent.saving.capture import Capture
 from rayfleet_actors.agent.saving.interrupted import End, Verdict
-from rayfleet_actors.agent.saving.listing import inner, is_empty, list_outputs, unmatched
+from rayfleet_actors.agent.saving.listing import inner, is_empty, is_within, list_outputs, only, unmatched
 from rayfleet_actors.agent.saving.quiet import Watcher
 from rayfleet_actors.agent.saving.racing import first_of
 from rayfleet_actors.agent.saving.sending import Draft, GivenUp, Sender
@@ -42,6 +43,12 @@ class _Plan(NamedTuple):
     notices: list[str]  # true once the draft is saved
     goes_back: bool = False  # to the last snapshot
     has_unreadable: bool = False
+
+
+def _is_a_result(found: Found) -> bool:
+    """A link within the workspace is none, as it keeps nothing of what it leads to."""
+    leads_elsewhere = found.target.startswith("/") and not is_within(found.target, LINKED_TOP)
+    return found.kind == "file" or leads_elsewhere
 
 
 class AtTheEnd:
@@ -174,11 +181,13 @@ class AtTheEnd:
         began_at = job.facts.get("began_at")
         if began_at and job.owns_working_folder and not job.launch.replica:
             work, made = unasked.made_since(sender.folders, began_at)
-            has_kept_some = verdict.torn or any(found.kind != "folder" for found in listed.found)
+            has_kept_some = verdict.torn or any(map(_is_a_result, listed.found))
             if made and not has_kept_some:
                 rescued, notice = unasked.rescue(work, made)
                 notices.append(notice)
                 if rescued.found:
+                    links = only(listed, (found.path for found in listed.found if found.kind == "link"))
+                    rescued = joined([links, rescued])
                     return _Plan(Draft(rescued, taken_at, self._earlier_unasked, True, unasked=True), notices)
             elif left := unasked.left_behind(made):
                 notices.append(left)

@@ -2,12 +2,12 @@
 
 import os
 import posixpath
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from rayfleet.storage.manifests import Entry
 from rayfleet.storage.scanning import Found, Scan, Unreadable, joined, scan
-from rayfleet.storage.snapshots import OUTPUT_DIR, WORKING_FOLDER
+from rayfleet.storage.snapshots import OUTPUT_DIR, WORKING_FOLDER, moved_target
 from rayfleet_actors.agent.workspace.patterns import SET_ASIDE, Patterns
 
 
@@ -19,6 +19,7 @@ class Folders:
     work: str | None = None
     patterns: Sequence[str] = ()  # what to keep of the working folder
     inputs: Collection[str] = ()  # their names in it
+    moves: Mapping[str, str] = field(default_factory=dict)  # of links' targets, into their stored form
 
     @property
     def are_bare(self) -> bool:
@@ -35,6 +36,14 @@ def is_empty(folder: str) -> bool:
 
 
 def list_outputs(folders: Folders) -> Scan:
+    def as_stored(found: Found) -> Found:
+        return found._replace(target=moved_target(found.target, folders.moves)) if found.target else found
+
+    listed = _list_both(folders)
+    return replace(listed, found=list(map(as_stored, listed.found)))
+
+
+def _list_both(folders: Folders) -> Scan:
     kept = _scan(folders.outputs, OUTPUT_DIR, lambda found: found.path != SET_ASIDE)
     if not (folders.work and folders.patterns):
         return kept

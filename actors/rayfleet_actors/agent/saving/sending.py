@@ -16,7 +16,7 @@ from rayfleet.storage.manifests import Entry, Manifest
 from rayfleet.storage.remembered import Remembered
 from rayfleet.storage.repository import Repository
 from rayfleet.storage.scanning import Found, Scan
-from rayfleet.storage.snapshots import OUTPUT_DIR, Snapshot
+from rayfleet.storage.snapshots import LINKED_TOP, OUTPUT_DIR, WORKING_FOLDER, Snapshot
 from rayfleet.storage.transfers import Progress
 from rayfleet.storage.uploading import commit_tree, upload
 from rayfleet_actors.agent.launchers.launcher import Job
@@ -24,7 +24,9 @@ from rayfleet_actors.agent.saving.capture import Capture
 from rayfleet_actors.agent.saving.listing import Folders, differs, is_within
 from rayfleet_actors.agent.saving.state import State
 from rayfleet_actors.agent.saving.wording import sized
+from rayfleet_actors.agent.workspace.layout import open_mode
 from rayfleet_actors.agent.workspace.patterns import SET_ASIDE
+from rayfleet_actors.agent.workspace.places import folders_at
 from rayfleet_actors.agent.workspace.transfers import is_silence, on_own_thread, patiently, transfer
 from rayfleet_actors.protocol.messages import Head
 
@@ -83,7 +85,8 @@ class Sender:
             work = os.path.normpath(f"{self.job.workspace.work}/{state.working_folder}")
         spec = self.job.launch.spec
         patterns = state.patterns or spec.outputs
-        return Folders(self.job.workspace.outputs, work, patterns, state.inputs or list(spec.inputs))
+        inputs = state.inputs or list(spec.inputs)
+        return Folders(self.job.workspace.outputs, work, patterns, inputs, _moves_into_snapshot(self.job))
 
     @property
     def has_earlier(self) -> bool:
@@ -159,7 +162,7 @@ class Sender:
         cancelled: threading.Event,
     ) -> Manifest:
         manifest = upload(
-            draft.listed,
+            self._with_saved_modes(draft.listed) if self.job.launch.spec.image else draft.listed,
             repository,
             base=self.saved,
             keep_times=True,
@@ -172,6 +175,16 @@ class Sender:
             manifest = _laid_over(manifest, draft.over(repository))
             commit_tree(manifest, repository)
         return manifest
+
+    def _with_saved_modes(self, listed: Scan) -> Scan:
+        """Restored files were opened to a container's user. Their snapshots keep the modes that they had."""
+
+        def as_saved(found: Found) -> Found:
+            saved = self.entries.get(found.path)
+            was_opened = saved and saved.kind == found.kind and found.mode == open_mode(saved.mode)
+            return found._replace(mode=saved.mode) if saved and was_opened else found
+
+        return replace(listed, found=list(map(as_saved, listed.found)))
 
     async def _announce(self, manifest: Manifest, draft: Draft) -> None:
         """Make a committed tree the action's outputs."""
@@ -218,6 +231,18 @@ class Sender:
         finally:
             showing.cancel()
             self._show(None)
+
+
+def _moves_into_snapshot(job: Job) -> dict[str, str]:
+    """Map each absolute path by which an attempt knows its two folders to that which stored links have."""
+    at_places = list(map(folders_at, job.places))
+    moves = {outputs: f"{LINKED_TOP}/{OUTPUT_DIR}" for outputs, _ in at_places}
+    if job.working_folder_inside:
+        workdirs = [job.working_folder_inside]
+        if not job.launch.spec.image:  # a process may have resolved the links on the way to it
+            workdirs += [posixpath.normpath(f"{work}/{job.facts['working_folder']}") for _, work in at_places]
+        moves |= dict.fromkeys(workdirs, f"{LINKED_TOP}/{WORKING_FOLDER}")
+    return moves
 
 
 def in_words(progress: Progress) -> str:

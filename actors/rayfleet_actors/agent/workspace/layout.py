@@ -105,6 +105,11 @@ def clear_way(top: str, path: str, within: str | None) -> str:
     return whole
 
 
+def open_mode(mode: int) -> int:
+    """Give the mode with which a container's user, who may be anyone, can change a file or a folder."""
+    return 0o777 if mode & 0o100 else 0o666
+
+
 def move_files(paths: Iterable[str], source: str, target: str) -> None:
     """Move files and links from one container's work folder over another's."""
     for path in paths:

@@ -37,6 +37,11 @@ def owner_of(place: str) -> Owner | None:
     return None
 
 
+def folders_at(place: str) -> tuple[str, str]:
+    """Give the paths that a workspace's output folder and work folder have at a place."""
+    return f"{place}/outputs", f"{place}/code" if place == IN_CONTAINER else f"{place}/work"
+
+
 def at_rest(workspace: str) -> str:
     """Give the path that a process's folders have on their node while they are at no place."""
     return f"{workspace}.folders"

@@ -9,17 +9,18 @@ from typing import NamedTuple
 from rayfleet.storage.downloading import download
 from rayfleet.storage.manifests import Entry, Manifest
 from rayfleet.storage.repository import Source
-from rayfleet.storage.snapshots import OUTPUT_DIR, WORKING_FOLDER
+from rayfleet.storage.snapshots import LINKED_TOP, OUTPUT_DIR, WORKING_FOLDER, moved_target
 from rayfleet.storage.transfers import OnProgress, Progress
 from rayfleet_actors.agent.workspace import layout
 from rayfleet_actors.agent.workspace.patterns import SET_ASIDE
-from rayfleet_actors.agent.workspace.places import IN_CONTAINER
+from rayfleet_actors.agent.workspace.places import folders_at
 from rayfleet_actors.agent.workspace.workspaces import remove_tree
 
 
 class Target(NamedTuple):
     outputs: str
     working_folder: str | None
+    workdir: str  # where the attempt starts, as it sees that
     inputs: Sequence[str]  # their names, at which nothing is restored
     places: Sequence[str]  # the attempt's own comes first
     within: str | None  # as in `layout.make_folders`
@@ -53,6 +54,7 @@ def restore(
     if target.working_folder:
         parts[target.working_folder] = work_of(snapshot, target.inputs)
     total = sum(part.summary.size for part in parts.values())
+    moves = _moves_to(target)
     earlier = 0
 
     def tell(news: Progress) -> None:
@@ -61,7 +63,7 @@ def restore(
     for folder, part in parts.items():
         _clear_clashes(part, folder, target.within)
         download(
-            part.with_entries(_retargeted(entry, target.places) for entry in part.entries),
+            part.with_entries(_retargeted(entry, moves) for entry in part.entries),
             source,
             Path(folder),
             keep_times=True,
@@ -82,18 +84,13 @@ def _clear_clashes(part: Manifest, folder: str, within: str | None) -> None:
             remove_tree(path)
 
 
-def _retargeted(entry: Entry, places: Sequence[str]) -> Entry:
-    """Lead an absolute link into an earlier workspace to this one, which holds even where no alias can."""
-    if entry.kind != "link":
-        return entry
-    end = PurePosixPath(entry.target)
-    for place in places[1:]:
-        for old, new in zip(_folders_at(place), _folders_at(places[0]), strict=True):
-            if end.is_relative_to(old):
-                return entry._replace(target=str(new / end.relative_to(old)))
-    return entry
+def _moves_to(target: Target) -> dict[str, str]:
+    """Lead links into the snapshot, or into earlier workspaces, to this one. That needs no alias."""
+    own, *earlier = map(folders_at, target.places)
+    moves = {old: new for folders in earlier for old, new in zip(folders, own, strict=True)}
+    outputs, _ = own
+    return moves | {f"{LINKED_TOP}/{OUTPUT_DIR}": outputs, f"{LINKED_TOP}/{WORKING_FOLDER}": target.workdir}
 
 
-def _folders_at(place: str) -> tuple[PurePosixPath, PurePosixPath]:
-    work = "code" if place == IN_CONTAINER else "work"
-    return PurePosixPath(place, "outputs"), PurePosixPath(place, work)
+def _retargeted(entry: Entry, moves: dict[str, str]) -> Entry:
+    return entry._replace(target=moved_target(entry.target, moves)) if entry.kind == "link" else entry

@@ -95,7 +95,7 @@ class Archives:
     def __init__(self, inventory: Inventory, storeroom: Storeroom) -> None:
         self._inventory = inventory
         self._storeroom = storeroom
-        self._layouts: OrderedDict[tuple[str, ...], TarLayout] = OrderedDict()  # the last used comes last
+        self._layouts: OrderedDict[str, TarLayout] = OrderedDict()  # the last used comes last
 
     async def of(self, action: str) -> Archive | None:
         """Give the tar of an action's latest outputs. It stays while it is read, even if replaced."""
@@ -114,17 +114,16 @@ class Archives:
         manifest = self._inventory.catalog.object(tree.manifest) if tree and tree.manifest else None
         if manifest is None:
             raise _gone(action)
-        key = (manifest.name, *snapshot.places)
 
         def lay_out() -> TarLayout:
             stored = Manifest.load(self._storeroom.read(manifest.name, manifest.origin))
-            return TarLayout(merged(stored, snapshot.places).entries)
+            return TarLayout(merged(stored).entries)
 
-        layout = self._layouts.pop(key, None) or await self._storeroom.run(lay_out)
+        layout = self._layouts.pop(manifest.name, None) or await self._storeroom.run(lay_out)
         # A small tar weighs as much as a thousand entries, which bounds their number.
         while sum(len(other.entries) + 1000 for other in self._layouts.values()) > _MOST_REMEMBERED_ENTRIES:
             self._layouts.popitem(last=False)
-        self._layouts[key] = layout
+        self._layouts[manifest.name] = layout
         return layout
 
 

@@ -58,7 +58,7 @@ def _open_to_all(folders: list[str]) -> None:
         for parent, _, files in os.walk(folder):
             for path in (parent, *(os.path.join(parent, name) for name in files)):
                 if not os.path.islink(path):
-                    os.chmod(path, 0o777 if os.stat(path).st_mode & 0o100 else 0o666)
+                    os.chmod(path, layout.open_mode(os.stat(path).st_mode))
 
 
 def _runs_as_root(image_config: dict[str, Any]) -> bool:

@@ -13,6 +13,7 @@ import tenacity
 from rayfleet.errors import Unavailable
 from rayfleet.specs.units import format_mib
 from rayfleet_actors.agent.launchers.containers.commands import ContainerCommand, runs_in
+from rayfleet_actors.agent.launchers.containers.copying import rescue_new_files
 from rayfleet_actors.agent.launchers.containers.engine import Engine, EngineError, upgrade_request
 from rayfleet_actors.agent.launchers.containers.labels import NODE
 from rayfleet_actors.agent.launchers.launcher import Exit, Job, Stream
@@ -143,6 +144,7 @@ class RunningContainer:
         if not facts:
             return Exit(None, "lost", "its container was removed, or Docker stopped")
         await take_files_back(self._engine, self._job, facts["Image"], self._supervision.folder.mark)
+        await rescue_new_files(self._engine, self._job, facts)
         return self._exit(facts["State"])
 
     async def _until_stopped(self) -> dict[str, Any] | None:

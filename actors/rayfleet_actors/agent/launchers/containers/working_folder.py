@@ -7,7 +7,6 @@ Neither `/` nor a volume can be treated so: there the action works in a folder o
 import os
 import posixpath
 import shutil
-import tempfile
 import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -16,10 +15,9 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from rayfleet.specs.container import parse_volume
-from rayfleet.storage import archives
-from rayfleet.storage.transfers import Cancelled
 from rayfleet_actors.agent.errors import LaunchFailed
 from rayfleet_actors.agent.launchers.containers import creation
+from rayfleet_actors.agent.launchers.containers.copying import TooLarge, copy_out
 from rayfleet_actors.agent.launchers.containers.engine import Engine, EngineError
 from rayfleet_actors.agent.launchers.containers.labels import NODE
 from rayfleet_actors.agent.launchers.launcher import Job
@@ -107,26 +105,11 @@ class WorkingFolders:
         self._copy(helper, f"{workdir}/.", folder, cancelled)
 
     def _copy(self, helper: str, source: str, folder: str, cancelled: threading.Event) -> None:
-        """Copy as `docker cp` does. A source that is not there gives nothing."""
         most_bytes = min(_MOST_COPIED_BYTES, shutil.disk_usage(folder).free // 3)
-        with tempfile.TemporaryFile(dir=folder) as file:
-
-            def fetch(client: Any) -> None:
-                for part in client.get_archive(helper, source)[0]:
-                    if cancelled.is_set():
-                        raise Cancelled("The start was cancelled.")
-                    if file.tell() > most_bytes:
-                        raise LaunchFailed(
-                            f"outputs: its working folder, {source.removesuffix('/.')}, is too large to copy "
-                            "out of the image; give a smaller workdir, or write to $RAYFLEET_OUTPUT_DIR"
-                        )
-                    file.write(part)
-
-            try:
-                self._engine.using(fetch)
-            except EngineError as error:
-                if error.status != 404:
-                    raise
-                return
-            rules = archives.Rules(links_may_leave=True, left_out=lambda _: None)
-            archives.unpack(file, folder, rules, cancelled)
+        try:
+            copy_out(self._engine, helper, source, folder, most_bytes, cancelled)
+        except TooLarge:
+            raise LaunchFailed(
+                f"outputs: its working folder, {source.removesuffix('/.')}, is too large to copy "
+                "out of the image; give a smaller workdir, or write to $RAYFLEET_OUTPUT_DIR"
+            ) from None

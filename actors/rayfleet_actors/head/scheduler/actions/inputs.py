@@ -150,9 +150,7 @@ class Inputs:
 
     def _input(self, spec: ActionSpec, row: InputRow) -> Input:
         if row.source:
-            latest = self._references.snapshot(row.source)
-            places = latest.places if latest else []
-            return Input(row.name, row.tree, is_snapshot=True, size=row.size, places=places)
+            return Input(row.name, row.tree, is_snapshot=True, size=row.size)
         source = spec.inputs.get(row.name, "")
         if row.tree is None:
             return Input(row.name, url=source, size=row.size)

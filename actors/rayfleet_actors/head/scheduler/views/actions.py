@@ -115,7 +115,6 @@ def _saved_view(snapshot: Snapshot) -> SavedView:
         bytes=snapshot.size,
         files=snapshot.files,
         unasked=snapshot.unasked,
-        places=snapshot.places,
     )
 
 
