@@ -11,9 +11,9 @@ from rayfleet.cli.progress import Progress
 from rayfleet.cli.selection import require_choice, select, several_actions
 from rayfleet.cli.wording import NONE_MATCH, extent_of
 from rayfleet.client.older_heads import require_newer_head
-from rayfleet.client.transfers import byte_size
 from rayfleet.protocol.views import ENDED_STATES, LIVE_STATES, ActionView
 from rayfleet.protocol.wire import MOST_BATCH
+from rayfleet.specs.units import format_bytes
 
 _MOST_LISTED = 10
 
@@ -58,7 +58,7 @@ def rm(
 
 def _say_what_goes(views: Sequence[ActionView]) -> None:
     total = sum(map(_output_bytes, views))
-    say(f"This deletes {counted(len(views), 'action')}, with logs and {byte_size(total)} of outputs:")
+    say(f"This deletes {counted(len(views), 'action')}, with logs and {format_bytes(total)} of outputs:")
     for view in sorted(views, key=_output_bytes, reverse=True)[:_MOST_LISTED]:
         name = f" ({view['name']})" if view["name"] else ""
         outputs = extent_of(view["saved"]) if view["saved"] and view["has_outputs"] else "no outputs"

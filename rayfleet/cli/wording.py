@@ -7,9 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rayfleet.cli.output import UNKNOWN, counted, dollars, duration, moment, size, state, table
-from rayfleet.client.transfers import byte_size
 from rayfleet.protocol.views import ENDED_STATES, ActionView, LossView, SavedView
-from rayfleet.specs.units import format_seconds, parse_seconds
+from rayfleet.specs.units import format_bytes, format_seconds, parse_seconds
 
 NONE_MATCH = "No action matches. `rayfleet ps -a` lists them."
 _DURATIONS = {
@@ -120,8 +119,8 @@ def _source(text: str) -> str:
 
 def extent_of(saved: SavedView) -> str:
     if saved["bytes"] and not saved["files"]:  # the first release did not count them
-        return byte_size(saved["bytes"])
-    return f"{byte_size(saved['bytes'])} in {counted(saved['files'], 'file')}"
+        return format_bytes(saved["bytes"])
+    return f"{format_bytes(saved['bytes'])} in {counted(saved['files'], 'file')}"
 
 
 def age_of(saved: SavedView) -> str:

@@ -5,15 +5,9 @@ import time
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+from rayfleet.specs.units import format_bytes
+
 _SECONDS_BETWEEN_REPORTS = 0.5
-
-
-def byte_size(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if round(count, 1) < 1024:
-            return f"{round(count, 1):g}{unit}"
-        count /= 1024
-    return f"{round(count, 1):g}TiB"
 
 
 class TransferProgress(NamedTuple):
@@ -23,7 +17,7 @@ class TransferProgress(NamedTuple):
     total: int
 
     def __str__(self) -> str:
-        return f"{self.doing} {self.what}: {byte_size(self.done)} of {byte_size(self.total)}"
+        return f"{self.doing} {self.what}: {format_bytes(self.done)} of {format_bytes(self.total)}"
 
 
 OnTransfer = Callable[[TransferProgress], object]

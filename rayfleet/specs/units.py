@@ -54,6 +54,15 @@ def format_mib(mib: int) -> str:
     return f"{mib}MiB"
 
 
+def format_bytes(count: float) -> str:
+    """Write a size for people to read, to one decimal of its largest unit."""
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if round(count, 1) < 1024:
+            return f"{round(count, 1):g}{unit}"
+        count /= 1024
+    return f"{round(count, 1):g}TiB"
+
+
 def parse_seconds(value: object) -> float:
     """Read seconds from text such as `1m5s` or a bare number of seconds."""
     text = " ".join(str(value).lower().split())

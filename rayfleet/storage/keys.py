@@ -34,7 +34,7 @@ def keys_file(named: str, cluster: str) -> Path:
 
 def read_s3_keys(path: Path) -> dict[str, str]:
     """Read AWS's credentials format: the `default` profile or the only one. Lines alone need no heading."""
-    profiles = configparser.RawConfigParser(strict=False)
+    profiles = configparser.RawConfigParser(strict=False, inline_comment_prefixes=("#", ";"))
     try:
         profiles.read_string(f"[default]\n{_text_of(path)}")
     except configparser.Error:
@@ -64,6 +64,6 @@ def read_google_key(path: Path) -> str:
 def _text_of(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            return file.read(_MOST_BYTES).decode(errors="replace")
+            return file.read(_MOST_BYTES).decode("utf-8-sig", errors="replace")
     except OSError as error:
         raise InvalidInput(f"Cannot read {path} (fleet.storage.credentials): {error.strerror}.") from None

@@ -13,7 +13,8 @@ import httpx
 import pytest
 
 from rayfleet.errors import FleetError
-from rayfleet_actors.agent.workspace import fetching, remote_code
+from rayfleet_actors.agent.urls import code as remote_code
+from rayfleet_actors.agent.urls import fetching
 from rayfleet_actors.protocol.messages import Submitter
 from rigs import s3
 from rigs.agent import Node, tar_of, web_server

@@ -54,7 +54,7 @@ def test_a_container_that_is_silent_for_longer_than_the_clients_timeout_is_still
 ):
     key = containers.launch("echo first; until [ -e /go ]; do sleep 0.05; done; echo second")
     containers.printed(key, "first")
-    client = containers.agent._docker._engine._client
+    client = containers.agent._launchers.docker._engine._client
     monkeypatch.setattr(client, "timeout", 0.3)
 
     time.sleep(1)  # the silence itself

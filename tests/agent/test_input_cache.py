@@ -9,7 +9,7 @@ import pytest
 
 from rayfleet.specs.units import MIB
 from rayfleet_actors.agent import cleanup
-from rayfleet_actors.agent.inputs import entries, meter, store, trees
+from rayfleet_actors.agent.inputs import cache, entries, meter, trees
 from rayfleet_actors.protocol.data import Input
 from rigs.agent import Node
 from rigs.disks import small_disk
@@ -65,7 +65,7 @@ def test_a_new_agent_knows_the_cache_and_reports_only_the_latest_of_it(node, mon
     inputs = [Input(name, node.head.store({"a": name})) for name in "abc"]
     for each in (*inputs, inputs[0]):
         node.output("true", inputs=[each])
-    monkeypatch.setattr(store, "MOST_REPORTED", 2)
+    monkeypatch.setattr(cache, "MOST_REPORTED", 2)
 
     node.close_agent()
     node.start_agent()
@@ -82,7 +82,7 @@ def test_a_broken_fetch_shows_how_far_it_is_and_resumes(node, ending, monkeypatc
     large = stored(node, a=32)
     node.head.repository.breaks_after = 2  # the manifest, and one of the two pieces
     key = node.launch("true", inputs=[large])
-    node.wait(key, lambda status: status.reason == "fetching its inputs: 16 of 32 MiB")
+    node.wait(key, lambda status: status.reason == "fetching its inputs: 16MiB of 32MiB")
     if ending == "stop":
         assert node.stop(key).outcome == "stopped"
     else:

@@ -61,6 +61,7 @@ def test_a_url_is_fetched_again_only_once_it_has_changed(node):
         site.sent = 0
         assert node.output("head -c 3 weights.bin", inputs=inputs) == "111"
         assert site.sent < 100
+        assert node.output("date -ur weights.bin +%Y", inputs=inputs) == "2000\n"  # a zip can have that
 
         site.content = b"2" * 100_000
 

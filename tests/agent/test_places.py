@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from rayfleet_actors.agent import settling
+from rayfleet_actors.agent import moving_in
 from rayfleet_actors.agent.supervisor.folders import NodeFolder
 from rayfleet_actors.agent.teardown import supervisor_pid, teardown
 from rayfleet_actors.agent.workspace import uploaded_code
@@ -114,7 +114,7 @@ def test_a_live_attempt_keeps_its_place_while_its_successor_waits_or_goes_elsewh
     with Node(tmp_path / "cut-off") as cut_off, Node(tmp_path / "next") as following:
         cut_off.running(cut_off.launch("sleep 600", key=FIRST))
         with monkeypatch.context() as patch:
-            patch.setattr(settling, "PATIENCE", 0)
+            patch.setattr(moving_in, "PATIENCE", 0)
             impatient = following.run("pwd", key=SECOND, stop_grace=0)
         following.launch("pwd", key=THIRD)
         following.wait(THIRD, lambda status: status.reason == "waiting for its earlier attempt to end")

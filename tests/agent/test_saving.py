@@ -338,7 +338,7 @@ def test_a_long_save_shows_its_progress(node, monkeypatch):
     node.head.before_put = lambda: shown.wait(60)
     key = node.launch(f"{OUT}; head -c 2097152 /dev/zero > big")
 
-    node.wait(key, lambda status: status.reason == "saving its outputs: 0 bytes of 2MiB")
+    node.wait(key, lambda status: status.reason == "saving its outputs: 0B of 2MiB")
     shown.set()
 
     assert node.ended(key).reason is None
@@ -630,9 +630,8 @@ def test_outputs_that_are_only_a_link_into_the_working_folder_do_not_cost_the_mo
     key = node.run("mkdir run-7; echo m > run-7/model; ln -s run-7 out", outputs=["out"]).key
 
     assert node.head.files_of(key.action) == {"run-7/model": b"m\n"}
-    assert "work/out" in [
-        entry.path for entry in node.head.manifest_of(node.head.snapshots[key.action]).entries
-    ]
+    entries = node.head.manifest_of(node.head.snapshots[key.action]).entries
+    assert [(entry.path, entry.target) for entry in entries if entry.target] == [("work/out", "run-7")]
 
 
 @slow

@@ -8,8 +8,8 @@ import pytest
 
 from rayfleet.client import upload_records
 from rayfleet.client.inputs import local_path, named_inputs
-from rayfleet.client.transfers import byte_size
 from rayfleet.errors import InvalidInput
+from rayfleet.specs.units import format_bytes
 from rayfleet.storage.manifests import Manifest
 from rayfleet.storage.remembered import Remembered
 
@@ -80,4 +80,4 @@ def test_only_the_latest_uploads_are_remembered(monkeypatch):
 
 def test_sizes_are_written_in_their_largest_unit():
     sizes = [0, 1023, 1536, 2**20 - 1, 3 * 2**30, 2**51]
-    assert list(map(byte_size, sizes)) == ["0B", "1023B", "1.5KiB", "1MiB", "3GiB", "2048TiB"]
+    assert list(map(format_bytes, sizes)) == ["0B", "1023B", "1.5KiB", "1MiB", "3GiB", "2048TiB"]

@@ -65,6 +65,7 @@ def test_a_mistake_is_named_without_quoting_a_key(given, message):
     [
         "aws_access_key_id = id\naws_secret_access_key = s%3/t",
         "AWS_ACCESS_KEY_ID='id'\nAWS_SECRET_ACCESS_KEY=\"s%3/t\"\n",
+        "\ufeffaws_access_key_id = id  # of the team\r\naws_secret_access_key = s%3/t\r\n",
         "[r2]\naws_access_key_id=id\naws_secret_access_key=s%3/t\nregion=auto",
         "[other]\naws_access_key_id=x\n[default]\naws_access_key_id=id\naws_secret_access_key=s%3/t",
     ],

@@ -16,13 +16,13 @@ from rayfleet_actors.agent.endings import explain
 from rayfleet_actors.agent.health import until_unhealthy
 from rayfleet_actors.agent.launchers.launcher import Exit, Job, Launcher, Running
 from rayfleet_actors.agent.launchers.ports import Ports
+from rayfleet_actors.agent.node_launchers import NodeLaunchers
 from rayfleet_actors.agent.preparation import Preparation
 from rayfleet_actors.agent.records import AttemptRecord, Ending
-from rayfleet_actors.agent.saving.saver import FindWriters, Saver
+from rayfleet_actors.agent.saving.saver import Saver
 from rayfleet_actors.agent.saving.sending import Uplink
 from rayfleet_actors.agent.supervisor.folders import NodeFolder, add_to_record, attempt_name
 from rayfleet_actors.agent.supervisor.logs import log_size, masked
-from rayfleet_actors.agent.workspace.cache import Cache
 from rayfleet_actors.agent.workspace.workspaces import Workspace, Workspaces
 from rayfleet_actors.protocol.messages import AgentConfig, AttemptKey, AttemptStatus, Head, Launch, Outcome
 
@@ -41,15 +41,12 @@ class Surroundings:
     folder: NodeFolder
     workspaces: Workspaces
     preparation: Preparation
-    cache: Cache
     ports: Ports
-    launcher_for: Callable[[ActionSpec], Awaitable[Launcher]]
+    launchers: NodeLaunchers
     own_env: Callable[[str], dict[str, str]]
-    end_children: Callable[[str], Awaitable[None]]
-    end_unrecorded: Callable[[Job], Awaitable[None]]
+    containers_in_use: Callable[[], set[str]]
     changed: Callable[["Attempt", bool], None]  # and whether its status did, or only its log
     uplink: Uplink
-    find_writers: FindWriters
 
 
 class Attempt:
@@ -126,7 +123,7 @@ class Attempt:
         self._saving.resume()
 
         async def find() -> Running:
-            launcher = await self._node.launcher_for(record.spec)
+            launcher = await self._node.launchers.launcher_for(record.spec)
             return await launcher.find(job, record.started_at)
 
         self.task = asyncio.create_task(self._live(find, may_have_run=True))
@@ -182,7 +179,7 @@ class Attempt:
         job = Job(self.name, launch, workspace, self._on_log, say, self.notice, facts=facts)
         node = self._node
         keep_for = node.config.settings.retention.unsaved
-        self._saver = Saver(job, self.folder, self, node.uplink, node.find_writers, keep_for)
+        self._saver = Saver(job, self.folder, self, node.uplink, node.launchers.find_writers, keep_for)
         return job
 
     @property
@@ -207,7 +204,7 @@ class Attempt:
             end = Exit(None, "lost" if running else "launch_failed", str(error) or type(error).__name__)
         if running:
             may_have_run = running.started_at is not None or end.outcome == "lost"
-            await self._node.end_children(self.job.known_as)
+            await self._node.launchers.end_children(self.job.known_as)
         ordered = self._ending
         told = explain(end, ordered, self.job, self.folder)
         self._ending = ordered or Ending(told.outcome, told.reason)
@@ -219,8 +216,8 @@ class Attempt:
 
     async def _salvage(self, job: Job, end: Exit) -> None:
         """End the attempt and save its outputs. Its record is left alone, as its format is not known."""
-        await self._node.end_unrecorded(job)
-        await self._node.end_children(job.known_as)
+        await self._node.launchers.end_unrecorded(job, self._node.containers_in_use)
+        await self._node.launchers.end_children(job.known_as)
         await self._save_outputs(end, None, end)
         await self._node.preparation.finish(job)
         self._report(end)
@@ -255,7 +252,7 @@ class Attempt:
 
     async def _prepare(self, job: Job) -> Launcher:
         node = self._node
-        launcher = await node.launcher_for(job.launch.spec)
+        launcher = await node.launchers.launcher_for(job.launch.spec)
         job.ports = node.ports.assign(self.name, job.launch)
         job.env = node.own_env(self.name)
         await node.preparation.prepare(job, launcher)

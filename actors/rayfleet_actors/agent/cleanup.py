@@ -3,16 +3,15 @@
 import asyncio
 import os
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Protocol
 
 from rayfleet.specs.settings import FleetSettings
 from rayfleet_actors.agent.attempt import Attempt
-from rayfleet_actors.agent.inputs.store import InputStore
+from rayfleet_actors.agent.inputs.cache import InputCache
 from rayfleet_actors.agent.launchers.launcher import Leftover
+from rayfleet_actors.agent.node_launchers import NodeLaunchers
 from rayfleet_actors.agent.tracker.machine import read_disks, share_used
 from rayfleet_actors.agent.workspace.cache import Cache
 from rayfleet_actors.agent.workspace.workspaces import Workspace, Workspaces, remove
@@ -20,14 +19,6 @@ from rayfleet_actors.protocol.messages import AttemptKey
 
 _MARGIN = 0.05  # tidying begins this far below the level at which the node takes no new action
 _CACHE_SECONDS = 7 * 86400
-
-
-class Containers(Protocol):
-    """What the cleaner asks about Docker, on a node that has used it."""
-
-    async def leftovers(self, in_use: Callable[[], set[str]]) -> list[Leftover]: ...
-
-    async def workspaces(self) -> set[str] | None: ...
 
 
 def fullness(path: str) -> float:
@@ -42,14 +33,15 @@ class Cleaner:
         attempts: dict[AttemptKey, Attempt],
         workspaces: Workspaces,
         cache: Cache,
-        inputs: InputStore,
+        inputs: InputCache,
+        launchers: NodeLaunchers,
     ) -> None:
         self._settings = settings
         self._attempts = attempts
         self._workspaces = workspaces
         self._cache = cache
         self._inputs = inputs
-        self.containers: Containers | None = None
+        self._launchers = launchers
 
     async def remove(self, attempt: Attempt) -> None:
         """Remove a forgotten attempt's files. The usual two go first, so that most need no thread."""
@@ -74,7 +66,7 @@ class Cleaner:
             for path, at in self._cache.last_uses().items()
         ]
         leftovers += self._inputs.leftovers()
-        containers = self.containers
+        containers = self._launchers.docker.kept if self._launchers.docker else None
         if containers:
             leftovers += await containers.leftovers(self.in_use)
         for leftover in sorted(leftovers, key=lambda each: each.used_at):

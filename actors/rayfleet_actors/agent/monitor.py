@@ -8,7 +8,7 @@ from dataclasses import replace
 from rayfleet.protocol.views import Progress
 from rayfleet.specs.settings import FleetSettings
 from rayfleet_actors.agent.attempt import Attempt
-from rayfleet_actors.agent.inputs.store import InputStore
+from rayfleet_actors.agent.inputs.cache import InputCache
 from rayfleet_actors.agent.progress import merged
 from rayfleet_actors.agent.reports import Reports
 from rayfleet_actors.agent.supervisor.logs import masked
@@ -30,7 +30,7 @@ class Monitor:
         attempts: dict[AttemptKey, Attempt],
         reports: Reports,
         children: Callable[[], Awaitable[dict[str, list[Container]]]],
-        inputs: InputStore,
+        inputs: InputCache,
     ) -> None:
         self._tracker = tracker
         self._settings = settings

@@ -8,27 +8,25 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rayfleet.errors import Conflict, InvalidInput
-from rayfleet.specs.action import ActionSpec
 from rayfleet_actors.agent import records
 from rayfleet_actors.agent.attempt import Attempt, Surroundings
 from rayfleet_actors.agent.cleanup import Cleaner
 from rayfleet_actors.agent.forgotten import Forgotten
 from rayfleet_actors.agent.launchers import streams
-from rayfleet_actors.agent.launchers.launcher import Job, Launcher, Running
+from rayfleet_actors.agent.launchers.launcher import Job
 from rayfleet_actors.agent.launchers.ports import Ports
-from rayfleet_actors.agent.launchers.process import ProcessLauncher
 from rayfleet_actors.agent.monitor import Monitor
+from rayfleet_actors.agent.node_launchers import NodeLaunchers
 from rayfleet_actors.agent.preparation import Preparation
 from rayfleet_actors.agent.progress import ProgressServer
 from rayfleet_actors.agent.reports import Reports
 from rayfleet_actors.agent.saving.sending import Uplink
-from rayfleet_actors.agent.saving.writers import Writers, find_writers
 from rayfleet_actors.agent.supervisor.folders import NodeFolder, attempt_name
 from rayfleet_actors.agent.supervisor.supervision import Supervision
-from rayfleet_actors.agent.tracker import Container, Tracker
+from rayfleet_actors.agent.tracker import Tracker
 from rayfleet_actors.agent.workspace.cache import Cache
 from rayfleet_actors.agent.workspace.workspaces import Workspaces, remove_tree
 from rayfleet_actors.protocol.messages import (
@@ -40,10 +38,6 @@ from rayfleet_actors.protocol.messages import (
     StreamData,
     StreamTarget,
 )
-
-if TYPE_CHECKING:
-    # Docker's SDK is slow to import, so this is loaded only once a container is needed.
-    from rayfleet_actors.agent.launchers.containers.launcher import DockerLauncher
 
 _log = logging.getLogger(__name__)
 SAMPLE_SECONDS = 1.0
@@ -74,20 +68,21 @@ class NodeAgent:
         preparation = Preparation(config, head, workspaces, cache, self._live_jobs)
         disks = [Path(state), *map(Path, workspaces.roots[1:])]
         self._tracker = Tracker(config, disks, families=self._supervision.families)
+        ports = Ports(config)
+        self._launchers = NodeLaunchers(config, self._supervision, self._tracker, cache, ports)
+        self._cleaner = Cleaner(
+            config.settings, self._attempts, workspaces, cache, preparation.inputs, self._launchers
+        )
         self._monitor = Monitor(
             self._tracker,
             self._supervision,
             config.settings,
             self._attempts,
             self._reports,
-            self._children,
+            self._launchers.children,
             preparation.inputs,
         )
         self._progress = ProgressServer(self._folder, self._monitor.accept_progress, self._checkpoint)
-        self._processes = ProcessLauncher(config, self._supervision, self._tracker, cache)
-        self._docker: DockerLauncher | None = None
-        self._loading_docker = asyncio.Lock()
-        self._cleaner = Cleaner(config.settings, self._attempts, workspaces, cache, preparation.inputs)
         self._closed = False
         self._shared = Surroundings(
             config=config,
@@ -95,15 +90,12 @@ class NodeAgent:
             folder=self._folder,
             workspaces=workspaces,
             preparation=preparation,
-            cache=cache,
-            ports=Ports(config),
-            launcher_for=self._launcher_for,
+            ports=ports,
+            launchers=self._launchers,
             own_env=self._own_env,
-            end_children=self._end_children,
-            end_unrecorded=self._end_unrecorded,
+            containers_in_use=self._cleaner.in_use,
             changed=self._reports.changed,
             uplink=Uplink(head, self._reports.heard_for),
-            find_writers=self._find_writers,
         )
 
     async def start(self) -> None:
@@ -111,8 +103,7 @@ class NodeAgent:
         await self._supervision.connect()
         await self._shared.preparation.start()
         await self._monitor.sample()
-        if self._config.settings.docker_socket or os.path.exists(self._folder.used_docker):
-            await self._load_docker()
+        await self._launchers.start()
         self._take_over_attempts()
         await self._progress.start()
         self._spawn(self._every(SAMPLE_SECONDS, self._monitor.sample))
@@ -134,8 +125,7 @@ class NodeAgent:
         await self._shared.preparation.close()
         await self._streams.close_idle(float("inf"))
         await self._supervision.close()
-        if self._docker:
-            await self._docker.close()
+        await self._launchers.close()
         await asyncio.to_thread(self._tracker.close)
         self._forgotten.close()
 
@@ -209,12 +199,6 @@ class NodeAgent:
             else:
                 self._add(key).resume(record)
 
-    async def _end_unrecorded(self, job: Job) -> None:
-        """End all that an attempt runs, without knowing whether it is a process or a container."""
-        if self._docker:
-            await self._docker.end_unrecorded(job, self._cleaner.in_use)
-        await self._processes.end_unrecorded(job)
-
     def _live_jobs(self) -> list[Job]:
         return [each.job for each in self._attempts.values() if each.job and each.status.phase != "ended"]
 
@@ -256,23 +240,6 @@ class NodeAgent:
         spot = await asyncio.to_thread(importlib.import_module, "rayfleet_actors.agent.spot")
         self._monitor.set_spot_notice(await spot.wait_for_notice(self._config.node_type.notice))
 
-    async def _launcher_for(self, spec: ActionSpec) -> Launcher:
-        return self._processes if spec.image is None else await self._load_docker()
-
-    async def _load_docker(self) -> "DockerLauncher":
-        async with self._loading_docker:
-            if self._docker is None:
-                name = "rayfleet_actors.agent.launchers.containers.launcher"
-                module = await asyncio.to_thread(importlib.import_module, name)
-                shared = self._shared
-                docker = module.DockerLauncher(
-                    self._config, self._supervision, self._tracker, shared.cache, shared.ports
-                )
-                self._docker = docker
-                self._cleaner.containers = docker.kept
-        assert self._docker
-        return self._docker
-
     def _own_env(self, name: str) -> dict[str, str]:
         env = self._progress.environment(name)
         if self._config.settings.docker_socket:
@@ -285,19 +252,3 @@ class NodeAgent:
                 await attempt.checkpoint()
                 return True
         return False
-
-    async def _find_writers(self, job: Job, running: Running) -> Writers | None:
-        children = (await self._children()).get(job.known_as, [])
-        return await find_writers(job, running, self._supervision.families, [each.id for each in children])
-
-    async def _children(self) -> dict[str, list[Container]]:
-        """List the containers that attempts started, which they can only where the socket is allowed."""
-        if not self._config.settings.docker_socket:
-            return {}
-        docker = await self._load_docker()
-        return docker.children.known()
-
-    async def _end_children(self, parent: str) -> None:
-        if self._config.settings.docker_socket:
-            docker = await self._load_docker()
-            await docker.children.end(parent)

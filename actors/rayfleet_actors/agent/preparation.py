@@ -11,12 +11,12 @@ from rayfleet.storage.downloading import read_manifest
 from rayfleet.storage.repository import Source
 from rayfleet.storage.snapshots import Snapshot
 from rayfleet.storage.transfers import Progress
-from rayfleet_actors.agent import settling
+from rayfleet_actors.agent import moving_in
 from rayfleet_actors.agent.errors import LaunchFailed
+from rayfleet_actors.agent.inputs.cache import InputCache
 from rayfleet_actors.agent.inputs.checks import Checks
 from rayfleet_actors.agent.inputs.lending import Lender
 from rayfleet_actors.agent.inputs.meter import showing_progress
-from rayfleet_actors.agent.inputs.store import InputStore
 from rayfleet_actors.agent.launchers.launcher import Job, Launcher
 from rayfleet_actors.agent.launchers.process import needs_work_folder
 from rayfleet_actors.agent.workspace import places, restoring
@@ -42,7 +42,7 @@ class Preparation:
         self._head = head
         self._workspaces = workspaces
         self._cache = cache
-        self.inputs = InputStore(workspaces, config.settings.disk_threshold, live_jobs)
+        self.inputs = InputCache(workspaces, config.settings.disk_threshold, live_jobs)
         self._lender = Lender(self.inputs, head, Checks(live_jobs))
 
     async def start(self) -> None:
@@ -80,11 +80,11 @@ class Preparation:
     async def _create_workspace(self, job: Job) -> None:
         if job.launch.spec.image:
             await job.workspace.create_for_container()
-            settling.note_places(job, [places.IN_CONTAINER])
+            moving_in.note_places(job, [places.IN_CONTAINER])
         else:
             with_work = needs_work_folder(job.launch, self._config)
             await job.workspace.create_for_process(self._workspaces.state, with_work)
-            await settling.settle(job, self._workspaces)
+            await moving_in.move_in(job, self._workspaces)
 
     async def _fetch_code(self, job: Job, code: str) -> None:
         job.say("fetching its code")
@@ -93,7 +93,7 @@ class Preparation:
                 await fetch_code(self._head, self._cache, code, job.workspace.work)
             else:
                 # Imported late, as it loads an HTTP client.
-                from rayfleet_actors.agent.workspace.remote_code import fetch_archive
+                from rayfleet_actors.agent.urls.code import fetch_archive
 
                 signer = self._config.settings.code_signer
                 await fetch_archive(job.launch, job.workspace.work, signer, self._head)

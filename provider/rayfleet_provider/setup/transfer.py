@@ -13,7 +13,7 @@ from typing import IO
 
 from rayfleet.errors import Conflict, NoRoom
 from rayfleet.protocol.backups import BEGIN, END, END_LINE_BYTES
-from rayfleet.specs.units import MIB
+from rayfleet.specs.units import MIB, format_bytes
 from rayfleet.storage.files import private_folder
 from rayfleet_provider import notices
 from rayfleet_provider.errors import CloudError
@@ -47,7 +47,7 @@ def check_room(folder: Path, size: int) -> None:
     needed = size + _SPARE_BYTES
     if free < needed:
         raise NoRoom(
-            f"its backup needs {_size_text(needed)} in {folder}, which has {_size_text(free)} free. "
+            f"its backup needs {format_bytes(needed)} in {folder}, which has {format_bytes(free)} free. "
             "Free some space there, or remove results with `rayfleet rm`."
         )
 
@@ -129,9 +129,5 @@ def _shown(doing: str, size: int, chunks: Iterator[bytes]) -> Iterator[bytes]:
     done = 0
     for chunk in chunks:
         done += len(chunk)
-        progress.show(f"{doing}: {_size_text(min(done, size))} of {_size_text(size)}")
+        progress.show(f"{doing}: {format_bytes(min(done, size))} of {format_bytes(size)}")
         yield chunk
-
-
-def _size_text(size: int) -> str:
-    return f"{size / 1024 / MIB:.1f}GiB" if size >= 1024 * MIB else f"{size / MIB:.1f}MiB"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from rayfleet_actors.agent.inputs import trees
 from rayfleet_actors.agent.inputs.entries import Entry, Facts
 from rayfleet_actors.agent.launchers.launcher import Job
-from rayfleet_actors.agent.workspace.transfers import on_own_thread
+from rayfleet_actors.agent.threads import on_own_thread
 
 
 class Checks:

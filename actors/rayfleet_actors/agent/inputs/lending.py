@@ -14,15 +14,15 @@ from weakref import WeakValueDictionary
 from rayfleet.errors import FleetError
 from rayfleet_actors.agent.errors import LaunchFailed
 from rayfleet_actors.agent.inputs import trees
+from rayfleet_actors.agent.inputs.cache import DoesNotFit, InputCache
 from rayfleet_actors.agent.inputs.checks import Checks
 from rayfleet_actors.agent.inputs.entries import Entry, Facts
 from rayfleet_actors.agent.inputs.meter import showing_progress
-from rayfleet_actors.agent.inputs.origins import Origin, Plan, TreeOrigin, UrlOrigin
-from rayfleet_actors.agent.inputs.store import DoesNotFit, InputStore
+from rayfleet_actors.agent.inputs.origins import Origin, Plan, TreeOrigin
 from rayfleet_actors.agent.launchers.launcher import Job
+from rayfleet_actors.agent.threads import on_own_thread
 from rayfleet_actors.agent.workspace import layout
 from rayfleet_actors.agent.workspace.disks import Disk
-from rayfleet_actors.agent.workspace.transfers import on_own_thread
 from rayfleet_actors.agent.workspace.workspaces import remove
 from rayfleet_actors.protocol.data import Input
 from rayfleet_actors.protocol.messages import Head
@@ -32,9 +32,9 @@ _AT_ONCE = 4  # inputs of one attempt
 
 
 class Lender:
-    def __init__(self, store: InputStore, head: Head, checks: Checks) -> None:
+    def __init__(self, cache: InputCache, head: Head, checks: Checks) -> None:
         self._checks = checks
-        self._store = store
+        self._cache = cache
         self._head = head
         self._locks: WeakValueDictionary[Entry, asyncio.Lock] = WeakValueDictionary()
         self._fetching: dict[Entry, tuple[int, int]] = {}  # the bytes that are done, and all
@@ -65,7 +65,7 @@ class Lender:
         parts = []
         for given in job.launch.inputs:
             entry = Entry(job.facts["inputs"].get(given.name, {}).get("entry", ""))
-            facts = self._store.facts_of(entry)
+            facts = self._cache.facts_of(entry)
             parts.append((facts.size, facts.size) if facts else self._fetching.get(entry, (0, given.size)))
         return sum(done for done, _ in parts), sum(total for _, total in parts)
 
@@ -73,6 +73,8 @@ class Lender:
         try:
             origin: Origin
             if given.url:
+                from rayfleet_actors.agent.inputs.url_origin import UrlOrigin
+
                 origin = UrlOrigin(given.url, job.launch.spec.env | job.launch.secrets, self._head)
                 async with turns:
                     entry = await origin.entry_on(disk)
@@ -91,14 +93,14 @@ class Lender:
         target = await _clear_way(job, given.name)
         linked = target if job.launch.spec.image is None else None
         async with self._locks.setdefault(entry, asyncio.Lock()):
-            facts = self._store.facts_of(entry)
+            facts = self._cache.facts_of(entry)
             is_lent = bool(facts and linked and await self._lend_spare(job, entry, facts, linked))
             if facts and not is_lent and not await self._checks.is_intact(job, entry, facts, entry.content):
                 job.notice(f"its input {given.name} had been changed on the node, and is fetched again")
                 await self._distrust(entry, given)
                 facts = None
             facts = facts or await self._fetch(given, origin, entry, disk)
-            self._store.note(entry, facts)
+            self._cache.note(entry, facts)
         if linked and not is_lent:
             await on_own_thread(partial(trees.link_tree, entry.content, linked))
         elif target and not linked:
@@ -116,7 +118,7 @@ class Lender:
         return False
 
     async def _distrust(self, entry: Entry, given: Input) -> None:
-        self._store.note(entry, None)
+        self._cache.note(entry, None)
         if given.url:  # without digests, nothing tells which files are still right
             await remove(entry.data)
         for spare in entry.spares():
@@ -125,10 +127,10 @@ class Lender:
 
     async def _fetch(self, given: Input, origin: Origin, entry: Entry, disk: Disk) -> Facts:
         os.makedirs(entry.data, exist_ok=True)
-        self._store.note(entry, None)
-        plan = await origin.plan(entry, self._store.newest_first())
+        self._cache.note(entry, None)
+        plan = await origin.plan(entry, self._cache.newest_first())
         try:
-            with self._store.pinned(plan.donors):
+            with self._cache.pinned(plan.donors):
                 await self._fill(origin, entry, disk, plan)
         except DoesNotFit:
             if not plan.donors:
@@ -143,11 +145,11 @@ class Lender:
             self._fetching[entry] = (done, max(done, plan.size))
             promise.size = min(needed, max(0, plan.size - done))
             # No room could be set aside for what is of unknown size.
-            if done > plan.size and self._store.room_on(disk) < 0:
-                raise self._store.refusal(done, disk, freeable=done)
+            if done > plan.size and self._cache.room_on(disk) < 0:
+                raise self._cache.refusal(done, disk, freeable=done)
 
         try:
-            async with self._store.room_for(needed, disk) as promise:
+            async with self._cache.room_for(needed, disk) as promise:
                 await origin.fill(entry, plan.donors, progress)
         finally:
             self._fetching.pop(entry, None)
@@ -158,7 +160,7 @@ class Lender:
 
     async def _make_spare(self, entry: Entry) -> None:
         try:
-            with self._store.pinned([entry]):
+            with self._cache.pinned([entry]):
                 await on_own_thread(entry.make_spare)
         except OSError as error:
             _log.warning("No spare tree could be made of %s: %s", entry.path, error)
@@ -169,8 +171,8 @@ class Lender:
         """Tell an ended process if its inputs were changed, and keep the large ones' trees for the next."""
         for name, loan in job.facts.get("inputs", {}).items():
             entry = Entry(loan["entry"])
-            facts = self._store.facts_of(entry)
-            self._store.note(entry, facts)
+            facts = self._cache.facts_of(entry)
+            self._cache.note(entry, facts)
             if job.launch.spec.image or "fingerprint" not in loan:
                 continue
             tree = f"{job.working_folder}/{name}"

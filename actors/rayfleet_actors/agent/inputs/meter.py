@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
-from rayfleet.specs.units import MIB
+from rayfleet.specs.units import format_bytes
 from rayfleet_actors.agent.launchers.launcher import Job
 
 SAY_SECONDS = 1.0
@@ -18,7 +18,7 @@ async def showing_progress(job: Job, what: str, read: Callable[[], tuple[int, in
         while True:
             await asyncio.sleep(SAY_SECONDS)
             done, total = read()
-            job.say(f"{what}: {done / MIB:.0f} of {total / MIB:.0f} MiB")
+            job.say(f"{what}: {format_bytes(done)} of {format_bytes(total)}")
 
     job.say(what)
     telling = asyncio.create_task(tell())

@@ -1,4 +1,4 @@
-"""Where an input's files come from: a stored tree, or a URL."""
+"""What an input's origin does, and the origin of one that is a stored tree."""
 
 import threading
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from rayfleet.storage.snapshots import merged
 from rayfleet_actors.agent.inputs import trees
 from rayfleet_actors.agent.inputs.entries import Entry, Facts
 from rayfleet_actors.agent.workspace.disks import Disk
-from rayfleet_actors.agent.workspace.transfers import on_own_thread, transfer
+from rayfleet_actors.agent.workspace.transfers import transfer
 from rayfleet_actors.protocol.data import Input
 from rayfleet_actors.protocol.messages import Head
 
@@ -105,34 +105,3 @@ class TreeOrigin:
             entry.keep_manifest(self._manifest)
 
         await transfer(self._head, fetch)
-
-
-class UrlOrigin:
-    def __init__(self, url: str, env: dict[str, str], head: Head) -> None:
-        from rayfleet_actors.agent.workspace import sources  # late, as it loads an HTTP client
-
-        self._url = url
-        self._sources = sources
-        self._source = sources.Source(url, env, head)
-
-    async def entry_on(self, disk: Disk) -> Entry:
-        # Listed for every attempt, which also proves that this action may read what is cached.
-        self._listing = await on_own_thread(partial(self._sources.list_source, self._source))
-        return Entry.of(disk, self._url, self._listing.version)
-
-    async def plan(self, entry: Entry, others: Cached) -> Plan:
-        versions = [
-            (other, facts) for other, facts in others if facts.key == self._url and other.is_beside(entry)
-        ]
-        return await on_own_thread(partial(self._plan, entry, versions[:1]))
-
-    def _plan(self, entry: Entry, earlier: Cached, _: threading.Event) -> Plan:
-        listing = self._listing
-        missing = max(0, listing.size - trees.bytes_on_disk(entry.data))
-        donors = [other for other, facts in earlier if other.is_intact(facts)]
-        return Plan(listing.size, len(listing.files), missing, donors)
-
-    async def fill(self, entry: Entry, donors: list[Entry], progress: Callable[[int], None]) -> None:
-        earlier = donors[0].data if donors else None
-        fetch = partial(self._sources.fetch_source, earlier=earlier, progress=progress)
-        await on_own_thread(partial(fetch, self._source, self._listing, entry.data))

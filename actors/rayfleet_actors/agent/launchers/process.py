@@ -18,10 +18,10 @@ from rayfleet_actors.agent.launchers.streams import CommandStream
 from rayfleet_actors.agent.supervisor.family import TAG_LIMIT
 from rayfleet_actors.agent.supervisor.folders import read_record
 from rayfleet_actors.agent.supervisor.supervision import Supervision, Watch
+from rayfleet_actors.agent.threads import on_own_thread
 from rayfleet_actors.agent.tracker import Container, Tracker, installed_torch
 from rayfleet_actors.agent.workspace import layout
 from rayfleet_actors.agent.workspace.cache import Cache
-from rayfleet_actors.agent.workspace.transfers import on_own_thread
 from rayfleet_actors.protocol.messages import AgentConfig, Launch
 
 _LEFTOVER_GRACE = 5.0  # the most that processes get after the command that started them has exited

@@ -17,8 +17,8 @@ from rayfleet_actors.agent.errors import LaunchFailed
 from rayfleet_actors.agent.launchers import environment
 from rayfleet_actors.agent.launchers.launcher import Job, Stream
 from rayfleet_actors.agent.launchers.streams import run_to_end
+from rayfleet_actors.agent.urls.code import read_small
 from rayfleet_actors.agent.workspace.cache import Cache
-from rayfleet_actors.agent.workspace.remote_code import read_small
 
 PIP_INSTALL = ["-m", "pip", "install", "--no-input", "--disable-pip-version-check", "-r"]
 _LISTS_URL = re.compile(

@@ -22,8 +22,8 @@ from rayfleet_actors.agent.saving.quiet import Watcher
 from rayfleet_actors.agent.saving.racing import first_of
 from rayfleet_actors.agent.saving.sending import Draft, GivenUp, Sender
 from rayfleet_actors.agent.saving.wording import cause_of, counted, named
+from rayfleet_actors.agent.threads import on_own_thread
 from rayfleet_actors.agent.workspace.patterns import SET_ASIDE
-from rayfleet_actors.agent.workspace.transfers import on_own_thread
 
 _log = logging.getLogger(__name__)
 FIRST_RETRY_SECONDS = 1.0
@@ -124,7 +124,7 @@ class AtTheEnd:
             # Nobody would hear of a deadline, so none begins or ends.
             if self._sender.uplink.was_only_away(error, began):
                 return None, None
-            self._hold(error)
+            self._begin_waiting(error)
             return None, cause_of(error)
 
     async def _carry_out(self, plan: _Plan) -> Saved:
@@ -141,7 +141,7 @@ class AtTheEnd:
             self._sender.job.notice(notice)
         return Saved(is_incomplete=plan.goes_back or plan.has_unreadable)
 
-    def _hold(self, error: Exception) -> None:
+    def _begin_waiting(self, error: Exception) -> None:
         deadline = self._sender.state.unsaved_until or time.time() + self._keep_for
         until = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(min(deadline, 2**35)))
         fix = "there is room" if isinstance(error, NoRoom) else "that is mended"

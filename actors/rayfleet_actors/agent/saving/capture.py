@@ -1,4 +1,4 @@
-"""Keeps hold of files as they were listed, while the attempt goes on to replace and delete them."""
+"""Keeps files as they were listed, while the attempt goes on to replace and delete them."""
 
 import os
 import shutil
@@ -14,12 +14,12 @@ from rayfleet.storage.uploading import FileChanged
 
 _SMALL_BYTES = 2**20
 _BLOCK_BYTES = 8 * 2**20
-_MOST_HELD = 128  # descriptors
+_MOST_OPEN_FILES = 128
 _SHARE_OF_FREE_DISK = 0.5
 
 
 class Capture:
-    """Small files are copied to one that has no name, and large ones are held open.
+    """Small files are copied to one that has no name, and large ones are kept open.
 
     What is beyond its limits is read where it lies. Either way a change is noticed, and raises FileChanged.
     Hard links would serve too, but change a file's times, which makes programs such as tar fail.
@@ -28,7 +28,7 @@ class Capture:
     def __init__(self, logs: Collection[str] = ()) -> None:
         self._logs = logs
         self._closing = ExitStack()
-        self._held: dict[str, BinaryIO] = {}
+        self._open_files: dict[str, BinaryIO] = {}
         self._copies: dict[str, BinaryIO] = {}
         self._spool: BinaryIO | None = None
         self._spooled: dict[str, int] = {}  # the offset of each
@@ -43,10 +43,10 @@ class Capture:
         room = shutil.disk_usage(disk).free * _SHARE_OF_FREE_DISK
         to_copy = []
         for found in sorted(files, key=lambda found: -found.size):
-            if found.size >= _SMALL_BYTES and len(self._held) < _MOST_HELD:
-                self._held[found.path] = self._closing.enter_context(_open(found))
-            is_wanted = found.size < _SMALL_BYTES or (found.source in rewritten and found.path in self._held)
-            if is_wanted and 0 < found.size <= room:
+            if found.size >= _SMALL_BYTES and len(self._open_files) < _MOST_OPEN_FILES:
+                self._open_files[found.path] = self._closing.enter_context(_open(found))
+            is_at_risk = found.source in rewritten and found.path in self._open_files
+            if (found.size < _SMALL_BYTES or is_at_risk) and 0 < found.size <= room:
                 room -= found.size
                 to_copy.append(found)
         with suppress(OSError):  # the disk is full after all
@@ -85,7 +85,7 @@ class Capture:
                 yield file
         else:
             with ExitStack() as closing:
-                original = self._held.get(found.path) or closing.enter_context(_open(found))
+                original = self._open_files.get(found.path) or closing.enter_context(_open(found))
                 yield original
                 self._check(found, os.fstat(original.fileno()))
 

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Protocol
 
+from rayfleet.specs.units import format_bytes
 from rayfleet.storage.manifests import Manifest
 from rayfleet.storage.snapshots import WORKING_FOLDER
 from rayfleet.storage.transfers import Progress
@@ -17,12 +18,12 @@ from rayfleet_actors.agent.saving.at_the_end import AtTheEnd, Saved
 from rayfleet_actors.agent.saving.interrupted import End
 from rayfleet_actors.agent.saving.listing import inner, is_within, list_outputs
 from rayfleet_actors.agent.saving.quiet import Settling, Watcher
-from rayfleet_actors.agent.saving.sending import Sender, Uplink, in_words
+from rayfleet_actors.agent.saving.sending import Sender, Uplink
 from rayfleet_actors.agent.saving.state import State
 from rayfleet_actors.agent.saving.while_running import CLOCK_STEP, WhileRunning
 from rayfleet_actors.agent.saving.writers import Writers
+from rayfleet_actors.agent.threads import on_own_thread
 from rayfleet_actors.agent.workspace.patterns import Patterns
-from rayfleet_actors.agent.workspace.transfers import on_own_thread
 
 FindWriters = Callable[[Job, Running], Awaitable[Writers | None]]
 
@@ -137,7 +138,8 @@ class Saver:
         is_only_a_retry = self._sender.state.unsaved_until is not None and not (progress and progress.moved)
         if progress and not is_only_a_retry:
             self._is_showing_progress = True
-            self._status.update(reason=in_words(progress))
+            share = f"{format_bytes(progress.done)} of {format_bytes(progress.total)}"
+            self._status.update(reason=f"saving its outputs: {share}")
         elif self._is_showing_progress:
             self._is_showing_progress = False
             self._status.update(reason=self._reason)

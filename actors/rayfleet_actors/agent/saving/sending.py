@@ -23,11 +23,11 @@ from rayfleet_actors.agent.launchers.launcher import Job
 from rayfleet_actors.agent.saving.capture import Capture
 from rayfleet_actors.agent.saving.listing import Folders, differs, is_within
 from rayfleet_actors.agent.saving.state import State
-from rayfleet_actors.agent.saving.wording import sized
+from rayfleet_actors.agent.threads import on_own_thread
 from rayfleet_actors.agent.workspace.layout import open_mode
 from rayfleet_actors.agent.workspace.patterns import SET_ASIDE
 from rayfleet_actors.agent.workspace.places import folders_at
-from rayfleet_actors.agent.workspace.transfers import is_silence, on_own_thread, patiently, transfer
+from rayfleet_actors.agent.workspace.transfers import is_silence, patiently, transfer
 from rayfleet_actors.protocol.messages import Head
 
 PATIENCE = 30.0  # with one call, before a save counts as failed
@@ -243,10 +243,6 @@ def _moves_into_snapshot(job: Job) -> dict[str, str]:
             workdirs += [posixpath.normpath(f"{work}/{job.facts['working_folder']}") for _, work in at_places]
         moves |= dict.fromkeys(workdirs, f"{LINKED_TOP}/{WORKING_FOLDER}")
     return moves
-
-
-def in_words(progress: Progress) -> str:
-    return f"saving its outputs: {sized(progress.done)} of {sized(progress.total)}"
 
 
 def _laid_over(top: Manifest, beneath: Manifest) -> Manifest:

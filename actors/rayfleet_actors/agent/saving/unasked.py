@@ -5,11 +5,11 @@ import os
 import posixpath
 from typing import NamedTuple
 
-from rayfleet.specs.units import MIB
+from rayfleet.specs.units import MIB, format_bytes
 from rayfleet.storage.scanning import Found, Scan
 from rayfleet_actors.agent.saving.contents import is_named_as_weights
 from rayfleet_actors.agent.saving.listing import Folders, inner, list_working_folder, only, written_at
-from rayfleet_actors.agent.saving.wording import counted, sized
+from rayfleet_actors.agent.saving.wording import counted
 from rayfleet_actors.agent.workspace.patterns import Patterns
 
 MOST_BYTES = 1024 * MIB
@@ -66,7 +66,7 @@ def rescue(listed: Scan, made: list[Found]) -> Rescue:
     if kept:
         sentences[0] += f", so what it wrote to its working folder was saved: {_summary(kept)}"
     if left:
-        limit = f"{sized(MOST_BYTES)} and {MOST_FILES:,} files"
+        limit = f"{format_bytes(MOST_BYTES)} and {MOST_FILES:,} files"
         sentences.append(f"Beyond the limit of {limit}, this was not saved: {_summary(left)}")
     sentences.append(_advice(made))
     return Rescue(only(listed, (found.path for found in kept)), ". ".join(sentences))
@@ -83,7 +83,7 @@ def _summary(files: list[Found]) -> str:
     largest = sorted(files, key=lambda found: -found.size)[:3]
     names = ", ".join(repr(inner(found.path)[:200]) for found in largest)
     more = f" and {counted(len(files) - len(largest), 'more file')}" if len(files) > len(largest) else ""
-    return f"{names}{more} ({sized(sum(found.size for found in files))})"
+    return f"{names}{more} ({format_bytes(sum(found.size for found in files))})"
 
 
 def _advice(made: list[Found]) -> str:

@@ -22,8 +22,8 @@ from rayfleet_actors.agent.saving.racing import first_of
 from rayfleet_actors.agent.saving.sending import Draft, Sender
 from rayfleet_actors.agent.saving.wording import cause_of, named
 from rayfleet_actors.agent.saving.writers import Writers, run_beside
+from rayfleet_actors.agent.threads import on_own_thread
 from rayfleet_actors.agent.workspace.patterns import Patterns
-from rayfleet_actors.agent.workspace.transfers import on_own_thread
 
 _log = logging.getLogger(__name__)
 CLOCK_STEP = 0.06  # a file that was written within it could change again and keep its times

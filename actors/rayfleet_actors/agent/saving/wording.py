@@ -2,14 +2,6 @@
 
 from rayfleet_actors.agent.saving.listing import inner
 
-_UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB")
-
-
-def sized(size: int) -> str:
-    power = min(max(size.bit_length() - 1, 0) // 10, len(_UNITS) - 1)
-    number = f"{size / 1024**power:.1f}".removesuffix(".0")
-    return f"{number}{_UNITS[power]}" if power else counted(size, "byte")
-
 
 def counted(number: int, thing: str) -> str:
     return f"{number:,} {thing}" if number == 1 else f"{number:,} {thing}s"

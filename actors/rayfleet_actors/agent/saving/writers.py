@@ -17,7 +17,7 @@ from rayfleet.errors import FleetError
 from rayfleet.storage.scanning import Found
 from rayfleet_actors.agent.launchers.launcher import Job, Running
 from rayfleet_actors.agent.supervisor.family import Families
-from rayfleet_actors.agent.workspace.transfers import on_own_thread
+from rayfleet_actors.agent.threads import on_own_thread
 
 _LOOK_INSIDE = "cd /proc && for p in [0-9]*; do [ $p = $$ ] || { cat $p/status; ls -l $p/fd/; }; done; true"
 _OPEN_FOR_WRITING = re.compile(r"^l.w.* -> (/.*)$", re.M)

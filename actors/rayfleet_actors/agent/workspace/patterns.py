@@ -13,9 +13,12 @@ class Patterns:
 
     def __init__(self, patterns: Sequence[str]) -> None:
         self._parts = [() if pattern == "." else tuple(pattern.split("/")) for pattern in patterns]
+        self._as_typed = tuple(f"{pattern}/" for pattern in patterns)
 
     def matches(self, path: str) -> bool:
         """Whether a pattern names this path, or a folder above it."""
+        if f"{path}/".startswith(self._as_typed):  # the usual case, which needs no globbing
+            return True
         return any(len(parts) in _positions(parts, path) for parts in self._parts)
 
     def may_match_below(self, folder: str) -> bool:

@@ -3,8 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
+from concurrent.futures import wait
 from functools import partial
 from typing import TypeVar
 
@@ -14,29 +13,12 @@ from rayfleet.errors import StoreError, Unavailable
 from rayfleet.storage.repository import Repository
 from rayfleet.storage.signed import SignedRepository
 from rayfleet.storage.transfers import Cancelled
+from rayfleet_actors.agent.threads import on_own_thread
 from rayfleet_actors.protocol.messages import Head
 
 _PATIENCE = 120.0  # with a bucket, a file server or a store that fails while the scheduler answers
 _GLANCE_SECONDS = 0.1
 _T = TypeVar("_T")
-
-
-async def on_own_thread(work: Callable[[threading.Event], _T]) -> _T:
-    """Do long work without taking one of the few threads that sampling needs.
-
-    If cancelled, this sets the work's event and waits for it, so that nothing is written afterwards.
-    """
-    cancelled = threading.Event()
-    thread = ThreadPoolExecutor(1, "transfer")
-    future = asyncio.wrap_future(thread.submit(work, cancelled))
-    thread.shutdown(wait=False)
-    try:
-        return await asyncio.shield(future)
-    except asyncio.CancelledError:
-        cancelled.set()
-        with suppress(Exception):
-            await future
-        raise
 
 
 async def transfer(

@@ -7,9 +7,10 @@ from functools import partial
 from rayfleet.storage.repository import Source
 from rayfleet.storage.transfers import Cancelled
 from rayfleet_actors.agent.errors import LaunchFailed
+from rayfleet_actors.agent.threads import on_own_thread
 from rayfleet_actors.agent.workspace.archives import unpack
 from rayfleet_actors.agent.workspace.cache import Cache
-from rayfleet_actors.agent.workspace.transfers import on_own_thread, transfer
+from rayfleet_actors.agent.workspace.transfers import transfer
 from rayfleet_actors.protocol.messages import Head
 
 PART_BYTES = 16 * 2**20

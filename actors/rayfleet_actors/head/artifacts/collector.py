@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iter
 from contextlib import asynccontextmanager, suppress
 
 from rayfleet.errors import Conflict, FleetError, NoRoom, NotFound
+from rayfleet.specs.units import format_bytes
 from rayfleet_actors.head.artifacts.eviction import Eviction
 from rayfleet_actors.head.artifacts.garbage import Garbage
 from rayfleet_actors.head.artifacts.inventory import Inventory, pages
@@ -192,24 +193,17 @@ class Collector:
     def _over_limit(self, sizes: Mapping[str, int]) -> NoRoom:
         kept, limit = self._inventory.usage()
         return NoRoom(
-            f"There is no room for {in_words(self._inventory.growth(sizes))} more: the fleet keeps "
-            f"{in_words(kept)}, and retention.size is {in_words(limit or 0)}. Removing old actions would not "
-            "free enough, as the data is in use or under an hour old. Raise fleet.retention.size, or delete "
-            "ended actions with `rayfleet rm`."
+            f"There is no room for {format_bytes(self._inventory.growth(sizes))} more: the fleet keeps "
+            f"{format_bytes(kept)}, and retention.size is {format_bytes(limit or 0)}. Removing old actions "
+            "would not free enough, as the data is in use or under an hour old. Raise fleet.retention.size, "
+            "or delete ended actions with `rayfleet rm`."
         )
 
     def _disk_is_full(self, needed: int) -> NoRoom:
         expected = self._catalog.expected_bytes(self._inventory.now()) if self._storeroom.is_on_disk else 0
         room = max(self._storeroom.room_on_disk() - expected, 0)
         return NoRoom(
-            f"There is no room for {in_words(needed)} more: the head's disk is nearly full, and can take "
-            f"{in_words(room)}. The fleet keeps {in_words(self._inventory.usage().kept)} of data. "
+            f"There is no room for {format_bytes(needed)} more: the head's disk is nearly full, and can take "
+            f"{format_bytes(room)}. The fleet keeps {format_bytes(self._inventory.usage().kept)} of data. "
             "Delete ended actions with `rayfleet rm`, give the head a larger disk, or set fleet.storage."
         )
-
-
-def in_words(size: int) -> str:
-    for unit, scale in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if size >= scale:
-            return f"{size / scale:.4g}{unit}"
-    return f"{size} bytes"

@@ -4,7 +4,8 @@ import asyncio
 import logging
 from itertools import islice
 
-from rayfleet_actors.head.artifacts.collector import Collector, in_words
+from rayfleet.specs.units import format_bytes
+from rayfleet_actors.head.artifacts.collector import Collector
 from rayfleet_actors.head.artifacts.inventory import BATCH, STRAYS_KEPT, Inventory, pages
 from rayfleet_actors.head.artifacts.layout import DIGEST, OBJECTS
 from rayfleet_actors.head.artifacts.removal import Scheduling
@@ -85,6 +86,6 @@ class Stocktaking:
                 "%s has %s in %d objects that the store does not know. Unless an upload takes them up, they "
                 "are deleted in 7 days, or earlier if room is short.",
                 place,
-                in_words(self._stray_bytes),
+                format_bytes(self._stray_bytes),
                 self._strays,
             )

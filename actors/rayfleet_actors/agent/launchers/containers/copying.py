@@ -16,8 +16,8 @@ from rayfleet.storage import archives
 from rayfleet.storage.transfers import Cancelled
 from rayfleet_actors.agent.launchers.containers.engine import Engine, EngineError
 from rayfleet_actors.agent.launchers.launcher import Job
+from rayfleet_actors.agent.threads import on_own_thread
 from rayfleet_actors.agent.workspace import layout
-from rayfleet_actors.agent.workspace.transfers import on_own_thread
 
 _RULES = archives.Rules(links_may_leave=True, left_out=lambda _: None)
 # Docker and its hooks add files to these, and programs keep their scratch there.

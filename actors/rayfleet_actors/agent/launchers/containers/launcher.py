@@ -31,10 +31,10 @@ from rayfleet_actors.agent.launchers.ports import Ports
 from rayfleet_actors.agent.progress import SOCKET_NAME
 from rayfleet_actors.agent.supervisor.folders import begin_record
 from rayfleet_actors.agent.supervisor.supervision import Supervision
+from rayfleet_actors.agent.threads import on_own_thread
 from rayfleet_actors.agent.tracker import Tracker
 from rayfleet_actors.agent.workspace import layout, restoring
 from rayfleet_actors.agent.workspace.cache import Cache
-from rayfleet_actors.agent.workspace.transfers import on_own_thread
 from rayfleet_actors.agent.workspace.workspaces import Workspace
 from rayfleet_actors.protocol.messages import AgentConfig
 

@@ -22,8 +22,8 @@ from rayfleet_actors.agent.launchers.containers.engine import Engine, EngineErro
 from rayfleet_actors.agent.launchers.containers.labels import NODE
 from rayfleet_actors.agent.launchers.launcher import Job
 from rayfleet_actors.agent.launchers.reserved import keeps_work, reserved_by
+from rayfleet_actors.agent.threads import on_own_thread
 from rayfleet_actors.agent.workspace import layout
-from rayfleet_actors.agent.workspace.transfers import on_own_thread
 
 LINKED_FOLDER = "/rayfleet/work"
 _MOST_COPIED_BYTES = 20 * 2**30

@@ -121,8 +121,7 @@ class Inputs:
 
     def snapshot(self, action: Action) -> Snapshot | None:
         """Give the outputs that its next attempt starts with."""
-        may_have_outputs = action.number > 1 or action.spec.resume_from
-        return self._references.snapshot(action.id) if may_have_outputs else None
+        return self._references.snapshot(action.id)
 
     def datasets(self, action: Action, spec: ActionSpec, data: StartingData | None) -> tuple[Dataset, ...]:
         """List what its node must have room for, were it to start now. Give `data` if that is not stored."""

@@ -18,8 +18,8 @@ from rayfleet.specs.units import MIB
 from rayfleet.storage import web
 from rayfleet.storage.keys import own_variables
 from rayfleet.storage.versions import Format
-from rayfleet_actors.agent.workspace.fetching import Fetcher
-from rayfleet_actors.agent.workspace.origins import UNKNOWN, Bucket, Link, Origin, SourceChanged, ThroughHead
+from rayfleet_actors.agent.urls.fetching import Fetcher
+from rayfleet_actors.agent.urls.readers import UNKNOWN, Bucket, Link, Reader, SourceChanged, ThroughHead
 from rayfleet_actors.agent.workspace.workspaces import remove_tree
 from rayfleet_actors.protocol.messages import Head
 from rayfleet_actors.protocol.sources import RemoteFile
@@ -40,7 +40,7 @@ class Source:
     def __init__(self, url: str, env: Mapping[str, str], head: Head) -> None:
         self.name = web.shown(url).rstrip("/")
         is_link = url.lower().startswith("http")
-        self.origin: Origin = (
+        self.reader: Reader = (
             Link(url) if is_link else Bucket(url, ThroughHead(url, own_variables(url, env), head))
         )
 
@@ -57,7 +57,7 @@ class Listing:
 
 
 def list_source(source: Source, cancelled: threading.Event) -> Listing:
-    with Fetcher(source.origin, cancelled) as fetcher:
+    with Fetcher(source.reader, cancelled) as fetcher:
         listed, size = fetcher.files()
     files = _as_files(source.name, listed)
     # A file without a version is never taken for one that was fetched before.
@@ -97,7 +97,7 @@ def fetch_source(
     """
     _begin(folder, listing)
     reusable = _recorded(earlier).get("files", {}) if earlier else {}
-    with Fetcher(source.origin, cancelled, is_long=True) as fetcher:
+    with Fetcher(source.reader, cancelled, is_long=True) as fetcher:
         filling = _Filling(source.name, folder, fetcher, progress)
         for first in range(0, len(listing.files), _BATCH_FILES):
             fetcher.check()

@@ -1,4 +1,4 @@
-"""Downloads from an origin in threads, going on from where a connection broke, until it is cancelled."""
+"""Downloads from a reader in threads, going on from where a connection broke, until it is cancelled."""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -11,7 +11,7 @@ import tenacity
 from rayfleet.errors import Unavailable
 from rayfleet.storage import web
 from rayfleet.storage.transfers import Cancelled
-from rayfleet_actors.agent.workspace.origins import UNKNOWN, HeadAway, Origin, StartOver
+from rayfleet_actors.agent.urls.readers import UNKNOWN, HeadAway, Reader, StartOver
 from rayfleet_actors.protocol.sources import RemoteFile
 
 PAUSES = (0.5, 2.0, 8.0)  # between tries that bring nothing
@@ -31,8 +31,8 @@ class _Span:
 
 
 class Fetcher:
-    def __init__(self, origin: Origin, cancelled: threading.Event, *, is_long: bool = False) -> None:
-        self._origin = origin
+    def __init__(self, reader: Reader, cancelled: threading.Event, *, is_long: bool = False) -> None:
+        self._reader = reader
         self._pauses = PAUSES + LONG_PAUSES if is_long else PAUSES
         self._cancelled = cancelled
         self._ended = threading.Event()
@@ -64,10 +64,10 @@ class Fetcher:
             raise Cancelled("the download was cancelled")
 
     def files(self) -> tuple[list[RemoteFile], int]:
-        return self.run([lambda: self._patiently(lambda: self._origin.files(self._client))])[0]
+        return self.run([lambda: self._patiently(lambda: self._reader.files(self._client))])[0]
 
     def expect(self, files: list[RemoteFile]) -> None:
-        self.run([lambda: self._patiently(lambda: self._origin.expect(files))])
+        self.run([lambda: self._patiently(lambda: self._reader.expect(files))])
 
     def copy(self, file: RemoteFile, start: int, end: int, write: Write) -> None:
         """Copy a range of a file, or all of one whose size is unknown. Call it inside a job."""
@@ -78,7 +78,7 @@ class Fetcher:
     def _advance(self, file: RemoteFile, span: _Span, write: Write) -> bool:
         """Say whether the span is whole. A break is an error only if this try got no further than others."""
         try:
-            for data in self._origin.read(self._client, file, span.position, span.end):
+            for data in self._reader.read(self._client, file, span.position, span.end):
                 self.check()
                 write(span.position, data)
                 span.position += len(data)

@@ -37,7 +37,7 @@ class Promise:
     size: int
 
 
-class InputStore:
+class InputCache:
     def __init__(self, workspaces: Workspaces, threshold: float, live_jobs: Callable[[], list[Job]]) -> None:
         self._disks = workspaces.disks
         self._threshold = threshold

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from rayfleet.errors import FleetError, NotFound
-from rayfleet_actors.agent.workspace import fetching, sources
-from rayfleet_actors.agent.workspace.sources import Source, SourceChanged, fetch_source, list_source
+from rayfleet_actors.agent.urls import fetching, filling
+from rayfleet_actors.agent.urls.filling import Source, SourceChanged, fetch_source, list_source
 from rayfleet_actors.head.artifacts import source_reader
 from rigs import s3
 from rigs.gcs import service_account_key
@@ -27,7 +27,7 @@ LARGE = os.urandom(1_000_000)
 def small_steps(monkeypatch):
     monkeypatch.setattr(fetching, "PAUSES", (0, 0))
     monkeypatch.setattr(fetching, "LONG_PAUSES", ())
-    monkeypatch.setattr(sources, "RANGE_BYTES", 300_000)
+    monkeypatch.setattr(filling, "RANGE_BYTES", 300_000)
     monkeypatch.setattr(source_reader, "PAGE_FILES", 2)
 
 

@@ -20,16 +20,16 @@ _MOST_PLACES = 16
 _MOST_CLEARINGS = 5
 
 
-async def settle(job: Job, workspaces: Workspaces) -> None:
+async def move_in(job: Job, workspaces: Workspaces) -> None:
     """Move the workspace to its action's place, and make the other places that it has had lead there."""
-    settling = _Settling(job, workspaces)
-    place = await settling.move_in()
+    mover = _Mover(job, workspaces)
+    place = await mover.move_in()
     usual = f"{workspaces.common}/{job.launch.key.action}" if workspaces.common else place
-    is_usual = usual == place or await settling.add_alias(usual)
+    is_usual = usual == place or await mover.add_alias(usual)
     own = [usual, place] if is_usual else [place]
     for earlier in earlier_places(job):
         if earlier not in (usual, place, places.IN_CONTAINER):
-            await settling.add_alias(earlier)
+            await mover.add_alias(earlier)
     note_places(job, own)
 
 
@@ -43,7 +43,7 @@ def note_places(job: Job, own: list[str]) -> None:
     job.facts["places"] = list(dict.fromkeys(own + earlier_places(job)))[:_MOST_PLACES]
 
 
-class _Settling:
+class _Mover:
     def __init__(self, job: Job, workspaces: Workspaces) -> None:
         self._job = job
         self._state = workspaces.state

@@ -17,10 +17,10 @@ from rayfleet.specs.units import MIB, format_mib
 from rayfleet.storage import web
 from rayfleet.storage.keys import own_variables
 from rayfleet_actors.agent.errors import LaunchFailed
+from rayfleet_actors.agent.threads import on_own_thread
+from rayfleet_actors.agent.urls.fetching import Fetcher
+from rayfleet_actors.agent.urls.readers import UNKNOWN, Bucket, Link, Opener, Reader, ThroughHead
 from rayfleet_actors.agent.workspace.archives import MOST_CODE_BYTES, lift_only_folder, unpack
-from rayfleet_actors.agent.workspace.fetching import Fetcher
-from rayfleet_actors.agent.workspace.origins import UNKNOWN, Bucket, Link, Opener, Origin, ThroughHead
-from rayfleet_actors.agent.workspace.transfers import on_own_thread
 from rayfleet_actors.protocol.messages import Head, Launch
 from rayfleet_actors.protocol.sources import RemoteFile
 
@@ -83,8 +83,8 @@ async def _from_bucket(url: str, env: Mapping[str, str], head: Head, file: IO[by
             raise refusal from None
 
 
-async def _save(origin: Origin, url: str, file: IO[bytes]) -> None:
-    await on_own_thread(partial(_download, origin, url, file, MOST_CODE_BYTES))
+async def _save(reader: Reader, url: str, file: IO[bytes]) -> None:
+    await on_own_thread(partial(_download, reader, url, file, MOST_CODE_BYTES))
 
 
 def _as_this_node(url: str, keys: Mapping[str, str]) -> Opener:
@@ -100,7 +100,7 @@ def _as_this_node(url: str, keys: Mapping[str, str]) -> Opener:
     return BucketSource(url, own, open_bucket(bucket, public))
 
 
-def _download(origin: Origin, url: str, file: IO[bytes], most_bytes: int, cancelled: threading.Event) -> None:
+def _download(reader: Reader, url: str, file: IO[bytes], most_bytes: int, cancelled: threading.Event) -> None:
     def check_size(size: int) -> None:
         if size > most_bytes:
             raise LaunchFailed(
@@ -113,8 +113,8 @@ def _download(origin: Origin, url: str, file: IO[bytes], most_bytes: int, cancel
         file.write(data)
 
     file.seek(0)
-    with Fetcher(origin, cancelled) as fetcher:
-        found = _UNSEEN if isinstance(origin, Link) else fetcher.files()[0][0]
+    with Fetcher(reader, cancelled) as fetcher:
+        found = _UNSEEN if isinstance(reader, Link) else fetcher.files()[0][0]
         if found.name:
             raise LaunchFailed(
                 f"{url} is a folder; name a zip or tar archive, or give the folder in `inputs`"

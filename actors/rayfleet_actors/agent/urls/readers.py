@@ -17,6 +17,7 @@ from rayfleet_actors.protocol.sources import RemoteFile
 MOST_FILES = 1_000_000
 UNKNOWN = -1  # the size of a file that can be had only whole
 _HEAD_SECONDS = 300
+_UNKNOWN_TIME = 946684800.0  # the year 2000; zip refuses files from before 1980
 _T = TypeVar("_T")
 
 
@@ -33,7 +34,7 @@ class StartOver(Unavailable):
     """The server cannot go on from where the download broke."""
 
 
-class Origin(Protocol):
+class Reader(Protocol):
     def files(self, client: httpx.Client) -> tuple[list[RemoteFile], int]:
         """List the files, and give their size as far as it is known."""
 
@@ -52,7 +53,8 @@ class Link:
         found = web.look_up(client, self._url)
         has_ranges = found.offset is not None and found.version
         size = found.size if has_ranges and found.size is not None else UNKNOWN
-        return [RemoteFile("", size, found.version, found.modified_at)], found.size or 0
+        modified_at = found.modified_at or _UNKNOWN_TIME
+        return [RemoteFile("", size, found.version, modified_at)], found.size or 0
 
     def expect(self, files: list[RemoteFile]) -> None:
         pass

@@ -1,0 +1,75 @@
+"""A node's two launchers, and what concerns both."""
+
+import asyncio
+import importlib
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from rayfleet.specs.action import ActionSpec
+from rayfleet_actors.agent.launchers.launcher import Job, Launcher, Running
+from rayfleet_actors.agent.launchers.ports import Ports
+from rayfleet_actors.agent.launchers.process import ProcessLauncher
+from rayfleet_actors.agent.saving.writers import Writers, find_writers
+from rayfleet_actors.agent.supervisor.supervision import Supervision
+from rayfleet_actors.agent.tracker import Container, Tracker
+from rayfleet_actors.agent.workspace.cache import Cache
+from rayfleet_actors.protocol.messages import AgentConfig
+
+if TYPE_CHECKING:
+    # Docker's SDK is slow to import, so this is loaded only once a container is needed.
+    from rayfleet_actors.agent.launchers.containers.launcher import DockerLauncher
+
+
+class NodeLaunchers:
+    def __init__(
+        self, config: AgentConfig, supervision: Supervision, tracker: Tracker, cache: Cache, ports: Ports
+    ) -> None:
+        self._config = config
+        self._supervision = supervision
+        self._docker_needs = (config, supervision, tracker, cache, ports)
+        self._processes = ProcessLauncher(config, supervision, tracker, cache)
+        self.docker: DockerLauncher | None = None
+        self._loading_docker = asyncio.Lock()
+
+    async def start(self) -> None:
+        if self._config.settings.docker_socket or os.path.exists(self._supervision.folder.used_docker):
+            await self._load_docker()
+
+    async def close(self) -> None:
+        if self.docker:
+            await self.docker.close()
+
+    async def launcher_for(self, spec: ActionSpec) -> Launcher:
+        return self._processes if spec.image is None else await self._load_docker()
+
+    async def end_unrecorded(self, job: Job, in_use: Callable[[], set[str]]) -> None:
+        """End all that an attempt runs, without knowing whether it is a process or a container."""
+        if self.docker:
+            await self.docker.end_unrecorded(job, in_use)
+        await self._processes.end_unrecorded(job)
+
+    async def find_writers(self, job: Job, running: Running) -> Writers | None:
+        children = (await self.children()).get(job.known_as, [])
+        return await find_writers(job, running, self._supervision.families, [each.id for each in children])
+
+    async def children(self) -> dict[str, list[Container]]:
+        """List the containers that attempts started, which they can only where the socket is allowed."""
+        if not self._config.settings.docker_socket:
+            return {}
+        docker = await self._load_docker()
+        return docker.children.known()
+
+    async def end_children(self, parent: str) -> None:
+        if self._config.settings.docker_socket:
+            docker = await self._load_docker()
+            await docker.children.end(parent)
+
+    async def _load_docker(self) -> "DockerLauncher":
+        async with self._loading_docker:
+            if self.docker is None:
+                name = "rayfleet_actors.agent.launchers.containers.launcher"
+                module = await asyncio.to_thread(importlib.import_module, name)
+                self.docker = module.DockerLauncher(*self._docker_needs)
+        assert self.docker
+        return self.docker
