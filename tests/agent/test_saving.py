@@ -606,10 +606,10 @@ def test_a_model_that_is_left_beside_the_outputs_is_named(node):
 @pytest.mark.parametrize("workdir", ["/", "/app"])
 def test_what_a_container_added_to_its_images_folder_is_kept_unasked_but_none_of_its_mounts(node, workdir):
     inputs = [Input("data/raw", node.head.store({"a": "a"}))]
-    command = "mkdir out .cache; echo m > out/model.pt; echo d > data/made; touch .cache/x /etc/new"
+    command = "mkdir out .cache /rayfleet/outputs/d; echo m > out/model.pt; echo d > data/made"
 
     with image(files={"/app/tool": "", "/etc/old": ""}, changes=[f"WORKDIR {workdir}"]) as name:
-        status = node.run(command, image=name, inputs=inputs)
+        status = node.run(f"{command}; touch .cache/x /etc/new", image=name, inputs=inputs)
 
     assert node.head.files_of(status.key.action) == {"out/model.pt": b"m\n", "data/made": b"d\n"}
     assert "it kept no outputs" in status.notices[0]

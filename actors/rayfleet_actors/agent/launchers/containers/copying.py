@@ -69,8 +69,8 @@ async def rescue_new_files(engine: Engine, job: Job, container: dict[str, Any]) 
     """
     if job.owns_working_folder or job.launch.replica or "workdir" not in job.facts:
         return
-    with suppress(EngineError, OSError):  # the container is gone, or its outputs cannot be read
-        if os.listdir(job.workspace.outputs):
+    with suppress(EngineError):  # the container is gone
+        if any(files for _, _, files in os.walk(job.workspace.outputs)):
             return
         changes = await engine.call("diff", container["Id"]) or []
         added = {change["Path"] for change in changes if change["Kind"] == _ADDED}
