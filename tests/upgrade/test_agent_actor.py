@@ -134,5 +134,5 @@ def test_an_agent_closes_its_node_to_a_head_that_lacks_what_it_needs(tmp_path):
     with agent_in_a_worker(tmp_path, {}) as (agent, _):
         problem = asyncio.run(converse(agent))
 
-    assert "lacks outputs" in problem
+    assert "lacks data, outputs" in problem
     assert "rayfleet up" in problem

@@ -113,7 +113,7 @@ def test_the_gateways_routes_and_traffic_arrive_as_they_were_sent():
 def test_what_a_later_release_adds_is_ignored_and_what_an_earlier_one_lacks_takes_its_default():
     orders = plain(ORDERS) | {"pause": [KEY]}
     launch = orders["launch"][0]
-    launch["inputs"] = {"corpus": "sha256:0"}
+    launch["not_invented_yet"] = {"corpus": "sha256:0"}
     launch["spec"]["not_invented_yet"] = True
     del launch["replica"]
     agent = Recorder()
