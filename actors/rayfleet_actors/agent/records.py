@@ -7,16 +7,16 @@ import json
 import os
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import PlainValidator, TypeAdapter, ValidationError
+from pydantic import PlainValidator
 from typing_extensions import TypedDict
 
 from rayfleet.errors import FleetError
 from rayfleet.protocol.views import Progress, SliceView, Usage
 from rayfleet.specs.action import ActionSpec
+from rayfleet.storage.shapes import checked as checked
 from rayfleet.storage.snapshots import Snapshot
 from rayfleet.storage.versions import Format, Record
 from rayfleet_actors.agent.launchers.launcher import Binding, Job
@@ -28,7 +28,6 @@ from rayfleet_actors.protocol.plain import plain
 
 _RECORD = Format("record of attempt")
 _FIGURES = Format("file of figures")
-_T = TypeVar("_T")
 
 
 class UnreadableRecord(FleetError):
@@ -156,10 +155,6 @@ def load_record(folder: str) -> AttemptRecord:
         stored = _RECORD.upgrade(read_record(folder), os.path.basename(folder))
         record = checked(AttemptRecord, stored)
         checked(_ProcessFacts if record.spec.image is None else _ContainerFacts, record.facts)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        where = ".".join(map(str, problem["loc"]))
-        raise UnreadableRecord(f"{where}: {problem['msg']}") from None
     except (FleetError, OSError, ValueError) as error:
         raise UnreadableRecord(str(error)) from None
     return record
@@ -179,13 +174,3 @@ def load_figures(folder: str) -> Figures:
             stored = dict(zip(("peak", "progress"), stored, strict=True))
         return checked(Figures, _FIGURES.upgrade(stored, path))
     return Figures()
-
-
-def checked(shape: type[_T], data: object) -> _T:
-    valid: _T = _adapter(shape).validate_python(data)  # type: ignore[arg-type]
-    return valid
-
-
-@cache
-def _adapter(shape: type) -> TypeAdapter[Any]:
-    return TypeAdapter(shape)

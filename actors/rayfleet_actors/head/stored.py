@@ -3,10 +3,11 @@
 import json
 from typing import Annotated, Generic, TypeVar
 
-from pydantic import PlainValidator, TypeAdapter, ValidationError
+from pydantic import PlainValidator
 
 from rayfleet.errors import InvalidInput, NewerFormat
 from rayfleet.specs.service import ServiceSpec
+from rayfleet.storage.shapes import checked
 from rayfleet.storage.versions import Format
 
 T = TypeVar("T")
@@ -23,18 +24,14 @@ class Reader(Generic[T]):
 
     def __init__(self, format: Format, shape: type[T]) -> None:
         self._format = format
-        self._shape = TypeAdapter(shape)
+        self._shape = shape
 
     def load(self, stored: object, where: str) -> T:
         """Load a record, or raise Unreadable. `where` follows the format's name in the message."""
         try:
-            return self._shape.validate_python(self._format.upgrade(stored, where))
+            return checked(self._shape, self._format.upgrade(stored, where))
         except NewerFormat as error:
             raise Unreadable(str(error)) from None
-        except ValidationError as error:
-            first = error.errors()[0]  # the whole message would quote the record
-            field = ".".join(map(str, first["loc"]))
-            raise self.damaged(where, f"{field}: {first['msg']}") from None
         except ValueError as error:
             raise self.damaged(where, str(error)) from None
 
