@@ -139,7 +139,10 @@ class Fleet:
         return _results(wait_for(self._session, _names(actions), timeout, until, report))
 
     def delete(self, actions: Iterable[Action | Result | str]) -> list[str]:
-        """Delete ended actions with their logs and outputs, for good. All go, or none. Returns their ids."""
+        """Delete ended actions with their logs and outputs, for good, and return their ids.
+
+        All go, or none. Text must be a whole id.
+        """
         return delete_actions(self._session, _names(actions))
 
     def counts(self) -> dict[State, int]:

@@ -9,7 +9,7 @@ from fastapi import Query, Request, Response
 from pydantic import Field, SkipValidation
 from typing_extensions import TypedDict
 
-from rayfleet.errors import InvalidInput
+from rayfleet.errors import InvalidInput, NotFound
 from rayfleet.protocol.views import ENDED_STATES, ActionView, DryRunView, SampleView, State
 from rayfleet.protocol.wire import MOST_BATCH, MOST_PAGE
 from rayfleet.specs.action import ActionSpec
@@ -18,6 +18,7 @@ from rayfleet_actors.head.api.context import (
     Body,
     Wait,
     caller_of,
+    look_up_for_dry_run,
     own_action,
     reply,
     runtime_of,
@@ -192,20 +193,25 @@ async def restart(request: Request, id: str, body: Restart | None = None) -> Res
 @router.post("/v1/delete", response_model=Deleted)
 @needs("submit")
 async def delete_actions(request: Request, body: Doomed) -> Response:
-    """Delete ended actions with their logs and outputs: all of them, or none."""
-    ids: list[str] = []
-    for name in body.ids:
-        ids.append(own_action(request, name)["id"])
-        await _take_turns(len(ids))
-    return reply(Deleted(ids=await runtime_of(request).remove(ids, caller_of(request).user)))
+    """Delete ended actions, given by whole ids, with their logs and outputs: all of them, or none."""
+    return reply(Deleted(ids=await _delete(request, body.ids)))
 
 
 @router.delete("/v1/actions/{id}", status_code=204)
 @needs("submit")
 async def delete_action(request: Request, id: str) -> Response:
-    """Delete an ended action with its logs and outputs."""
-    await runtime_of(request).remove([own_action(request, id)["id"]], caller_of(request).user)
+    """Delete an ended action, given by its whole id, with its logs and outputs."""
+    await _delete(request, [id])
     return Response(status_code=204)
+
+
+async def _delete(request: Request, ids: list[str]) -> list[str]:
+    """Take no name and no start of an id, or deleting `run-1` a second time would delete `run-10`."""
+    for count, id in enumerate(ids, 1):
+        if own_action(request, id)["id"] != id:
+            raise NotFound(f"No action has the id {id!r}. Deleting takes a whole id: see `rayfleet ps -a`.")
+        await _take_turns(count)
+    return await runtime_of(request).remove(ids, caller_of(request).user)
 
 
 @router.get("/v1/actions/{id}/why", response_model=Why)
@@ -225,7 +231,7 @@ async def samples(request: Request, id: str) -> Response:
 @needs("read-only")
 async def dry_run(request: Request, body: Trial) -> Response:
     """What submitting these would launch and cost."""
-    await runtime_of(request).sources.check(body.actions)
+    await look_up_for_dry_run(request, body.actions)
     return reply(scheduler_of(request).dry_run(body.actions, body.tree_sizes))
 
 

@@ -1,6 +1,7 @@
 """What every route needs. Plain functions, as each FastAPI dependency adds to a request's time."""
 
 import json
+from collections.abc import Sequence
 from functools import cache
 from importlib.metadata import version
 from typing import Annotated
@@ -55,6 +56,12 @@ def own_action(request: Request, id: str) -> ActionView:
         owner = view["user"] or "the cluster's owner"
         raise Forbidden(f"Action {view['id']} belongs to {owner}; only they or an admin may do this.")
     return view
+
+
+async def look_up_for_dry_run(request: Request, specs: Sequence[object]) -> None:
+    """Check URL inputs only for who could submit them: a look-up sends the secrets that a spec names."""
+    if caller_of(request).role != "read-only":
+        await runtime_of(request).sources.check(specs)
 
 
 def reply(view: object, status: int = 200) -> Response:

@@ -12,7 +12,7 @@ from rayfleet.protocol.service_views import ServiceLogView, ServicePlanView, Ser
 from rayfleet.protocol.wire import Forbidden
 from rayfleet.specs.service import ServiceSpec
 from rayfleet_actors.head.api.actions import Origin
-from rayfleet_actors.head.api.context import LARGEST_NUMBER, Body, caller_of, reply, runtime_of
+from rayfleet_actors.head.api.context import LARGEST_NUMBER, Body, caller_of, look_up_for_dry_run, reply
 from rayfleet_actors.head.api.guard import guarded_router, needs
 from rayfleet_actors.head.services.pools import Services
 
@@ -77,7 +77,7 @@ async def deploy_service(request: Request, body: ServiceRequest) -> Response:
 async def plan_service(request: Request, body: ServiceRequest) -> Response:
     spec = ServiceSpec.parse(body.service)
     user = caller_of(request).user
-    await runtime_of(request).sources.check([spec.action()])
+    await look_up_for_dry_run(request, [spec.action()])
     return reply(await _services(request).plan(spec, user, body.submitter.submitter(), body.force))
 
 

@@ -63,8 +63,10 @@ async def offer_objects(request: Request, body: Offer) -> Response:
 @router.post("/v1/objects/locate", response_model=Urls)
 @needs("read-only")
 async def locate_objects(request: Request, body: Wanted) -> Response:
-    """A URL to GET each object from, whole or by a range."""
-    urls = await runtime_of(request).library.locate_objects(body.objects, absolute=_needs_host(request))
+    """A URL to GET each object of a tree from, whole or by a range."""
+    library = runtime_of(request).library
+    library.refuse_code(body.objects)
+    urls = await library.locate_objects(body.objects, absolute=_needs_host(request))
     return reply(Urls(urls=urls))
 
 
