@@ -91,10 +91,17 @@ class FineTune:
         return view
 
     def log(self, attempt):
-        return self._cluster.rayfleet("logs", self.id, "--attempt", attempt).stdout
+        return "\n".join(self.action.logs(attempt=attempt))
 
     def await_placement(self):
         until(lambda: self.view()["state"] != "pending", "a node", timeout=_PATIENCE, every=0.2)
+
+    def await_training(self):
+        def has_begun():
+            view = self.view()
+            return view["state"] == "succeeded" or self.started_from(view["attempt"])
+
+        until(has_begun, "the training to begin", timeout=_PATIENCE, every=0.2)
 
     def await_checkpoint(self):
         def has_one():
