@@ -233,3 +233,10 @@ def test_a_silent_agent_does_not_cost_a_stopped_action_its_unsaved_outputs(world
         world.now += 3000
     world.run(5)
     assert vm.id not in world.vms
+
+
+def test_a_first_attempt_gets_what_an_unheard_one_of_its_number_has_saved(world):
+    (id,) = world.submit({"gpus": 1})
+    save(world, id)  # as a lost head's worker may, if it returns after the takeover
+    world.run()
+    assert world.launch_of(id).snapshot.tree == FIRST

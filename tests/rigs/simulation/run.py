@@ -166,7 +166,8 @@ class Simulation:
             world.loop.settle()
             self._check()
             counts = world.scheduler.counts()
-            if not any(counts[state] for state in LIVE_STATES) and not world.workers():
+            has_work = any(counts[state] for state in LIVE_STATES)
+            if not (has_work or world.workers() or world.scheduler.is_taking_over):
                 return
         left = [(view["id"], view["state"], view["reason"]) for view in world.scheduler.actions(LIVE_STATES)]
         assert not left, f"work is left undone: {left}"
@@ -175,7 +176,6 @@ class Simulation:
 
     def _collect_everything(self):
         world = self.world
-        world.run(2)  # by which a takeover has ended
         for work in (lambda library: library.take_stock(), lambda library: library.tidy()):
             world.library_is_ahead_by += STRAYS_KEPT + 1
             call = world.on_head(work)
