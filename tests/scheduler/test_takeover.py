@@ -3,6 +3,7 @@
 import pytest
 
 from rayfleet.errors import NotFound
+from rayfleet_actors.protocol.messages import AttemptKey
 from rigs.world import World
 
 SLICE = {"gpu_memory": "4GiB"}
@@ -135,6 +136,19 @@ def test_a_worker_that_has_rejoined_gets_all_of_join_timeout_for_its_agent_to_an
     world.run()
 
     assert state(world, id) == ("running", 1) and world.starts.total() == 1
+
+
+def test_the_number_of_an_attempt_that_was_stopped_before_its_launch_is_not_used_again(world):
+    first, id = world.submit({**SLICE, "id": "first"}, {**SLICE, "after": "first"})
+    world.run()
+    (vm,) = world.workers()
+    world.copy_store()
+    vm.end(AttemptKey(id, 1), "stopped", None)
+    world.lose_head()
+    world.run()
+    world.finish(first)
+
+    assert state(world, id) == ("running", 2)
 
 
 def test_an_unknown_worker_is_not_ended_as_idle_while_the_cloud_gives_no_listing(world):

@@ -138,6 +138,8 @@ class Takeover:
             if keepsake and not self._was_removed(keepsake.action):
                 self._adopt_with_its_fate(keepsake, known)
                 self._drain_if_leaving(node, keepsake.action)
+            elif known and known.state == "pending" and status.phase == "ended" and not status.keepsake:
+                self._actions.skip_number(known, status.key.number)  # it was stopped before its launch came
 
     def _is_news(self, status: AttemptStatus, known: Action | None) -> bool:
         """Whether the store has never seen this attempt placed, nor any later one."""

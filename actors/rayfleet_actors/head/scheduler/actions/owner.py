@@ -235,6 +235,11 @@ class Actions:
         _assign(action, spec_json=spec_json, same_container=same_container, grown_mib=grown_mib)
         self._books.history.save_spec(action)
 
+    def skip_number(self, action: Action, used: int) -> None:
+        """Number a pending action's attempt past one that a node would refuse to start again."""
+        _assign(action, number=max(action.number, used + 1))
+        self._save(action)
+
     def use_retry(self, action: Action) -> None:
         _assign(action, retries_used=action.retries_used + 1)
         self._save(action)
