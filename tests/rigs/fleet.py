@@ -56,6 +56,7 @@ class InProcessFleet:
             "head-0": Machine("head-0", head, True, False, "127.0.0.1", launched_at=time.time())
         }
         self._claims = {}
+        self._dying = set()  # no claim lands on these, or a new agent would watch their teardown
 
     def __enter__(self):
         self._thread.start()
@@ -111,11 +112,13 @@ class InProcessFleet:
             await agent.real.close()
 
     async def _terminate(self, node):
+        self._dying.add(node)
         self._claims = {name: machine for name, machine in self._claims.items() if machine != node}
         await self._close_agent(node)
         problems = await asyncio.to_thread(teardown, self.folder / node)
         assert problems == []
         self._machines.pop(node, None)
+        self._dying.discard(node)
 
     # What the scheduler asks of Ray.
 
@@ -141,7 +144,7 @@ class InProcessFleet:
 
     def _find_node(self, wish, orders):
         if wish.machine:
-            return wish.machine if wish.machine in self._machines else None
+            return wish.machine if wish.machine in self._machines.keys() - self._dying else None
         if wish.type in self.shortages:
             return None
         resumed = [id for id in orders.resume if id in self._machines and self._machines[id].stopped]
