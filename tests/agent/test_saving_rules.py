@@ -339,6 +339,39 @@ def test_a_checkpoint_of_many_writes_is_no_habit_until_the_long_time_and_then_st
     assert quiet_after(outputs, writer(range(21, 24))) == [23]
 
 
+@pytest.mark.parametrize("name", ["last.ckpt", "loss.csv"])
+def test_a_file_that_is_met_in_its_truncation_must_settle_although_its_times_are_old(outputs, name):
+    outputs.write({name: LARGE}, then_wait=100)
+    outputs.save()
+    os.truncate(outputs.path / name, 0)
+    os.utime(outputs.path / name, (1000, 1000))
+
+    assert outputs.unsettled() == name
+    outputs.wait(11)
+    assert outputs.unsettled() is None
+
+
+def test_a_busy_counter_is_not_taken_while_it_is_empty(outputs):
+    outputs.write({"step.txt": "0\n"}, then_wait=100)
+
+    def writer():
+        for text in ("1\n", "2\n", "3\n", "4\n", "", "", "5\n"):
+            outputs.write({"step.txt": text}, then_wait=2)
+            yield text
+
+    assert quiet_after(outputs, writer()) == ["4\n", "5\n"]
+
+
+@pytest.mark.parametrize("listed_as", ["", "6\n"])
+def test_a_counter_that_is_overwritten_during_a_look_is_not_taken_for_a_log(outputs, listed_as):
+    outputs.write({"step": listed_as}, then_wait=1)
+    listed = outputs.listed()
+    outputs.write({"step": "7\n"}, then_wait=1)
+    outputs.watcher.changes(listed, {}, Patterns([]))
+
+    assert outputs.watcher.changes(outputs.listed(), {}, Patterns([])).logs == set()
+
+
 def test_a_folder_that_is_being_emptied_is_no_habit(outputs):
     outputs.write(dict.fromkeys("abcdefgh", LARGE), then_wait=100)
     outputs.save()

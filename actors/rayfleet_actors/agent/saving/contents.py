@@ -143,6 +143,10 @@ def _has_only_grown(found: Found, earlier: _Sighting | None) -> bool | None:
     before = earlier.found
     if (found.inode, found.size, found.modified_ns) == (before.inode, before.size, before.modified_ns):
         return earlier.grew
-    # A write sets the time before the size, so a log may be met with a new time and nothing more.
     is_no_shorter = found.inode == before.inode and found.size >= before.size
-    return is_no_shorter and _before(found, before.size, len(earlier.end)) == earlier.end
+    if not (is_no_shorter and _before(found, before.size, len(earlier.end)) == earlier.end):
+        return False
+    # A counter looks the same if it was met empty, or if its end was read just after its next write.
+    # A log may be met with a new time and nothing more, as a write sets the time before the size.
+    is_evidence = 0 < before.size < found.size
+    return True if is_evidence else earlier.grew

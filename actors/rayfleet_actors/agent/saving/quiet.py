@@ -55,11 +55,14 @@ class Watcher:
         self.logs = contents.Logs()
         self.checkpoints = Checkpoints()
         self._rhythms: dict[str, Rhythm] = {}  # by series
+        self._filled: set[str] = set()  # the files that had bytes at the last look
+        self._emptied_ns: dict[str, int] = {}  # by path: when each was first seen to have lost them
 
     def begin(self) -> None:
         """Begin the looks of another save. The pauses since the last one were not watched."""
         habits = (series for series, rhythm in self._rhythms.items() if rhythm.is_habit)
         self._rhythms = {series: Rhythm(*self.settling, is_habit=True) for series in habits}
+        self._emptied_ns = {}
 
     def changes(self, listed: Scan, saved: Mapping[str, Entry], patterns: Patterns) -> Changes:
         now = listed.began_ns / 1e9
@@ -72,9 +75,10 @@ class Watcher:
             is_only_a_way = found.kind == "folder" and not is_kept_whole(found, patterns)
             return differs(found, saved.get(found.path)) and not is_only_a_way
 
-        recent = (found for found in listed.found if now - changed_at(found) < self.settling.long)
+        dated = self._with_times_of_emptying(listed, saved)
+        recent = (found for found in dated if now - changed_at(found) < self.settling.long)
         changed = list(filter(counts, recent))
-        logs = self.logs.among(changed)
+        logs = self.logs.among(changed) - self._emptied_ns.keys()
         files = [found for found in changed if found.path not in logs]
         self._note_writes(files, thinned, now)
         unfinished = self.checkpoints.unfinished((found.path, found.kind) for found in listed.found)
@@ -87,6 +91,8 @@ class Watcher:
         def wait_for(found: Found) -> float:
             if any(is_within(found.path, folder) for folder in changes.unfinished):
                 return self.settling.long
+            if found.path in self._emptied_ns:  # a busy writer may be held up before its write
+                return self.settling.short
             return waits[_series_of(found)]
 
         return _longest(changes, ((found, wait_for(found)) for found in changes.files))
@@ -104,6 +110,23 @@ class Watcher:
 
         files = (found for found in changes.files if found.kind == "file")
         return _longest(changes, ((found, wait_for(found)) for found in files))
+
+    def _with_times_of_emptying(self, listed: Scan, saved: Mapping[str, Entry]) -> list[Found]:
+        """Date each emptied file from when that was seen. A truncation sets the size before the times."""
+
+        def had_bytes(path: str) -> bool:
+            was_seen_so = path in self._filled or path in self._emptied_ns
+            return was_seen_so or (path in saved and saved[path].size > 0)
+
+        def dated(found: Found) -> Found:
+            seen_ns = self._emptied_ns.get(found.path, 0)
+            return found._replace(changed_ns=seen_ns) if seen_ns > found.changed_ns else found
+
+        empty = (found.path for found in listed.found if found.kind == "file" and not found.size)
+        emptied = filter(had_bytes, empty)
+        self._emptied_ns = {path: self._emptied_ns.get(path, listed.began_ns) for path in emptied}
+        self._filled = {found.path for found in listed.found if found.size}
+        return list(map(dated, listed.found))
 
     def _note_writes(self, files: list[Found], thinned: set[str], now: float) -> None:
         latest = {_series_of(found): found for found in sorted(files, key=changed_at)}

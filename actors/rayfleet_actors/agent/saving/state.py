@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rayfleet.errors import FleetError
+from rayfleet.storage.shapes import checked
 from rayfleet.storage.versions import Format
-from rayfleet_actors.agent.records import checked
 from rayfleet_actors.agent.saving.writers import Writers
 from rayfleet_actors.protocol.plain import plain
 
