@@ -16,7 +16,7 @@ from typing_extensions import TypedDict
 from rayfleet.errors import FleetError
 from rayfleet.protocol.views import Progress, SliceView, Usage
 from rayfleet.specs.action import ActionSpec
-from rayfleet.storage.shapes import checked as checked
+from rayfleet.storage.shapes import checked
 from rayfleet.storage.snapshots import Snapshot
 from rayfleet.storage.versions import Format, Record
 from rayfleet_actors.agent.launchers.launcher import Binding, Job
