@@ -23,15 +23,19 @@ _OFFLINE = {
     "PIP_NO_INDEX": "1",
     "OMP_NUM_THREADS": "1",
 }
+# Without these, each step spends a third of its time on fresh pages for the same tensors.
+_ENVIRONMENT = {**_OFFLINE, "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+SAVE_STEPS = 5
+_LAST_SAVED_STEP = "$(ls checkpoints 2>/dev/null | cut -d- -f2 | sort -n | tail -1)"
 _MODEL = "distilbert/distilgpt2"
 _PATIENCE = 300
 
 
-def command(steps, save_steps):
-    """The example's command, with small batches so that two cores get through it."""
+def command(steps):
+    """The example's command, with batches small enough for two cores, and a rate that ignores `steps`."""
     return (
         "python3 train.py --corpus corpus --output_dir checkpoints --model_dir model "
-        f"--max_steps {steps} --save_steps {save_steps} --save_total_limit 2 "
+        f"--max_steps {steps} --save_steps {SAVE_STEPS} --save_total_limit 2 --lr_scheduler_type constant "
         "--per_device_train_batch_size 1 --block_size 32 --disable_tqdm true"
     )
 
@@ -47,9 +51,9 @@ def undisturbed_weights(steps):
         folder = Path(scratch)
         shutil.copy(EXAMPLE / "train.py", folder)
         (folder / "corpus").symlink_to(ROOT / "docs" / "guides")
-        env = {**os.environ, **_OFFLINE, "PATH": str(RIG / "bin")}
+        env = {**os.environ, **_ENVIRONMENT, "PATH": str(RIG / "bin")}
         subprocess.run(
-            f"{command(steps, steps)} --save_strategy no",
+            f"{command(steps)} --save_strategy no",
             shell=True,
             cwd=folder,
             env=env,
@@ -66,13 +70,16 @@ class Kill(NamedTuple):
 
 
 class FineTune:
-    def __init__(self, cluster, steps, save_steps):
+    """A run that cannot end before it has been killed `kills` times, and then ends a few steps later."""
+
+    def __init__(self, cluster, kills):
         need((RIG / "complete").exists(), "run scripts/install-frameworks-rig")
         self._cluster = cluster
-        variables = [word for name, value in _OFFLINE.items() for word in ("--env", f"{name}={value}")]
+        variables = [word for name, value in _ENVIRONMENT.items() for word in ("--env", f"{name}={value}")]
+        steps = f"$((RAYFLEET_ATTEMPT <= {kills} ? 100000 : {_LAST_SAVED_STEP} + {SAVE_STEPS}))"
         submitted = cluster.rayfleet(
             *("submit", "-f", EXAMPLE / "action.yaml", "--sync", "2s", *variables),
-            *("--command", command(steps, save_steps)),
+            *("--command", command(steps)),
             env={"PATH": f"{RIG / 'bin'}:{cluster.env['PATH']}"},  # a local node runs with its submitter's
         )
         self.id = submitted.stdout.strip()
@@ -97,11 +104,8 @@ class FineTune:
         until(lambda: self.view()["state"] != "pending", "a node", timeout=_PATIENCE, every=0.2)
 
     def await_training(self):
-        def has_begun():
-            view = self.view()
-            return view["state"] == "succeeded" or self.started_from(view["attempt"])
-
-        until(has_begun, "the training to begin", timeout=_PATIENCE, every=0.2)
+        attempt = self.view()["attempt"]
+        until(lambda: self.started_from(attempt), "the training to begin", timeout=_PATIENCE, every=0.2)
 
     def await_checkpoint(self):
         def has_one():
@@ -111,18 +115,11 @@ class FineTune:
         until(has_one, "a saved checkpoint", timeout=_PATIENCE, every=0.2)
 
     def kill_node(self):
-        """Kill its node with SIGKILL, and wait until it is requeued. Returns None if it has succeeded."""
+        """Kill its node with SIGKILL, and wait until it is requeued."""
         view = self.view()
-        if view["state"] == "succeeded":
-            return None
         (node,) = [node for node in self._cluster.workers() if node.id == view["node"]]
         node.kill()
-
-        def is_requeued():
-            now = self.view()
-            return now["attempt"] > view["attempt"] or now["state"] == "succeeded"
-
-        until(is_requeued, "the loss to be noticed", timeout=_PATIENCE, every=0.2)
+        until(lambda: self.view()["attempt"] > view["attempt"], "the requeue", timeout=_PATIENCE, every=0.2)
         return Kill(view["attempt"], view["reason"] or view["state"], self._last_saved())
 
     def _last_saved(self):
@@ -137,7 +134,10 @@ class FineTune:
         found = re.search(r"^starting from (\S+)$", self.log(attempt), re.MULTILINE)
         return found[1] if found else None
 
-    def fetch_model(self, folder, timeout=_PATIENCE):
-        until(lambda: self.view()["state"] == "succeeded", "its end", timeout=timeout, every=0.2)
+    def last_step(self):
+        return int(re.search(r"^finished at step (\d+)$", self.log(self.view()["attempt"]), re.MULTILINE)[1])
+
+    def fetch_model(self, folder):
+        until(lambda: self.view()["state"] == "succeeded", "its end", timeout=_PATIENCE, every=0.2)
         self._cluster.rayfleet("get", self.id, folder, "--only", "model")
         return weights_of(folder)
