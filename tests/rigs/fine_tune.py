@@ -25,18 +25,18 @@ _OFFLINE = {
 }
 # Without these, each step spends a third of its time on fresh pages for the same tensors.
 _ENVIRONMENT = {**_OFFLINE, "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
-SAVE_STEPS = 5
+SAVE_STEPS = 10
 _LAST_SAVED_STEP = "$(ls checkpoints 2>/dev/null | cut -d- -f2 | sort -n | tail -1)"
 _MODEL = "distilbert/distilgpt2"
 _PATIENCE = 300
 
 
 def command(steps):
-    """The example's command, with batches small enough for two cores, and a rate that ignores `steps`."""
+    """The example's command, made light enough for two cores, and with a rate that ignores `steps`."""
     return (
         "python3 train.py --corpus corpus --output_dir checkpoints --model_dir model "
         f"--max_steps {steps} --save_steps {SAVE_STEPS} --save_total_limit 2 --lr_scheduler_type constant "
-        "--per_device_train_batch_size 1 --block_size 32 --disable_tqdm true"
+        "--per_device_train_batch_size 1 --block_size 32 --optim sgd --disable_tqdm true"
     )
 
 
@@ -108,9 +108,12 @@ class FineTune:
         until(lambda: self.started_from(attempt), "the training to begin", timeout=_PATIENCE, every=0.2)
 
     def await_checkpoint(self):
+        """Wait until the present attempt has saved something."""
+
         def has_one():
-            saved = self.view()["saved"]
-            return saved is not None and saved["files"] > 0
+            view = self.view()
+            saved = view["saved"]
+            return saved is not None and saved["attempt"] == view["attempt"] and saved["files"] > 0
 
         until(has_one, "a saved checkpoint", timeout=_PATIENCE, every=0.2)
 
