@@ -1,6 +1,10 @@
-"""Waiting for an event, with a limit."""
+"""Ways to wait that never swallow a cancellation."""
 
 import asyncio
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
 
 
 async def happened(event: asyncio.Event, within: float | None) -> bool:
@@ -10,3 +14,18 @@ async def happened(event: asyncio.Event, within: float | None) -> bool:
             return await event.wait()
     except TimeoutError:
         return False
+
+
+async def first_of(*works: Coroutine[Any, Any, _T]) -> _T:
+    """Give the result or the error of the work that ends first. None is left running.
+
+    Not asyncio.TaskGroup, which before Python 3.13 swallows a cancellation that comes with an error.
+    """
+    tasks = [asyncio.create_task(work) for work in works]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    return next((task for task in tasks if not task.cancelled()), tasks[0]).result()

@@ -10,6 +10,7 @@ from dataclasses import replace
 from rayfleet.errors import Unavailable
 from rayfleet_actors.head.scheduler.core import Scheduler
 from rayfleet_actors.protocol.messages import Agent, AttemptKey, Orders
+from rayfleet_actors.waiting import first_of
 
 _POLL_SECONDS = 10
 _ANSWER_SECONDS = 60
@@ -42,10 +43,9 @@ class Link:
             try:
                 await self._converse()
             except Exception as error:
-                cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
-                if repr(cause) != last_complaint:
-                    logger.warning("Attaching to node %s again", self._node, exc_info=cause)
-                last_complaint = repr(cause)
+                if repr(error) != last_complaint:
+                    logger.warning("Attaching to node %s again", self._node, exc_info=error)
+                last_complaint = repr(error)
             finally:
                 self.agent = None
                 self._scheduler.detach(self._node)
@@ -59,10 +59,9 @@ class Link:
         self._scheduler.hear(self._node, report, attaching=True)
         self.agent = agent
         self._to_forget.clear()  # the report has named them again
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._listen(agent, session))
-            tasks.create_task(self._send(agent, session))
-            tasks.create_task(self._let_forget(agent, session))
+        await first_of(
+            self._listen(agent, session), self._send(agent, session), self._let_forget(agent, session)
+        )
 
     async def _listen(self, agent: Agent, session: str) -> None:
         while True:

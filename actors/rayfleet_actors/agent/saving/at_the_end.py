@@ -19,11 +19,11 @@ from rayfleet_actors.agent.saving.capture import Capture
 from rayfleet_actors.agent.saving.interrupted import End, Verdict
 from rayfleet_actors.agent.saving.listing import inner, is_empty, is_within, list_outputs, only, unmatched
 from rayfleet_actors.agent.saving.quiet import Watcher
-from rayfleet_actors.agent.saving.racing import first_of
 from rayfleet_actors.agent.saving.sending import Draft, GivenUp, Sender
 from rayfleet_actors.agent.saving.wording import cause_of, counted, named
 from rayfleet_actors.agent.threads import on_own_thread
 from rayfleet_actors.agent.workspace.patterns import SET_ASIDE
+from rayfleet_actors.waiting import first_of
 
 _log = logging.getLogger(__name__)
 FIRST_RETRY_SECONDS = 1.0

@@ -18,12 +18,12 @@ from rayfleet_actors.agent.saving import contents
 from rayfleet_actors.agent.saving.capture import Capture, check_folders, expose_mapped_writes
 from rayfleet_actors.agent.saving.listing import is_kept_whole, list_outputs
 from rayfleet_actors.agent.saving.quiet import Changes, Unsettled, Watcher
-from rayfleet_actors.agent.saving.racing import first_of
 from rayfleet_actors.agent.saving.sending import Draft, Sender
 from rayfleet_actors.agent.saving.wording import cause_of, named
 from rayfleet_actors.agent.saving.writers import Writers, run_beside
 from rayfleet_actors.agent.threads import on_own_thread
 from rayfleet_actors.agent.workspace.patterns import Patterns
+from rayfleet_actors.waiting import first_of
 
 _log = logging.getLogger(__name__)
 CLOCK_STEP = 0.06  # a file that was written within it could change again and keep its times
