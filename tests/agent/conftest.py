@@ -1,5 +1,6 @@
 import pytest
 
+from rayfleet_actors.agent.saving import at_the_end, quiet
 from rayfleet_actors.agent.workspace import disks
 from rigs.agent import Node
 from rigs.images import image
@@ -41,3 +42,10 @@ def node(tmp_path):
 def containers(tmp_path, busybox):
     with Node(tmp_path / "node", defaults={"image": busybox}) as node:
         yield node
+
+
+@pytest.fixture
+def haste(monkeypatch):
+    """Shortens the waits that decide nothing in a test."""
+    monkeypatch.setattr(quiet, "LEAST_SETTLING", 0.1)
+    monkeypatch.setattr(at_the_end, "FIRST_RETRY_SECONDS", 0.05)
