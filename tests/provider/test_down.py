@@ -83,7 +83,6 @@ def test_down_lets_actions_save_and_the_next_up_has_their_results_and_the_tokens
 
     laptop.down()
 
-    assert "for train to stop and be saved" in capsys.readouterr().err
     assert fetched("tune", "model", tmp_path) == b"saved 1\n"
     assert cli("logs", "train", "--tail", 1) == "bye\n"
     with open_history(laptop.folder / "backup.tar") as history:
@@ -164,7 +163,7 @@ def test_a_node_that_does_not_answer_keeps_the_cluster_up(laptop, capsys, monkey
     assert "which has the outputs of deaf, does not answer" in refused(laptop, capsys)
 
 
-def test_the_wait_for_an_action_is_bounded_and_nothing_is_accepted_meanwhile(laptop, monkeypatch):
+def test_the_wait_for_an_action_is_bounded_and_nothing_is_accepted_meanwhile(laptop, monkeypatch, capsys):
     monkeypatch.setattr(stopping, "SAVING_SECONDS", -3600)
     rig = laptop.up()
     deaf = rig.fleet.submit(IGNORES_TERM, id="deaf", stop_grace="1h")
@@ -173,6 +172,7 @@ def test_the_wait_for_an_action_is_bounded_and_nothing_is_accepted_meanwhile(lap
     with pytest.raises(FleetError, match="deaf had not stopped"):
         Stopper(laptop.shell).stop_all()
 
+    assert "for deaf to stop and be saved" in capsys.readouterr().err
     with pytest.raises(Conflict):
         rig.fleet.submit("true")
 

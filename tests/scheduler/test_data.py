@@ -139,6 +139,18 @@ def test_a_lost_node_costs_the_work_since_the_last_snapshot(world):
     assert world.launch_of(id).snapshot.tree == FIRST
 
 
+@pytest.mark.parametrize(("saves", "state"), [(True, "running"), (False, "pending")])
+def test_losses_in_quick_succession_bring_a_pause_unless_each_attempt_saved(world, saves, state):
+    (id,) = world.submit({})
+    for _ in range(5):
+        world.run(15)
+        if saves:
+            save(world, id)
+        world.finish(id, None, outcome="lost")
+
+    assert world.states(id) == [state]
+
+
 def test_an_attempt_that_saved_at_its_end_lost_nothing(world):
     (id,) = world.submit({})
     world.run()

@@ -1,9 +1,12 @@
 """A head that is restored from an older copy takes over what its workers know."""
 
+from dataclasses import replace
+
 import pytest
 
 from rayfleet.errors import NotFound
-from rayfleet_actors.protocol.messages import AttemptKey
+from rayfleet_actors.head.artifacts.logs import Logs
+from rayfleet_actors.protocol.messages import AttemptKey, LogChunk
 from rigs.world import World
 
 SLICE = {"gpu_memory": "4GiB"}
@@ -217,3 +220,26 @@ def test_a_node_that_has_not_reported_is_not_taken_for_empty(world):
 
     first_attempt = world.scheduler.action(id)["attempts"][0]
     assert (first_attempt["reason_code"], first_attempt["exit_code"]) == ("node_drained", 143)
+
+
+def test_a_log_that_the_copy_lacks_is_taken_from_the_node_even_if_the_ending_is_known(world, tmp_path):
+    world.logs = Logs(tmp_path, 2**20)
+    (id,) = world.submit(SLICE)
+    world.run()
+    ((vm, key),) = world.processes()
+    world.exit(vm, key)
+    world.listen(vm.id)
+    world.copy_store()
+
+    def with_the_log(node, report, attaching):
+        world.scheduler.hear(node, replace(report, logs=[LogChunk(key, 0, b"said")]), attaching)
+
+    world.lose_head()
+    while vm.id not in world.links:
+        world.now += 1
+        world.autoscale()
+        world.tick()
+        world.listen(vm.id, with_the_log)
+
+    assert state(world, id) == ("succeeded", 1)
+    assert world.logs.read(key, 0, 100) == (0, b"said")

@@ -13,6 +13,7 @@ from rayfleet_actors.head.recovery.threads import Threads
 from rayfleet_actors.head.store import copying
 from rayfleet_actors.head.store.database import Store
 from rayfleet_actors.head.store.journal import Journal
+from rayfleet_actors.waiting import happened
 
 logger = logging.getLogger(__name__)
 
@@ -85,6 +86,8 @@ class Copier:
                 with suppress(StoreError):
                     copying.leave_epoch(self._store)  # its commits since then bear the copy's numbers
             self.superseded.set_result(str(group.exceptions[0]))
+        finally:
+            self._shipper.close()
 
     async def _ship_when_due(self) -> None:
         self._wanted.clear()
@@ -96,8 +99,7 @@ class Copier:
             await asyncio.sleep(self._pace.shipment)
             return
         await asyncio.sleep(self._pace.least_gap)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._wanted.wait(), self._pace.shipment - self._pace.least_gap)
+        await happened(self._wanted, within=self._pace.shipment - self._pace.least_gap)
 
     def _notice_outside_changes(self) -> None:
         before, self._outside_changes = self._outside_changes, self._store.outside_changes()

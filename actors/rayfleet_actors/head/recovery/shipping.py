@@ -43,6 +43,14 @@ class Shipper:
         self._objects = objects
         self._epoch = epoch
         self._store_file = store_file
+        self._is_closed = False
+
+    def close(self) -> None:
+        """Keep a call that is still on its thread from shipping the next scheduler's commits.
+
+        That scheduler would find the copy ahead of its store, as if the store had been rolled back.
+        """
+        self._is_closed = True
 
     def check_in_charge(self) -> None:
         if successor := epochs.successor(self._objects, self._epoch):
@@ -70,6 +78,8 @@ class Shipper:
         if recorded.id != self._epoch.id:
             raise replaced_by(recorded.describe())
         with self._packed_store() as (number, packed):
+            if self._is_closed:
+                raise Unavailable("The scheduler has stopped.")
             whole = self._part(number, number, "whole")
             self._objects.write(whole.name, packed)
         self.check_in_charge()

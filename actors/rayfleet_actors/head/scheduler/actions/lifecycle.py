@@ -157,8 +157,15 @@ class Lifecycle:
         """Requeue an action whose node or card has failed it. That uses none of its retries."""
         if action.spec.on_node_loss == "fail":
             self._end(action, "attempt_failed", reason)
+        elif self._saved_while_running(action, attempt):  # it is getting on, however short its attempts are
+            self._actions.pause(action, quick_ends=0, until=0.0)
+            self._retry(action, reason)
         else:
             self._retry_after_pause(action, attempt, reason)
+
+    def _saved_while_running(self, action: Action, attempt: Attempt) -> bool:
+        saved = self._books.references.snapshot(action.id)
+        return saved is not None and saved.attempt == attempt.number and not saved.final
 
     def _after_own_end(self, action: Action, attempt: Attempt, reason: Reason) -> None:
         """Choose what follows an attempt that ended by itself, or for a fault of its own."""

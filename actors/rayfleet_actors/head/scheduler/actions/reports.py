@@ -61,7 +61,7 @@ class Reports:
         """Take in what has changed on a node."""
         contact = self._books.contact(node)
         for chunk in report.logs:
-            if contact.expects(chunk.key):
+            if contact.expects(chunk.key) or self._has_ended_on(node, chunk.key):
                 self._keep_log(chunk)
         for status in report.attempts:
             if action := contact.expects(status.key):
@@ -69,6 +69,11 @@ class Reports:
             if status.phase == "ended":
                 contact.strays.discard(status.key)
                 contact.orders.forget.append(status.key)
+
+    def _has_ended_on(self, node: str, key: AttemptKey) -> bool:
+        """Say whether this was its action's last attempt. A restored head may lack the end of its log."""
+        action = self._actions.find(key.action)
+        return bool(action and action.key == key and action.attempt and action.attempt.node == node)
 
     def _keep_log(self, chunk: LogChunk) -> None:
         try:
