@@ -23,6 +23,7 @@ def small_disk(path, size):
 
 def fill(folder):
     """Take every free byte of a folder's disk, as a stranger would, and give the file that has them."""
+    assert os.path.ismount(folder), "only a small_disk may be filled, never this machine's own"
     file = folder / "filling"
     descriptor = os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     with suppress(OSError):
