@@ -202,6 +202,42 @@ def test_a_group_that_lost_a_member_with_the_head_does_not_wait_for_it_for_ever(
     assert view["state"] == "failed" and "submit the group again" in view["reason"]
 
 
+def ring(**fields):
+    return [{"id": id, "gpu_memory": "12GiB", "node": "small", **fields} for id in ("first", "second")]
+
+
+@pytest.mark.parametrize("lost_nodes", [0, 1])
+def test_a_group_that_is_submitted_again_to_the_new_head_stays_one_group(world, lost_nodes):
+    ids = world.submit(*ring(group="ring"))
+    world.run()
+    for vm in world.workers()[:lost_nodes]:
+        world.destroy(vm)
+
+    world.lose_head()
+    world.submit(*ring(group="ring"))
+    world.run(40)
+    assert world.states(*ids) == ["running", "running"]
+
+    world.finish("first", 1)
+    assert world.states(*ids) == ["failed", "stopped"]
+    world.scheduler.restart("first")
+    world.run(40)
+    assert world.states(*ids) == ["running", "running"]
+
+
+def test_an_adopted_group_stays_one_although_its_ids_were_given_to_lone_actions(world):
+    ids = world.submit(*ring(group="ring"))
+    world.run()
+
+    world.lose_head()
+    world.submit(*ring())
+    world.run(40)
+    assert world.states(*ids) == ["running", "running"]
+
+    world.finish("first", 1)
+    assert world.states(*ids) == ["failed", "stopped"]
+
+
 def test_without_a_bucket_no_keepsake_is_sent():
     world = World()
     (id,) = world.submit(SLICE)

@@ -58,8 +58,8 @@ class History:
     def save_spec(self, action: Action) -> None:
         spec = action.spec
         self._store.write(
-            "UPDATE actions SET name = ?, project = ?, code = ?, spec = ? WHERE seq = ?",
-            (spec.name, spec.project, spec.code, action.spec_json, action.seq),
+            "UPDATE actions SET name = ?, project = ?, group_id = ?, code = ?, spec = ? WHERE seq = ?",
+            (spec.name, spec.project, action.group_id, spec.code, action.spec_json, action.seq),
         )
 
     def save(self, action: Action) -> None:

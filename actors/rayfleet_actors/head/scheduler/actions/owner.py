@@ -72,11 +72,13 @@ class Actions:
         self._books.decisions.note(f"adopting action {action.id} from {attempt.node}")
         if known:
             _assign(action, seq=known.seq, state=known.state)
+            if known.fingerprint == action.fingerprint:  # submitted again, its group has a new id here
+                _assign(action, group_id=known.group_id)
             self._books.history.save_spec(action)
         else:
             _assign(action, state="pending", attempt=None, reason_code="submitted")
             self.add(action, action.spec)
-            self._group.cache_clear()
+        self._group.cache_clear()
         self.place(action, attempt)
 
     def start(self, action: Action, at: float) -> None:
