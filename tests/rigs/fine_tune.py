@@ -24,7 +24,10 @@ _OFFLINE = {
     "OMP_NUM_THREADS": "1",
 }
 # Without these, each step spends a third of its time on fresh pages for the same tensors.
-_ENVIRONMENT = {**_OFFLINE, "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+# Some machines choose their own kernels with these, and each kernel rounds differently.
+_KERNELS = {name: value for name, value in os.environ.items() if name.startswith("OPENBLAS_")}
+_ENVIRONMENT = {**_OFFLINE, **_ALLOCATOR, **_KERNELS}
 SAVE_STEPS = 10
 _LAST_SAVED_STEP = "$(ls checkpoints 2>/dev/null | cut -d- -f2 | sort -n | tail -1)"
 _MODEL = "distilbert/distilgpt2"
@@ -51,7 +54,7 @@ def undisturbed_weights(steps):
         folder = Path(scratch)
         shutil.copy(EXAMPLE / "train.py", folder)
         (folder / "corpus").symlink_to(ROOT / "docs" / "guides")
-        env = {**os.environ, **_ENVIRONMENT, "PATH": str(RIG / "bin")}
+        env = {**_ENVIRONMENT, "PATH": str(RIG / "bin")}  # and no more, as an action inherits little
         subprocess.run(
             f"{command(steps)} --save_strategy no",
             shell=True,
