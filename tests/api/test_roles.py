@@ -129,7 +129,7 @@ def test_a_route_refuses_exactly_the_roles_below_its_own(statuses, role, refusal
         ("POST /v1/dry-run/nothing", [401, 404, 404, 404]),
         ("GET /v1/tokens/a/b", [401, 403, 403, 404]),
         ("PUT /v1/nodes", [401, 403, 403, 405]),
-        ("HEAD /health", [405, 405, 405, 405]),
+        ("HEAD /v1/nothing", [401, 404, 404, 404]),
         ("POST /health", [401, 403, 405, 405]),
         ("GET /health/", [401, 404, 404, 404]),
         ("GET /dashboard/a/b", [404, 404, 404, 404]),
@@ -137,6 +137,18 @@ def test_a_route_refuses_exactly_the_roles_below_its_own(statuses, role, refusal
 )
 def test_a_request_without_a_route_is_judged_like_those_beside_it(statuses, route, expected):
     assert statuses(route) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("path", "refusals"),
+    [("/health", []), ("/v1/nodes", [401]), ("/v1/tokens", [401, 403, 403])],
+)
+def test_head_is_refused_to_the_same_roles_as_get(statuses, path, refusals):
+    """To the other roles, FastAPI answers as for GET, or in its older versions with 405."""
+    answers = statuses(f"HEAD {path}")
+    assert answers[: len(refusals)] == refusals
+    assert set(answers[len(refusals) :]) <= {200, 405}
 
 
 @pytest.mark.slow
