@@ -68,9 +68,10 @@ class HttpTransport:
             with suppress(BrokenPipeError, ConnectionResetError):
                 headers = headers if self._for_files else headers | _credentials(endpoint)
                 connection.request(method, endpoint.prefix + target, body or None, headers)
-            response = connection.getresponse()
-            answer = {name.lower(): value for name, value in response.getheaders()}
-            reply = Reply(response.status, answer, response.read())
+            # Closed here, because its finalizer would swallow a Ctrl-C that came while it did that.
+            with connection.getresponse() as response:
+                answer = {name.lower(): value for name, value in response.getheaders()}
+                reply = Reply(response.status, answer, response.read())
         except BaseException as error:
             connection.close()
             if isinstance(error, OSError | HTTPException):

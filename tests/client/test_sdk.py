@@ -1,8 +1,10 @@
+import http.client
 import io
 import os
 import pickle
 import socket
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
@@ -274,3 +276,20 @@ def test_one_variable_needs_no_list_and_an_action_stands_for_its_id(fleet, monke
     action = fleet.submit("echo $MINE", env="MINE")
 
     assert list(fleet.action(action).logs(follow=True)) == ["mine"]
+
+
+def test_a_ctrl_c_that_falls_as_a_reply_is_closed_is_not_lost(fleet, monkeypatch):
+    """Python drops whatever a finalizer raises, so none may be left to close a reply."""
+    close = http.client.HTTPResponse.close
+    test_thread = threading.current_thread()
+
+    def interrupted_close(response):
+        close(response)
+        if threading.current_thread() is test_thread:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(http.client.HTTPResponse, "close", interrupted_close)
+        fleet.nodes()
+
+    assert len(fleet.nodes()) == 1
