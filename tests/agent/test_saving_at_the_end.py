@@ -6,11 +6,12 @@ import random
 import signal
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from rayfleet_actors.agent.launchers.containers import copying
-from rayfleet_actors.agent.saving import quiet, unasked, writers
+from rayfleet_actors.agent.saving import quiet, saver, unasked, writers
 from rayfleet_actors.agent.supervisor.folders import NodeFolder
 from rayfleet_actors.agent.teardown import supervisor_pid
 from rayfleet_actors.protocol.data import Input
@@ -174,6 +175,20 @@ def test_an_action_that_kept_nothing_has_the_files_that_it_made_kept_but_no_cach
 
     assert either.head.files_of(status.key.action) == {"out/model": b"1\n", "config": b"2\n"}
     assert either.head.snapshots[status.key.action].unasked and "`outputs`" in status.notices[0]
+
+
+@slow
+def test_a_file_that_is_written_in_the_very_tick_of_the_start_is_kept(node, monkeypatch):
+    seconds, nanoseconds = 1_700_000_000, 123_456_836  # the two ways to make a float of this disagree
+    stopped_clock = SimpleNamespace(
+        clock_gettime=lambda _: seconds + nanoseconds * 1e-9,
+        clock_gettime_ns=lambda _: seconds * 10**9 + nanoseconds,
+    )
+    monkeypatch.setattr(saver, "time", stopped_clock)
+
+    status = node.run(f"echo 1 > model; touch -d @{seconds}.{nanoseconds} model")
+
+    assert node.head.files_of(status.key.action) == {"model": b"1\n"}
 
 
 @slow

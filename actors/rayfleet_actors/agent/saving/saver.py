@@ -86,7 +86,8 @@ class Saver:
             await on_own_thread(lambda _: self._sender.remember(restored, list_outputs(self._sender.folders)))
         elif launch.spec.code or job.restored:
             await asyncio.sleep(_TICK)  # so that the files that it was given are older than its start
-        job.facts["began_at"] = time.clock_gettime(_CLOCK_OF_FILES)
+        # Rounded as a file's time is, or a file that is written in this very tick could seem older.
+        job.facts["began_at"] = time.clock_gettime_ns(_CLOCK_OF_FILES) / 1e9
 
     def resume(self) -> None:
         """Take over from an earlier agent."""
