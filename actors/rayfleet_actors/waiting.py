@@ -1,7 +1,7 @@
 """Ways to wait that never swallow a cancellation."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Collection, Coroutine
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
@@ -16,6 +16,13 @@ async def happened(event: asyncio.Event, within: float | None) -> bool:
         return False
 
 
+async def cancel_all(tasks: Collection[asyncio.Task[Any]]) -> None:
+    """Cancel these tasks, and wait until each has ended, whatever it raises."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
 async def first_of(*works: Coroutine[Any, Any, _T]) -> _T:
     """Give the result or the error of the work that ends first. None is left running.
 
@@ -25,7 +32,5 @@ async def first_of(*works: Coroutine[Any, Any, _T]) -> _T:
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(tasks)
     return next((task for task in tasks if not task.cancelled()), tasks[0]).result()

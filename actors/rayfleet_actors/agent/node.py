@@ -38,6 +38,7 @@ from rayfleet_actors.protocol.messages import (
     StreamData,
     StreamTarget,
 )
+from rayfleet_actors.waiting import cancel_all
 
 _log = logging.getLogger(__name__)
 SAMPLE_SECONDS = 1.0
@@ -119,9 +120,7 @@ class NodeAgent:
         self._reports.begin(None, {})
         self._progress.close()
         tasks = [*self._tasks, *(attempt.task for attempt in self._attempts.values() if attempt.task)]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(tasks)
         await self._shared.preparation.close()
         await self._streams.close_idle(float("inf"))
         await self._supervision.close()

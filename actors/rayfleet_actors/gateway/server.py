@@ -18,7 +18,7 @@ from rayfleet_actors.gateway.headers import Request, own_response, read_request
 from rayfleet_actors.gateway.proxy import Exchange
 from rayfleet_actors.gateway.wire import Broken, Wire
 from rayfleet_actors.protocol.gateway import PublicListener, Routes, Traffic
-from rayfleet_actors.waiting import happened
+from rayfleet_actors.waiting import cancel_all, happened
 
 MOST_CONNECTIONS = 20_000
 IDLE_SECONDS = 75
@@ -80,9 +80,7 @@ class Gateway:
         for balancer in self._balancers.values():
             balancer.follow(None)
         tasks = [*self._clients.values(), *filter(None, [self._ticker])]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(tasks)
 
     def _follow(self, routes: Routes) -> None:
         self._routes = routes

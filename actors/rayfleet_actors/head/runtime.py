@@ -34,6 +34,7 @@ from rayfleet_actors.head.store import retention
 from rayfleet_actors.head.store.database import HEAD_FOLDER, Store
 from rayfleet_actors.protocol.checks import Check, finding
 from rayfleet_actors.protocol.messages import Agent, AttemptKey
+from rayfleet_actors.waiting import cancel_all
 
 _PRUNE_SECONDS = 300
 _CHECK_SECONDS = 45
@@ -141,9 +142,7 @@ class Runtime:
         self._opened.callback(release)
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await cancel_all(self._tasks)
         await self.library.close()
         self._opened.close()
 

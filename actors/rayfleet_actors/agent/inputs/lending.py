@@ -26,6 +26,7 @@ from rayfleet_actors.agent.workspace.disks import Disk
 from rayfleet_actors.agent.workspace.workspaces import remove
 from rayfleet_actors.protocol.data import Input
 from rayfleet_actors.protocol.messages import Head
+from rayfleet_actors.waiting import cancel_all
 
 _log = logging.getLogger(__name__)
 _AT_ONCE = 4  # inputs of one attempt
@@ -41,10 +42,7 @@ class Lender:
         self._spares_to_come: dict[Entry, asyncio.Task[None]] = {}
 
     async def close(self) -> None:
-        tasks = list(self._spares_to_come.values())
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(self._spares_to_come.values())
 
     async def lend(self, job: Job, disk: Disk) -> None:
         """Put all of a job's inputs in place, and describe each in `job.facts["inputs"]`."""

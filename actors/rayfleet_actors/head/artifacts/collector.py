@@ -11,6 +11,7 @@ from rayfleet_actors.head.artifacts.garbage import Garbage
 from rayfleet_actors.head.artifacts.inventory import Inventory, pages
 from rayfleet_actors.head.artifacts.removal import Removal, Scheduling
 from rayfleet_actors.head.artifacts.storeroom import Storeroom
+from rayfleet_actors.waiting import cancel_all
 
 _REST_FOR_WORK = 20  # so that searching a long history for room takes a small share of the time
 
@@ -44,9 +45,7 @@ class Collector:
         self._rounds: set[asyncio.Task[None]] = set()
 
     async def close(self) -> None:
-        for round in self._rounds:
-            round.cancel()
-        await asyncio.gather(*self._rounds, return_exceptions=True)
+        await cancel_all(self._rounds)
 
     @asynccontextmanager
     async def sparing(self, names: Collection[str]) -> AsyncIterator[None]:

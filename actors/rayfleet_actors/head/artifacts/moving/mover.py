@@ -16,6 +16,7 @@ from rayfleet_actors.head.artifacts.moving.registration import register_all
 from rayfleet_actors.head.artifacts.moving.tars import import_tar
 from rayfleet_actors.head.artifacts.storeroom import Storeroom
 from rayfleet_actors.head.store.catalog import ObjectRow
+from rayfleet_actors.waiting import cancel_all
 
 _WAIT_SECONDS = 20  # then the caller is told to ask again, and the move goes on
 _MOVES_AT_ONCE = 4
@@ -46,9 +47,7 @@ class Mover:
 
     async def close(self) -> None:
         self._closed.set()
-        for move in self._moves.values():
-            move.cancel()
-        await asyncio.gather(*self._moves.values(), return_exceptions=True)
+        await cancel_all(self._moves.values())
 
     async def bring_in(self, names: Collection[str]) -> None:
         """Return once these are in their place. Raises Unavailable if that takes long."""

@@ -12,6 +12,8 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
+from rayfleet_actors.waiting import cancel_all
+
 LOOPBACK = "127.0.0.1"
 _IDLE_CONNECTION_KEPT = 120
 _FIRST_REQUEST_WITHIN = 30
@@ -62,11 +64,11 @@ class Connections:
     async def close(self) -> None:
         """Stop accepting, and drop long polls as a crash would: clients take up again where they were."""
         await asyncio.sleep(0)  # for connections that were just accepted
-        await _cancel(self._tasks)
+        await cancel_all(self._tasks)
         for connection in list(self._state.connections):
             connection.transport.abort()
         await asyncio.sleep(0)
-        await _cancel(self._state.tasks)
+        await cancel_all(self._state.tasks)
 
     async def _accept(
         self, listener: socket.socket, take: Callable[[socket.socket], Awaitable[None]]
@@ -129,9 +131,3 @@ async def until_readable(source: socket.socket) -> None:
         await readable.wait()
     finally:
         loop.remove_reader(descriptor)
-
-
-async def _cancel(tasks: set[asyncio.Task[None]]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
