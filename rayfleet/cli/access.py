@@ -5,10 +5,11 @@ import sys
 import click
 
 from rayfleet.cli.options import DURATION, cluster_option, connect, json_option
-from rayfleet.cli.output import counted, moment, print_json, print_table, say
+from rayfleet.cli.output import moment, print_json, print_table, say
 from rayfleet.errors import InvalidInput
 from rayfleet.formats.text import decode_secret
 from rayfleet.protocol.wire import MOST_SECRET_BYTES, Role, TokenView
+from rayfleet.specs.units import counted
 
 
 @click.group()

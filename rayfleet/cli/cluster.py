@@ -12,12 +12,13 @@ import click
 import rayfleet
 from rayfleet.cli.archive import cluster_named
 from rayfleet.cli.options import cluster_option, confirm, yes_option
-from rayfleet.cli.output import counted, say
+from rayfleet.cli.output import say
 from rayfleet.cli.progress import Progress
 from rayfleet.errors import FleetError, InvalidInput, NotFound
 from rayfleet.formats import connection
 from rayfleet.protocol.notices import PROGRESS
 from rayfleet.protocol.views import LIVE_STATES
+from rayfleet.specs.units import counted
 
 _USUAL_FILE = "cluster.yaml"
 _file = click.argument("file", required=False, type=click.Path(readable=False, allow_dash=True))

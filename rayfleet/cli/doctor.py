@@ -10,8 +10,9 @@ from typing import Any
 import click
 
 from rayfleet.cli.options import DURATION, cluster_option, json_option
-from rayfleet.cli.output import clean, counted, print_json, say, styled
+from rayfleet.cli.output import clean, print_json, say, styled
 from rayfleet.errors import FleetError, InvalidInput, NotFound
+from rayfleet.specs.units import counted
 from rayfleet_actors.protocol.checks import finding
 
 _Check = dict[str, Any]

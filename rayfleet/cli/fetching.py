@@ -11,12 +11,13 @@ import click
 
 from rayfleet import Fleet, InvalidInput, NotFound
 from rayfleet.cli.options import cluster_option, json_option
-from rayfleet.cli.output import clean, counted, print_json, say
+from rayfleet.cli.output import clean, print_json, say
 from rayfleet.cli.progress import Progress
 from rayfleet.cli.selection import cluster_or_history, filters, select, view_of
 from rayfleet.cli.wording import NONE_MATCH, age_of
 from rayfleet.client.outputs import Fetched, NoMatch, Origin, cluster_origin, download, why_no_outputs
 from rayfleet.protocol.views import LIVE_STATES, ActionView
+from rayfleet.specs.units import counted
 
 if TYPE_CHECKING:
     from rayfleet_actors.head.scheduler.views.saved_history import SavedHistory

@@ -14,10 +14,11 @@ from rayfleet.cli.action_files import Batch
 from rayfleet.cli.action_flags import FieldsCommand, action_flags, given_fields
 from rayfleet.cli.following import await_actions, noting_requeues, print_log
 from rayfleet.cli.options import cluster_option, connect, json_option
-from rayfleet.cli.output import counted, dollars, duration, print_fields, print_json, say, size
+from rayfleet.cli.output import dollars, duration, print_fields, print_json, say, size
 from rayfleet.cli.progress import Progress
 from rayfleet.cli.wording import extent_of, place_of, seconds_of
 from rayfleet.protocol.views import ActionView, DryRunView
+from rayfleet.specs.units import counted
 
 # All that follows the command's first word is its own.
 _OWN_FLAGS_FIRST = {"allow_interspersed_args": False}

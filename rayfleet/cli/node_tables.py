@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from rayfleet.cli.bars import bar, legend
-from rayfleet.cli.output import clean, counted, dollars, duration, size, state, styled, table
+from rayfleet.cli.output import clean, dollars, duration, size, state, styled, table
 from rayfleet.cli.wording import shortened
 from rayfleet.protocol.views import CardView, NodeTypeView, NodeView
+from rayfleet.specs.units import counted
 
 _NODE_HEADERS = ("NODE", "TYPE", "STATE", "ACTIONS", "CPUS", "MEMORY", "$/HOUR", "UP", "NOTE")
 _TYPE_HEADERS = ("TYPE", "CARDS", "CPUS", "MEMORY", "$/HOUR", "NODES", "AVAILABLE")

@@ -9,9 +9,10 @@ import rayfleet
 from rayfleet.cli import watch as watching
 from rayfleet.cli.node_tables import node_table, type_table
 from rayfleet.cli.options import DURATION, cluster_option, confirm, connect, json_option, yes_option
-from rayfleet.cli.output import counted, json_text, print_json, say
+from rayfleet.cli.output import json_text, print_json, say
 from rayfleet.errors import FleetError
 from rayfleet.protocol.wire import NodeOperation
+from rayfleet.specs.units import counted
 
 
 @click.group(invoke_without_command=True)

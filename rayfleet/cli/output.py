@@ -77,10 +77,6 @@ def moment(unix_seconds: float | None) -> str:
     return UNKNOWN if unix_seconds is None else time.strftime("%F %T", time.localtime(unix_seconds))
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def say(message: str) -> None:
     """Print a note on stderr, where a person sees it and a pipe does not."""
     click.echo(clean_lines(message), err=True)

@@ -6,14 +6,14 @@ import click
 
 from rayfleet import Conflict
 from rayfleet.cli.options import cluster_option, confirm, connect, json_option, yes_option
-from rayfleet.cli.output import counted, print_json, say
+from rayfleet.cli.output import print_json, say
 from rayfleet.cli.progress import Progress
 from rayfleet.cli.selection import require_choice, select, several_actions
 from rayfleet.cli.wording import NONE_MATCH, extent_of
 from rayfleet.client.older_heads import require_newer_head
 from rayfleet.protocol.views import ENDED_STATES, LIVE_STATES, ActionView
 from rayfleet.protocol.wire import MOST_BATCH
-from rayfleet.specs.units import format_bytes
+from rayfleet.specs.units import counted, format_bytes
 
 _MOST_LISTED = 10
 

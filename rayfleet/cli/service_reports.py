@@ -2,10 +2,11 @@
 
 import click
 
-from rayfleet.cli.output import clean, counted, dollars, print_fields, print_json, print_table, size, state
+from rayfleet.cli.output import clean, dollars, print_fields, print_json, print_table, size, state
 from rayfleet.cli.wording import field_lines, input_lines
 from rayfleet.protocol.service_views import ReplicaView, ServicePlanView, ServiceView
 from rayfleet.protocol.views import DryRunView
+from rayfleet.specs.units import counted
 
 _CHANGES = {
     "create": "would be created",

@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 import click
 
-from rayfleet.cli.output import counted, styled
+from rayfleet.cli.output import styled
+from rayfleet.specs.units import counted
 
 _SECONDS = 1.0
 # The alternate screen, without a cursor or line wrapping; and back.

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rayfleet.cli.output import UNKNOWN, counted, dollars, duration, moment, size, state, table
+from rayfleet.cli.output import UNKNOWN, dollars, duration, moment, size, state, table
 from rayfleet.protocol.views import ENDED_STATES, ActionView, LossView, SavedView
-from rayfleet.specs.units import format_bytes, format_seconds, parse_seconds
+from rayfleet.specs.units import counted, format_bytes, format_seconds, parse_seconds
 
 NONE_MATCH = "No action matches. `rayfleet ps -a` lists them."
 _DURATIONS = {

@@ -54,6 +54,10 @@ def format_mib(mib: int) -> str:
     return f"{mib}MiB"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def format_bytes(count: float) -> str:
     """Write a size for people to read, to one decimal of its largest unit."""
     for unit in ("B", "KiB", "MiB", "GiB"):

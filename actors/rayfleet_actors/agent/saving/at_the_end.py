@@ -9,6 +9,7 @@ from contextlib import closing
 from typing import NamedTuple
 
 from rayfleet.errors import Conflict, FleetError, NoRoom
+from rayfleet.specs.units import counted
 from rayfleet.storage.downloading import read_manifest
 from rayfleet.storage.manifests import Manifest
 from rayfleet.storage.repository import Repository
@@ -20,7 +21,7 @@ from rayfleet_actors.agent.saving.interrupted import End, Verdict
 from rayfleet_actors.agent.saving.listing import inner, is_empty, is_within, list_outputs, only, unmatched
 from rayfleet_actors.agent.saving.quiet import Watcher
 from rayfleet_actors.agent.saving.sending import Draft, GivenUp, Sender
-from rayfleet_actors.agent.saving.wording import cause_of, counted, named
+from rayfleet_actors.agent.saving.wording import cause_of, named
 from rayfleet_actors.agent.threads import on_own_thread
 from rayfleet_actors.agent.workspace.patterns import SET_ASIDE
 from rayfleet_actors.waiting import first_of

@@ -5,11 +5,10 @@ import os
 import posixpath
 from typing import NamedTuple
 
-from rayfleet.specs.units import MIB, format_bytes
+from rayfleet.specs.units import MIB, counted, format_bytes
 from rayfleet.storage.scanning import Found, Scan
 from rayfleet_actors.agent.saving.contents import is_named_as_weights
 from rayfleet_actors.agent.saving.listing import Folders, inner, list_working_folder, only, written_at
-from rayfleet_actors.agent.saving.wording import counted
 from rayfleet_actors.agent.workspace.patterns import Patterns
 
 MOST_BYTES = 1024 * MIB

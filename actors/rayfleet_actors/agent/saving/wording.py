@@ -1,10 +1,6 @@
-"""Numbers and causes, as the notices about outputs give them."""
+"""Paths and causes, as the notices about outputs give them."""
 
 from rayfleet_actors.agent.saving.listing import inner
-
-
-def counted(number: int, thing: str) -> str:
-    return f"{number:,} {thing}" if number == 1 else f"{number:,} {thing}s"
 
 
 def named(path: str) -> str:
