@@ -100,11 +100,6 @@ def mark_final(objects: Objects, at: float) -> None:
         objects.write(mark.name, json.dumps(_MARK.stamp({"at": at})).encode())
 
 
-def is_final(objects: Objects) -> bool:
-    chain = find_chain(objects)
-    return chain is not None and chain.final is not None
-
-
 def shut_down_at(objects: Objects, mark: Part) -> float:
     try:
         return float(_MARK.upgrade(json.loads(objects.read(mark.name)), f"{objects}/{mark.name}")["at"])

@@ -184,10 +184,10 @@ def test_a_restart_in_the_same_container_has_its_inputs_and_the_latest_outputs(c
 
 
 WITHOUT_ROOT = """
-import ctypes, os, pathlib, shutil, tempfile
+import pathlib, shutil, tempfile
 from rigs.agent import Node
 from rayfleet_actors.agent.inputs import entries
-from rayfleet_actors.agent.supervisor import daemon, supervision
+from rigs.without_root import give_up_root
 from rayfleet_actors.protocol.data import Input
 entries.LARGE_FROM_FILES = 1
 def use_input(folder):
@@ -199,14 +199,7 @@ def use_input(folder):
 with tempfile.TemporaryDirectory() as warm:
     with Node(pathlib.Path(warm, "node")) as node:  # loads every module while this Python can still be read
         node.run('echo > "$RAYFLEET_OUTPUT_DIR/a"', inputs=[Input("in", node.head.store({"a": "a"}))])
-def start(self):
-    if not (child := os.fork()):
-        os.closerange(3, 1000)
-        daemon.main(self.folder.state)
-        os._exit(0)
-    os.waitpid(child, 0)
-supervision.Supervision._start = start
-os.setgid(65534); os.setuid(65534); ctypes.CDLL(None).prctl(4, 1)
+give_up_root()
 tempfile.tempdir = "/tmp"
 folder = tempfile.mkdtemp()
 print(*use_input(folder))

@@ -276,18 +276,10 @@ WITHOUT_ROOT = """
 import os, pathlib, resource, sys, tempfile
 resource.setrlimit(resource.RLIMIT_RTTIME, (200_000, 200_000))
 from rigs.agent import *
-import rayfleet_actors.agent.supervisor.supervision as supervision
-import rayfleet_actors.agent.supervisor.daemon as supervisor
+from rigs.without_root import give_up_root
 with tempfile.TemporaryDirectory() as warm, Node(pathlib.Path(warm, "node")) as node:
     node.run("true")  # loads every module while this Python can still be read
-def start(self):
-    if not (child := os.fork()):
-        os.closerange(3, 1000)
-        supervisor.main(self.folder.state)
-        os._exit(0)
-    os.waitpid(child, 0)
-supervision.Supervision._start = start
-import ctypes; os.setgid(65534); os.setuid(65534); ctypes.CDLL(None).prctl(4, 1)
+give_up_root()
 with tempfile.TemporaryDirectory(dir="/tmp") as state, Node(pathlib.Path(state, "node")) as node:
     key = node.launch(f"(setsid env -i {(sleep := unique_sleep())} &); id -u; sleep 600")
     node.printed(key, "65534"), until(lambda: pids_of(sleep)), node.stop(key)

@@ -9,7 +9,6 @@ from click.testing import CliRunner
 from rayfleet.cli.root import root
 from rayfleet.errors import Conflict, FleetError
 from rayfleet.formats import connection
-from rayfleet.protocol import copies
 from rayfleet.specs.units import MIB
 from rayfleet.storage.opening import open_storage
 from rayfleet_actors.backup import open_history
@@ -20,6 +19,7 @@ from rayfleet_provider.setup.stopping import Stopper
 from rigs import first_release
 from rigs.cluster import Terminal
 from rigs.disks import fill
+from rigs.heads import copy_is_final
 from rigs.laptop import NAME, SAVES_ON_TERM, Laptop, write_first_head
 from rigs.memory_cloud import worker_tags
 from rigs.waiting import until
@@ -343,7 +343,7 @@ def test_with_a_bucket_down_leaves_its_copy_final_and_can_do_without_an_idle_hea
     with Laptop(tmp_path, storage=s3_bucket.setting) as laptop:
         start_saver(laptop.up().fleet)
         laptop.down()
-        assert copies.is_final(bucket)
+        assert copy_is_final(bucket)
         assert fetched("train", "model", tmp_path) == b"saved 1\n"
 
         rig = laptop.up()
@@ -353,7 +353,7 @@ def test_with_a_bucket_down_leaves_its_copy_final_and_can_do_without_an_idle_hea
         laptop.cloud.stop(laptop.machines())
         laptop.down()
 
-    assert "the bucket has its copy" in capsys.readouterr().err and copies.is_final(bucket)
+    assert "the bucket has its copy" in capsys.readouterr().err and copy_is_final(bucket)
     assert (fetched("later", "note", tmp_path), cli("logs", "later")) == (b"kept\n", "kept\n")
 
 
@@ -366,7 +366,7 @@ def test_workers_that_a_new_head_could_take_over_are_ended_only_by_force(s3_buck
         laptop.cloud.launch({}, worker_tags("small"), 1, zone="local", key="worker")
 
         assert "`rayfleet up`, which takes them over" in refused(laptop, capsys)
-        assert not copies.is_final(open_storage(s3_bucket.storage, NAME))
+        assert not copy_is_final(open_storage(s3_bucket.storage, NAME))
 
         laptop.down(force=True)
-        assert copies.is_final(open_storage(s3_bucket.storage, NAME))
+        assert copy_is_final(open_storage(s3_bucket.storage, NAME))

@@ -21,7 +21,7 @@ from rayfleet_actors.head.recovery.shipping import Superseded
 from rayfleet_actors.head.store import copying, migrations
 from rayfleet_actors.head.store.database import STORE_FILE, Store
 from rayfleet_actors.head.store.journal import Journal
-from rigs.heads import HURRIED, BareHead, MemoryObjects, age
+from rigs.heads import HURRIED, BareHead, MemoryObjects, age, copy_is_final
 
 NO_NEW_WHOLE = replace(HURRIED, most_changes=1000)
 IMPATIENT = replace(HURRIED, barrier=0.02)
@@ -429,7 +429,7 @@ async def test_a_final_copy_is_restored_with_nothing_rented_until_a_commit_voids
 
     old.put("it goes on")
     await old.copier.copied()
-    assert not copies.is_final(old.objects)
+    assert not copy_is_final(old.objects)
 
 
 @on_a_loop

@@ -4,6 +4,7 @@ import asyncio
 import time
 
 from rayfleet.errors import Conflict, NotFound, Unavailable
+from rayfleet.protocol import copies
 from rayfleet.storage.objects import Listed
 from rayfleet_actors.head.recovery.copier import Copier, Pace
 from rayfleet_actors.head.recovery.shipping import Shipper
@@ -141,3 +142,8 @@ class BareHead:
 def age(contents, seconds):
     """Make all in a bucket look as if it had been written that much earlier."""
     contents.update({name: (data, at - seconds) for name, (data, at) in contents.items()})
+
+
+def copy_is_final(objects):
+    chain = copies.find_chain(objects)
+    return chain is not None and chain.final is not None
