@@ -54,6 +54,7 @@ EndingCode = Literal[
     "gpu_lost",
     "attempt_lost",  # gone without an exit code, as after a reboot
     "node_lost",
+    "node_fault",  # its node could not run it
     "spot_reclaimed",
     "node_drained",  # a user drained, stopped, restarted or deleted the node
     "node_outdated",  # its agent lacks an ability

@@ -13,12 +13,12 @@ from pathlib import Path
 from rayfleet.protocol.exchange import CloudReport, Machine, MachineOrders, Shortage
 from rayfleet_actors.head.artifacts.logs import Logs
 from rayfleet_actors.head.config import FleetConfig
-from rayfleet_actors.head.scheduler.cluster import ClusterView, PlacedClaim, RayNode
 from rayfleet_actors.head.scheduler.core import Scheduler
 from rayfleet_actors.head.store.database import Store
 from rayfleet_actors.protocol.messages import AttemptStatus, CardStatus, NodeStatus, Report, StaleSession
 from rayfleet_actors.protocol.versions import AGENT_ABILITIES, PROTOCOL
 from rigs.catalog import TYPES, cluster_config
+from rigs.ray_model import RayModel
 
 BOOT_SECONDS = 5
 IDLE_SECONDS = 12
@@ -106,7 +106,8 @@ class World:
         self.store = Store(folder)
         self.logs = Logs(Path(folder or "/proc/unwritable") / "logs", 2**20)
         self.now = 1000.0
-        self.vms, self.claims, self.links, self.shortages = {}, {}, {}, {}
+        self.vms, self.links, self.shortages = {}, {}, {}
+        self.ray = RayModel(self.vms.values)
         self.real_card_mib = {}  # by type, where the catalog is wrong
         self.disk_mib = {}  # by type
         self.new_agents_abilities = AGENT_ABILITIES
@@ -115,7 +116,6 @@ class World:
         self.report, self.machine_orders = None, MachineOrders()
         self.starts, self.launched, self.successes = Counter(), Counter(), set()
         self._numbers = itertools.count(1)
-        self.dead_nodes = []  # Ray goes on listing them
         self._launch(next(type for type in types if type.head)).ray_id = "ray-head"
         self.restart_scheduler()
 
@@ -135,7 +135,7 @@ class World:
 
     def restart_head(self):
         """Ray forgets its claims and its workers, which rejoin under new ids."""
-        self.claims.clear()
+        self.ray.restart()
         for vm in self.workers():
             vm.ray_id, vm.session, vm.launched_at = None, None, self.now
         self.restart_scheduler()
@@ -171,7 +171,7 @@ class World:
 
     def stop(self, vm):
         if vm.ray_id:
-            self.dead_nodes.append(RayNode(vm.ray_id, vm.id, vm.type.name, "10.0.0.1", alive=False))
+            self.ray.note_death(vm)
         vm.stopped, vm.ray_id = True, None
 
     def destroy(self, vm):
@@ -183,10 +183,10 @@ class World:
         """Do one round of what Ray and the provider do."""
         for vm in self.workers():
             self._join_if_booted(vm)
-        waiting = self._place_claims()
+        waiting = self.ray.place_claims()
         if self.now < self.cloud_down_until:
             return
-        claimed = {ray_id for _, ray_id in self.claims.values()}
+        claimed = self.ray.claimed_nodes()
         for vm in self.workers():
             if vm.in_ray and (vm.ray_id in claimed or vm.plain_work):
                 vm.idle_since = self.now
@@ -242,32 +242,10 @@ class World:
                 return
         self._launch(type)
 
-    def _place_claims(self):
-        """Place each claim that has no live node, and count by type those that need a new machine."""
-        up = {vm.ray_id: vm for vm in self.vms.values() if vm.in_ray}
-        waiting = Counter()
-        for name, (wish, ray_id) in self.claims.items():
-            if ray_id not in up:
-                host = self._free_host(wish, up.values())
-                self.claims[name] = wish, host
-                waiting[wish.type] += host is None and wish.machine is None
-        return waiting
-
-    def _free_host(self, wish, vms):
-        taken = {ray_id for _, ray_id in self.claims.values()}
-        suitable = [vm for vm in vms if vm.type.name == wish.type and wish.machine in (None, vm.id)]
-        return next((vm.ray_id for vm in suitable if vm.ray_id not in taken and not vm.plain_work), None)
-
     def tick(self):
         wishes = self.scheduler.claim_wishes()
         assert all(wish.machine or wish.type in self.config.catalog for wish in wishes.values())
-        self.claims = {name: self.claims.get(name, (wish, None)) for name, wish in wishes.items()}
-        joined = [vm for vm in self.vms.values() if vm.ray_id]
-        nodes = [
-            RayNode(vm.ray_id, vm.id, vm.type.name, "10.0.0.1", vm.alive, vm.plain_work) for vm in joined
-        ]
-        placed = {name: PlacedClaim(name, ray_id) for name, (_, ray_id) in self.claims.items() if ray_id}
-        self.scheduler.tick(ClusterView(self.dead_nodes + nodes, placed), self.report)
+        self.scheduler.tick(self.ray.reconcile(wishes), self.report)
         self.machine_orders = self.scheduler.for_provider()
         wanted = self.scheduler.agent_wishes()
         for node in [node for node, (wish, _) in self.links.items() if wanted.get(node) != wish]:

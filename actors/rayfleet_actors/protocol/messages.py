@@ -94,6 +94,7 @@ Outcome = Literal[
     "exited",  # by itself, with any exit code
     "stopped",  # on an order
     "launch_failed",
+    "node_fault",  # it could not start or go on, and its node is to blame
     "timeout",
     "overrun",  # held more than its slice
     "gpu_out_of_memory",  # failed, and its log ends with CUDA's complaint
@@ -152,6 +153,7 @@ class NodeStatus:
     architecture: str | None = None
     driver: str | None = None
     problem: str | None = None  # why it takes no new action for now, such as a full disk
+    fault: str | None = None  # why it cannot be trusted again, such as a process that does not die
     spot_notice: str | None = None
     data_room_mib: int | None = None  # what inputs could take, if the cache and all workspaces were empty
     cached: list[str] = field(default_factory=list)  # the `cache_key` of each input that it has

@@ -11,7 +11,8 @@ PROTOCOL = 2  # 1 was the first release's: pickled classes, and no greeting
 
 FIRST_RELEASE_ABILITIES = ("processes", "containers", "outputs", "streams", "checks")
 # `data` is inputs and snapshots, which travel as trees.
-AGENT_ABILITIES = (*FIRST_RELEASE_ABILITIES, "data")
+# `programs` is `script`, and the expansion of variables in a command's words and in `env`.
+AGENT_ABILITIES = (*FIRST_RELEASE_ABILITIES, "data", "programs")
 SCHEDULER_ABILITIES = ("code", "outputs", "data")
 
 

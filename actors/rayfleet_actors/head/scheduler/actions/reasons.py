@@ -17,6 +17,7 @@ _CODE_OF_OUTCOME: Mapping[Outcome | None, EndingCode] = {
     "exited": "command_failed",
     "stopped": "stop_requested",  # seen only if the interruption's own reason is not on record
     "launch_failed": "launch_failed",
+    "node_fault": "node_fault",
     "timeout": "timeout",
     "overrun": "overrun",
     "gpu_out_of_memory": "gpu_out_of_memory",
