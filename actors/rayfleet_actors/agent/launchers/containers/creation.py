@@ -12,6 +12,7 @@ from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.container import parse_volume
 from rayfleet.specs.units import MIB
 from rayfleet_actors.agent.errors import LaunchFailed
+from rayfleet_actors.agent.launchers.command import command_of
 from rayfleet_actors.agent.launchers.containers.engine import USUAL_SOCKET
 from rayfleet_actors.agent.launchers.launcher import Job
 from rayfleet_actors.protocol.messages import AgentConfig, Launch
@@ -77,7 +78,7 @@ def container_config(
     return {
         "Image": job.facts["image"],
         "Entrypoint": image.get("Entrypoint") or [""],  # which is how Docker is told "none"
-        "Cmd": _command(spec.command, image),
+        "Cmd": _command(command_of(job), image),
         "Env": [f"{name}={value}" for name, value in env.items()],
         "WorkingDir": workdir,
         "ExposedPorts": {port: {} for port in published},
