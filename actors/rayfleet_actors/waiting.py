@@ -1,10 +1,12 @@
 """Ways to wait that never swallow a cancellation."""
 
 import asyncio
-from collections.abc import Collection, Coroutine
+import time
+from collections.abc import Collection, Coroutine, Generator
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
+_TURN_SECONDS = 0.0005
 
 
 async def happened(event: asyncio.Event, within: float | None) -> bool:
@@ -34,3 +36,16 @@ async def first_of(*works: Coroutine[Any, Any, _T]) -> _T:
     finally:
         await cancel_all(tasks)
     return next((task for task in tasks if not task.cancelled()), tasks[0]).result()
+
+
+async def in_turns(steps: Generator[None, None, _T]) -> _T:
+    """Do long work in the short steps that it is made of, and let the loop serve others in between."""
+    try:
+        while True:
+            turn_ends = time.perf_counter() + _TURN_SECONDS
+            while time.perf_counter() < turn_ends:
+                next(steps)
+            await asyncio.sleep(0)
+    except StopIteration as end:
+        result: _T = end.value
+        return result
