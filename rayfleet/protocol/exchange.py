@@ -5,7 +5,8 @@ Each states the whole present situation, so a missed or repeated read does no ha
 
 import json
 import logging
-from dataclasses import asdict, dataclass, field
+import time
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
@@ -16,6 +17,9 @@ REPORT_FILE = "cloud.json"
 ORDERS_FILE = "holds.json"
 REPORT = Format("provider's report")
 ORDERS = Format("file of orders to the provider")
+
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+_DAMAGE = (ValueError, KeyError, TypeError, AttributeError)  # what reading a damaged report can raise
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +43,25 @@ class Shortage:
 
 
 @dataclass(frozen=True)
+class _Moment:
+    """One moment, on a writer's own clock and on the monotonic one that all processes of a boot share."""
+
+    at: float
+    monotonic: float
+    boot: str
+
+    @classmethod
+    def now(cls, at: float) -> "_Moment":
+        return cls(at, time.monotonic(), _BOOT_ID.read_text().strip())
+
+    def lead_over(self, other: "_Moment") -> float:
+        """Say how far this moment's clock is ahead of the other's. Across a reboot that cannot be told."""
+        if self.boot != other.boot:
+            return 0.0
+        return (self.at - self.monotonic) - (other.at - other.monotonic)
+
+
+@dataclass(frozen=True)
 class CloudReport:
     """The provider writes this after each listing and each failed launch."""
 
@@ -47,27 +70,44 @@ class CloudReport:
     shortages: dict[str, Shortage] = field(default_factory=dict)  # by node type
     calls: dict[str, int] = field(default_factory=dict)  # by operation, since the provider started
     errors: dict[str, int] = field(default_factory=dict)  # by kind of error
+    capped: dict[str, str] = field(default_factory=dict)  # by type: a launch that the cap has just refused
 
-    def write(self, state: Path) -> None:
-        REPORT.write(state / REPORT_FILE, asdict(self))
+    def write(self, state: Path, now: float | None = None) -> None:
+        """Write the report. `now` is the time on the clock that `listed_at` and each `until` refer to."""
+        written = None if now is None else asdict(_Moment.now(now))
+        REPORT.write(state / REPORT_FILE, asdict(self) | {"written": written})
 
     @classmethod
-    def read(cls, state: Path) -> "CloudReport | None":
+    def read(cls, state: Path, now: float | None = None) -> "CloudReport | None":
         """Read the latest report, or give None if there is none that can be used.
+
+        With `now`, `listed_at` and each `until` are moved to the reader's clock, so that it does not matter
+        if the machine's clock has been set since either side started.
 
         One of a newer format is logged and not raised. After a return to an older release, the scheduler
         must go on to write its orders, or the provider would never get as far as a new report.
         """
         try:
-            record = _read(REPORT, state / REPORT_FILE)
+            return cls._of(_read(REPORT, state / REPORT_FILE), now)
         except NewerFormat as refusal:
             _log_once(str(refusal))
             return None
-        except (FileNotFoundError, ValueError):  # A power cut can damage it, and it is soon replaced.
+        except (FileNotFoundError, *_DAMAGE):  # A power cut can damage it, and it is soon replaced.
             return None
+
+    @classmethod
+    def _of(cls, record: Record, now: float | None) -> "CloudReport":
         machines = [from_known_fields(Machine, machine) for machine in record["machines"]]
         shortages = {name: from_known_fields(Shortage, data) for name, data in record["shortages"].items()}
-        return from_known_fields(cls, record | {"machines": machines, "shortages": shortages})
+        report = from_known_fields(cls, record | {"machines": machines, "shortages": shortages})
+        if now is None or not record.get("written"):
+            return report
+        written = from_known_fields(_Moment, record["written"])
+        return report._later_by(_Moment.now(now).lead_over(written))
+
+    def _later_by(self, seconds: float) -> "CloudReport":
+        shortages = {name: replace(each, until=each.until + seconds) for name, each in self.shortages.items()}
+        return replace(self, listed_at=self.listed_at + seconds, shortages=shortages)
 
 
 @dataclass(frozen=True)
@@ -89,9 +129,13 @@ class MachineOrders:
         Raises NewerFormat, or ValueError for a damaged file: taking either for none would end busy machines.
         """
         try:
-            return from_known_fields(cls, _read(ORDERS, state / ORDERS_FILE))
+            orders = from_known_fields(cls, _read(ORDERS, state / ORDERS_FILE))
         except FileNotFoundError:
             return cls()
+        for name, ids in vars(orders).items():
+            if not (isinstance(ids, list) and all(isinstance(id, str) for id in ids)):
+                raise ValueError(f"{name} is not a list of machines")
+        return orders
 
 
 def _read(kind: Format, path: Path) -> Record:
