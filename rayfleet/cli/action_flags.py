@@ -9,6 +9,7 @@ import click
 
 from rayfleet.client.inputs import named_inputs
 from rayfleet.errors import InvalidInput
+from rayfleet.specs.programs import without_other_program
 from rayfleet.specs.spelling import own_variable
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -16,6 +17,7 @@ _Command = TypeVar("_Command", bound=Callable[..., Any])
 # By field: the flag as --help shows it, and its help. `...` marks one that may be repeated.
 FLAGS = {
     "command": ("--command TEXT", "A command for `sh -c`, in place of the words after --."),
+    "script": ("--script TEXT", "Lines for bash, which stop at the first that fails; instead of a command."),
     "kind": ("--kind NAME", "A preset, such as jupyter or redis."),
     "gpu_memory": ("--gpu-memory SIZE", "GPU memory, such as 6GiB, or auto to learn it from earlier runs."),
     "gpu_memory_guess": ("--gpu-memory-guess SIZE", "The first size that auto tries."),
@@ -38,6 +40,7 @@ FLAGS = {
     "requirements": ("-r --requirements FILE|URL|PACKAGE...", "What pip installs first."),
     "workdir": ("--workdir FOLDER", "Where the command starts. Default: the unpacked code."),
     "env": ("-e --env NAME[=VALUE]...", "A variable; a name alone passes its value here."),
+    "env_file": ("--env-file FILE...", "Variables from a .env file; --env wins."),
     "secrets": ("--secret --secrets [VARIABLE=]NAME...", "A secret to give as a variable."),
     "inputs": ("-i --input --inputs [NAME=]SOURCE...", "A folder, file, URL or action:ID to find at ./NAME."),
     "outputs": ("-o --output --outputs PATH...", "A path or glob to keep from the working folder."),
@@ -156,7 +159,7 @@ def typed_command(words: Sequence[str]) -> str | list[str]:
 
 def overlaid(spec: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
     """Lay flags over a file's fields. They replace those, but add to a mapping such as `env`."""
-    merged = {**spec, **fields}
+    merged = {**without_other_program(spec, fields), **fields}
     for name in _MAPPINGS:
         own = spec.get(name)
         if isinstance(own, str) and name in ("env", "secrets"):

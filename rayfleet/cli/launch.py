@@ -112,8 +112,8 @@ def _batch(files: Sequence[str], flags: dict[str, Any], words: Sequence[str]) ->
     if words and words[0].lower().endswith((".yaml", ".yml", ".json")):  # also from `-f *.yaml`
         raise InvalidInput(f"{words[0]} is a file of actions, not a command; put -f before each file.")
     fields = given_fields(flags, words)
-    if not files and not fields.keys() & {"command", "image", "kind"}:
-        raise InvalidInput("Say what to run: a command after --, or -f FILE, --image or --kind.")
+    if not files and not fields.keys() & {"command", "script", "image", "kind"}:
+        raise InvalidInput("Say what to run: a command after --, or -f FILE, --script, --image or --kind.")
     batch = Batch(files, fields)
     _note_late_flag(words, batch)
     if not batch.specs:

@@ -17,7 +17,8 @@ Schema = dict[str, Any]
 
 # Where a flag's help speaks of other flags.
 _IN_A_FILE = {
-    "command": "A list is executed as it is; a string goes to `sh -c`.",
+    "command": "A list is executed, with $(PORT) and $(RAYFLEET_…) expanded; a string goes to `sh -c`.",
+    "env_file": "`.env` files, whose variables are set unless env sets them.",
     "gpus": "Whole cards, or `all`; with gpu_memory, that much on each.",
     "health_check": "A command, or a port with an optional HTTP path.",
 }

@@ -65,7 +65,7 @@ def shortened(text: str | None, most: int) -> str | None:
 
 
 def command_of(view: ActionView) -> str | None:
-    command = view["spec"].get("command")
+    command = view["spec"].get("command") or view["spec"].get("script")
     return shlex.join(command) if isinstance(command, list) else command
 
 

@@ -19,8 +19,10 @@ from rayfleet.errors import InvalidInput
 from rayfleet.specs.container import check_port, check_volume
 from rayfleet.specs.data import DEFAULT_SYNC, Inputs, Outputs, SyncInterval, check_apart, source_problem
 from rayfleet.specs.fields import AnyCase, InvalidFields, Mib, Seconds, Spec, Text, Texts, one_or_many
+from rayfleet.specs.programs import tidy_script
 from rayfleet.specs.stored import ReadBack
 from rayfleet.specs.units import format_mib, parse_mib, read_mib
+from rayfleet.specs.variables import SET_BY_THE_FLEET, VARIABLE_NAME
 
 DEFAULT_PROJECT = "default"
 MOST_SPEC_BYTES = 256 * 1024
@@ -30,16 +32,6 @@ UPLOADED_CODE = re.compile(r"sha256:[0-9a-f]{64}")
 CODE_URL = re.compile(r"(https?|s3|gs)://\S+", re.IGNORECASE)
 
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
-_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,254}")
-_SET_BY_THE_FLEET = {
-    "CUDA_VISIBLE_DEVICES",
-    "NVIDIA_VISIBLE_DEVICES",
-    "RAYFLEET_ACTION_ID",
-    "RAYFLEET_ATTEMPT",
-    "RAYFLEET_NODE_ID",
-    "RAYFLEET_GPU_MEMORY_MIB",
-    "RAYFLEET_OUTPUT_DIR",
-}
 _TEXT: TypeAdapter[str] = TypeAdapter(Text)
 
 
@@ -61,9 +53,9 @@ def _check_label(text: str) -> str:
 
 
 def _check_variable(name: str) -> str:
-    if not _VARIABLE.fullmatch(name):
+    if not VARIABLE_NAME.fullmatch(name):
         raise InvalidInput(f"{name[:40]!r} is not a variable name; use letters, digits and '_'")
-    if name in _SET_BY_THE_FLEET:
+    if name in SET_BY_THE_FLEET:
         raise InvalidInput(f"{name} is set by the fleet; remove it")
     return name
 
@@ -76,6 +68,13 @@ def _command(value: object) -> str | list[str]:
     if not texts or not texts[0].strip():
         raise InvalidInput("is empty; say what to run")
     return texts if words is value else texts[0]
+
+
+def _script(value: object) -> str:
+    lines = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(line, str | int | float) for line in lines):
+        raise InvalidInput("must be text or a list of lines; in YAML, write `script: |` and indent the lines")
+    return tidy_script("\n".join(map(_TEXT.validate_python, lines)))
 
 
 def _gpu_memory(value: object) -> int | Literal["auto"]:
@@ -136,6 +135,7 @@ Id = Annotated[Text, AfterValidator(check_id)]
 Label = Annotated[Text, AfterValidator(_check_label)]
 Variable = Annotated[str, AfterValidator(_check_variable)]
 Command = Annotated[str | list[str], PlainValidator(_command), _schema("string", "array")]
+Script = Annotated[str, PlainValidator(_script), _schema("string", "array")]
 GpuMemory = Annotated[
     int | Literal["auto"],
     PlainValidator(_gpu_memory),
@@ -170,6 +170,7 @@ class ActionSpec(Spec):
     """What to run, and what it needs. Sizes are kept in MiB, and durations in seconds."""
 
     command: Command | None = None
+    script: Script | None = None
     kind: Id | None = None
 
     gpu_memory: GpuMemory | None = None
@@ -196,6 +197,7 @@ class ActionSpec(Spec):
     requirements: Texts = []
     workdir: Text | None = None
     env: Annotated[dict[Variable, Text], BeforeValidator(_pairs), _schema("object", "array")] = {}
+    env_file: Texts = []  # the client moves their variables to `env`
     secrets: Annotated[dict[Variable, Id], BeforeValidator(_secrets), _schema("object", "array")] = {}
 
     inputs: Inputs = {}
@@ -223,6 +225,8 @@ class ActionSpec(Spec):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.command is not None and self.script is not None:
+            raise InvalidInput("command and script both say what to run; keep one")
         if self.gpu_memory is not None and self.gpus == 0:
             raise InvalidInput("gpu_memory needs a card, but gpus is 0; remove one of them")
         if self.split and (not isinstance(self.gpu_memory, int) or self.gpus is not None):
@@ -246,6 +250,8 @@ class ActionSpec(Spec):
         problems = self._image_problems() | self._card_problems()
         if self.code and not (UPLOADED_CODE.fullmatch(self.code) or CODE_URL.fullmatch(self.code)):
             problems["code"] = "a folder must be sent by the SDK or CLI; from elsewhere give an archive's URL"
+        if self.env_file:
+            problems["env_file"] = "only the SDK and CLI can read your files; give the variables as env"
         if problem := source_problem(self.inputs):
             problems["inputs"] = problem
         if problems:
@@ -255,8 +261,8 @@ class ActionSpec(Spec):
         if self.image is not None:
             return {}
         problems = {}
-        if self.command is None:
-            problems["command"] = "is required, unless an image or a kind supplies it"
+        if self.command is None and self.script is None:
+            problems["command"] = "is required, unless there is a script, or an image or a kind supplies it"
         for name in ("pull", "volumes", "network", "shm_size"):
             if getattr(self, name) != type(self).model_fields[name].default:
                 problems[name] = "applies to containers only; give an image too"

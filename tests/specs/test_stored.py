@@ -21,6 +21,7 @@ from rayfleet.specs.settings import FleetSettings
 
 ACTION = {
     "command": ["train", 5],
+    "script": ["cd work", "make"],
     "kind": "notebook",
     "gpu_memory": "auto",
     "gpu_memory_guess": "1.5GiB",
@@ -43,6 +44,7 @@ ACTION = {
     "requirements": "numpy",
     "workdir": "/work",
     "env": ["A=1"],
+    "env_file": ".env",
     "secrets": "TOKEN",
     "inputs": {"./corpus/": "s3://team/corpus/", "tokens": "action:prep"},
     "outputs": ["out", "*.ckpt"],
@@ -172,7 +174,7 @@ def test_unknown_fields_are_ignored_at_every_depth():
 
 def test_a_variable_size_or_length_that_is_refused_later_still_loads(monkeypatch):
     spec = ActionSpec.parse({"command": "x" * 2000, "env": {"LATER": "1"}, "gpu_memory": "80GiB", "gpus": 8})
-    monkeypatch.setattr(action, "_SET_BY_THE_FLEET", {"LATER"})
+    monkeypatch.setattr(action, "SET_BY_THE_FLEET", {"LATER"})
     monkeypatch.setattr(action, "MOST_GPUS", 4)
     monkeypatch.setattr(action, "MOST_SPEC_BYTES", 1000)
     monkeypatch.setattr(units, "_LARGEST_MIB", 1024)

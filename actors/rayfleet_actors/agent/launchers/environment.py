@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Mapping
 
+from rayfleet.specs.variables import extended_over, thread_limits
 from rayfleet_actors.agent.launchers.launcher import Job
 from rayfleet_actors.protocol.messages import AgentConfig
 
@@ -30,10 +31,15 @@ def for_pip(node: Mapping[str, str]) -> dict[str, str]:
     return {name: node[name] for name in _FOR_PIP if name in node}
 
 
-def of_attempt(job: Job, config: AgentConfig, outputs: str) -> dict[str, str]:
-    """Return an attempt's own variables. `outputs` is that folder as the attempt sees it."""
+def of_attempt(job: Job, config: AgentConfig, outputs: str, under: Mapping[str, str] = {}) -> dict[str, str]:
+    """Return an attempt's own variables, which will lie over `under`: the node's, or the image's.
+
+    `outputs` is that folder as the attempt sees it.
+    """
     launch = job.launch
-    env = {"PYTHONUNBUFFERED": "1", **launch.env, **launch.spec.env, **launch.secrets, **job.env}
+    spec = launch.spec
+    defaults = {"PYTHONUNBUFFERED": "1", **thread_limits(spec.cpus, spec.env)}
+    env = {**defaults, **launch.env, **extended_over(under, spec.env), **launch.secrets, **job.env}
     if launch.replica:
         env["PORT"] = str(job.ports[0].port)
     return env | {
