@@ -14,6 +14,7 @@ import itertools
 import socket
 import threading
 import time
+from dataclasses import dataclass
 
 from rayfleet.errors import Unavailable
 from rayfleet.protocol.exchange import CloudReport, Machine, MachineOrders, Shortage
@@ -22,11 +23,12 @@ from rayfleet_actors.agent.node import NodeAgent
 from rayfleet_actors.agent.teardown import teardown
 from rayfleet_actors.head.artifacts.disk import BALLAST_FILE
 from rayfleet_actors.head.assembly import assemble
+from rayfleet_actors.head.claims import Claims
 from rayfleet_actors.head.config import FleetConfig
-from rayfleet_actors.head.scheduler.cluster import ClusterView, PlacedClaim, RayNode
 from rayfleet_actors.protocol.calls import Caller, answer
 from rayfleet_actors.protocol.messages import Agent, Head
 from rigs.catalog import TYPES, cluster_config
+from rigs.ray_model import RayModel, carried, copied
 
 
 def free_port():
@@ -51,12 +53,10 @@ class InProcessFleet:
         self.loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self.loop.run_forever, daemon=True)
         self._numbers = itertools.count(1)
-        head = next(type.name for type in self.config.catalog.values() if type.head)
-        self._machines = {
-            "head-0": Machine("head-0", head, True, False, "127.0.0.1", launched_at=time.time())
-        }
-        self._claims = {}
-        self._dying = set()  # no claim lands on these, or a new agent would watch their teardown
+        self.machines = {}
+        self._boot("head-0", next(type for type in self.config.catalog.values() if type.head))
+        self.ray = RayModel(self.machines.values, "127.0.0.1")
+        self._claims = Claims(self.ray)
 
     def __enter__(self):
         self._thread.start()
@@ -66,7 +66,7 @@ class InProcessFleet:
     def __exit__(self, *_):
         self.stop_scheduler()
         self.call(self.gateway.close)
-        self.call(lambda: asyncio.gather(*map(self._terminate, list(self._machines))))
+        self.call(lambda: asyncio.gather(*map(self._terminate, list(self.machines))))
         self.loop.call_soon_threadsafe(self.loop.stop)
         self._thread.join()
         (self.state / BALLAST_FILE).unlink(missing_ok=True)  # pytest keeps the folders of past runs
@@ -87,6 +87,7 @@ class InProcessFleet:
         return asyncio.run_coroutine_threadsafe(run(), self.loop).result(120)
 
     def start_scheduler(self):
+        self._claims = Claims(self.ray)
         arguments = (self.config, self.state, self, self.port, self.token, self.gateway)
         self.assembly = self.call(assemble, *arguments, tick_seconds=0.05)
 
@@ -112,86 +113,103 @@ class InProcessFleet:
             await agent.real.close()
 
     async def _terminate(self, node):
-        self._dying.add(node)
-        self._claims = {name: machine for name, machine in self._claims.items() if machine != node}
+        if machine := self.machines.get(node):
+            machine.ray_id = None  # so no claim lands on it, whose agent would watch the teardown
         await self._close_agent(node)
         problems = await asyncio.to_thread(teardown, self.folder / node)
         assert problems == []
-        self._machines.pop(node, None)
-        self._dying.discard(node)
+        self.machines.pop(node, None)
+
+    # What Ray's autoscaler and the provider do.
+
+    async def autoscale(self):
+        orders = MachineOrders.read(self.state)
+        for node in set(orders.terminate) & self.machines.keys():
+            await self._terminate(node)
+        for node in set(orders.stop) & self.machines.keys():
+            self.machines[node].stop()
+        for type in self.ray.place_claims().elements():
+            self._rent(type, orders)
+        self.ray.place_claims()
+        for node in [node for node, agent in self.agents.items() if not self.ray.is_running(agent.name)]:
+            await self._close_agent(node)
+        for node in self._idle_workers(orders):
+            await self._terminate(node)
+        shortages = {type: Shortage(cause, time.time() + 180) for type, cause in self.shortages.items()}
+        listed = [machine.listed() for machine in self.machines.values()]
+        CloudReport(time.time(), listed, shortages).write(self.state)
+
+    def _rent(self, type, orders):
+        if type in self.shortages:
+            return
+        stopped = [each for each in self.machines.values() if each.stopped and each.type.name == type]
+        resumed = [each.id for each in stopped if each.id in orders.resume]
+        self._boot(resumed[0] if resumed else f"{type}-{next(self._numbers)}", self.config.catalog[type])
+
+    def _boot(self, node, type):
+        self.machines[node] = _Machine(node, type, f"ray-{node}-{time.monotonic_ns()}", time.time())
+
+    def _idle_workers(self, orders):
+        claimed = self.ray.claimed_nodes()
+        workers = [each for each in self.machines.values() if each.ray_id and not each.type.head]
+        return [each.id for each in workers if each.ray_id not in claimed and each.id not in orders.busy]
 
     # What the scheduler asks of Ray.
 
     async def reconcile(self, claims):
-        orders = MachineOrders.read(self.state)
-        for node in set(orders.terminate) & self._machines.keys():
-            await self._terminate(node)
-        for name in self._claims.keys() - claims.keys():
-            await self._close_agent(self._claims.pop(name))
-        for node in set(orders.stop) & self._machines.keys():
-            self._machines[node] = Machine(node, self._machines[node].type, stopped=True)
-        self._place(claims, orders)
-        for node in self._idle_workers(orders):
-            await self._terminate(node)
-        self._report()
-        return self._view()
-
-    def _place(self, claims, orders):
-        for name, wish in claims.items():
-            node = self._claims.get(name) or self._find_node(wish, orders)
-            if node:
-                self._claims[name] = node
-
-    def _find_node(self, wish, orders):
-        if wish.machine:
-            return wish.machine if wish.machine in self._machines.keys() - self._dying else None
-        if wish.type in self.shortages:
-            return None
-        resumed = [id for id in orders.resume if id in self._machines and self._machines[id].stopped]
-        node = resumed[0] if resumed else f"{wish.type}-{next(self._numbers)}"
-        self._machines[node] = Machine(node, wish.type, private_ip="127.0.0.1", launched_at=time.time())
-        return node
-
-    def _running(self):
-        return [machine for machine in self._machines.values() if not machine.stopped]
-
-    def _idle_workers(self, orders):
-        in_use = {*orders.busy, *self._claims.values()}
-        return [machine.id for machine in self._running() if not machine.head and machine.id not in in_use]
-
-    def _report(self):
-        shortages = {type: Shortage(cause, time.time() + 180) for type, cause in self.shortages.items()}
-        CloudReport(time.time(), list(self._machines.values()), shortages).write(self.state)
-
-    def _view(self):
-        nodes = [RayNode(machine.id, machine.id, machine.type, "127.0.0.1") for machine in self._running()]
-        return ClusterView(nodes, {name: PlacedClaim(name, node) for name, node in self._claims.items()})
+        self._claims.reconcile(claims)
+        await self.autoscale()
+        return self._claims.reconcile(claims)
 
     async def agent(self, wish, head):
         node = wish.config.node_id
-        if node not in self._claims.values():
+        name = self.ray.start_agent(wish)
+        if not self.ray.is_running(name) or node not in self.machines:
             raise Unavailable(f"{node} is gone")
         if node not in self.agents:
             (self.folder / node).mkdir(exist_ok=True)
-            real = NodeAgent(wish.config, Caller(Head, self._ask_head), self.folder / node)
+            real = NodeAgent(carried(wish.config), Caller(Head, self._ask_head), self.folder / node)
             await real.start()
-            self.agents[node] = _Agent(real, wish.config)
+            self.agents[node] = _Agent(name, real, wish.config)
         return self.agents[node]
 
     async def _ask_head(self, method, arguments):
         if self.assembly is None:
             raise Unavailable("the scheduler is restarting")
-        return await answer(Head, self.runtime.head, method, arguments)
+        return copied(await answer(Head, self.runtime.head, method, copied(arguments)))
 
     async def check_node(self, agent):
         return await asyncio.to_thread(check_node, agent.config, self.folder / agent.config.node_id)
 
 
+@dataclass
+class _Machine:
+    id: str
+    type: object
+    ray_id: str | None
+    launched_at: float
+    stopped: bool = False
+    alive: bool = True
+    plain_work: bool = False
+
+    def stop(self):
+        self.stopped = True
+        self.ray_id = None
+
+    def listed(self):
+        if self.stopped:
+            return Machine(self.id, self.type.name, stopped=True)
+        return Machine(
+            self.id, self.type.name, self.type.head, private_ip="127.0.0.1", launched_at=self.launched_at
+        )
+
+
 class _Agent(Caller):
     """As with an actor, a call is plain values, outlives its caller, and fails when the agent dies."""
 
-    def __init__(self, real, config):
+    def __init__(self, name, real, config):
         super().__init__(Agent, self._carry)
+        self.name = name
         self.real = real
         self.config = config
         self.calls = set()
@@ -202,13 +220,13 @@ class _Agent(Caller):
             task.exception()  # marks it as seen, in case the caller has gone
 
     async def _carry(self, method, arguments):
-        task = asyncio.ensure_future(answer(Agent, self.real, method, arguments))
+        task = asyncio.ensure_future(answer(Agent, self.real, method, copied(arguments)))
         self.calls.add(task)
         task.add_done_callback(self._forget)
         await asyncio.wait([task])
         if task.cancelled():
             raise Unavailable("the agent has died")
-        return task.result()
+        return copied(task.result())
 
 
 class _NoTraffic:

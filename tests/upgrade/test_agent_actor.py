@@ -30,7 +30,7 @@ from rayfleet_actors.protocol.versions import (
     SCHEDULER_GREETING,
     Greeting,
 )
-from rayfleet_actors.ray.cluster import portable_agent_class
+from rayfleet_actors.ray.calls import portable_agent_class
 from rigs import first_release
 from rigs.agent import SIMULATED
 

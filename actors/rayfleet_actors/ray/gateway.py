@@ -14,11 +14,13 @@ from rayfleet_actors.gateway.server import Gateway
 from rayfleet_actors.protocol.calls import Caller, answer
 from rayfleet_actors.protocol.gateway import GatewayLink, Routes, Traffic
 from rayfleet_actors.protocol.plain import Reply
+from rayfleet_actors.ray import _ray
 from rayfleet_actors.ray.installed import installed_code
 from rayfleet_actors.ray.line import Line, end_named_actor, is_of_first_release
 
 ACTOR_NAME = "gateway"
 _ANSWER_SECONDS = 30
+_PROBE_SECONDS = 20
 
 
 class GatewayActor:
@@ -59,10 +61,11 @@ class RayGateway:
         except ray.exceptions.RayTaskError as error:
             raise Unavailable(str(error.cause)) from error
         except TimeoutError as error:
+            self._line.hang_up()  # finding it again tells whether it is frozen
             raise Unavailable("The gateway is restarting.") from error
 
     def _find_or_start(self) -> Any:
-        """Return a gateway that runs the installed code. One from before an upgrade is replaced."""
+        """Return a gateway that runs the installed code. An older one, or a frozen one, is replaced."""
         actor = self._named_actor()
         if is_of_first_release(actor) or _code_of(actor) != installed_code():
             end_named_actor(ACTOR_NAME)
@@ -84,5 +87,12 @@ class RayGateway:
         return ray.remote(GatewayActor).options(**options).remote(self.port, str(self._state))
 
 
-def _code_of(actor: Any) -> str:
-    return str(ray.get(actor.code.remote(), timeout=_ANSWER_SECONDS))
+def _code_of(actor: Any) -> str | None:
+    """Give None for one that has started and is silent. One that is still starting may only be slow."""
+    has_started = _ray.process_of(actor) is not None
+    try:
+        return str(ray.get(actor.code.remote(), timeout=_PROBE_SECONDS))
+    except ray.exceptions.GetTimeoutError:
+        if has_started:
+            return None
+        raise

@@ -41,6 +41,9 @@ class Line:
             raise Unavailable(f"{self._title} is not answering; it may be restarting.") from error
         return reply
 
+    def hang_up(self) -> None:
+        self._actor = None
+
     async def end_actor(self) -> None:
         """End the actor for good. Its successor may take its name."""
         actor, self._actor = self._actor, None

@@ -18,6 +18,7 @@ from rayfleet_actors.head.startup import Startup
 from rayfleet_actors.protocol.calls import answer
 from rayfleet_actors.protocol.messages import Head
 from rayfleet_actors.protocol.plain import Reply, reply_with_error
+from rayfleet_actors.ray.calls import RayCalls
 from rayfleet_actors.ray.cluster import RayCluster
 from rayfleet_actors.ray.gateway import RayGateway
 
@@ -44,7 +45,7 @@ async def _assemble(raw_config: dict[str, Any], port: int, token: str) -> Assemb
     assembly = await assemble(
         config,
         state,
-        RayCluster(config),
+        RayCluster(RayCalls(config)),
         port,
         token,
         gateway,

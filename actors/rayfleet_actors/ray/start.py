@@ -13,11 +13,11 @@ from rayfleet.errors import FleetError
 from rayfleet.protocol.catalog import NAMESPACE, SCHEDULER_ACTOR
 from rayfleet.protocol.notices import NOTE
 from rayfleet.storage.files import state_folder
+from rayfleet_actors.head.claims import AGENT_PREFIX
 from rayfleet_actors.head.config import FleetConfig
 from rayfleet_actors.head.recovery import succession
 from rayfleet_actors.head.store import backup
 from rayfleet_actors.ray import _ray, scheduler_actor
-from rayfleet_actors.ray.cluster import AGENT_PREFIX
 from rayfleet_actors.ray.line import end_named_actor, find_named_actor, is_of_first_release
 
 _START_SECONDS = 1800  # a restore of a large store is part of it

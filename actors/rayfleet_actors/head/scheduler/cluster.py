@@ -16,7 +16,7 @@ class RayNode:
     type: str
     ip: str
     alive: bool = True
-    in_use: bool = False  # some of its CPUs or GPUs are taken
+    in_use: bool = False  # plain Ray work has some of its CPUs or GPUs
 
 
 @dataclass(frozen=True)
