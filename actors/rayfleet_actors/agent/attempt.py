@@ -13,7 +13,9 @@ from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.units import format_seconds
 from rayfleet_actors.agent import records
 from rayfleet_actors.agent.endings import explain
+from rayfleet_actors.agent.errors import blames_the_node
 from rayfleet_actors.agent.health import until_unhealthy
+from rayfleet_actors.agent.launchers.command import expanded
 from rayfleet_actors.agent.launchers.launcher import Exit, Job, Launcher, Running
 from rayfleet_actors.agent.launchers.ports import Ports
 from rayfleet_actors.agent.node_launchers import NodeLaunchers
@@ -201,7 +203,8 @@ class Attempt:
         except Exception as error:
             if not isinstance(error, FleetError | OSError):
                 _log.exception("Attempt %s failed", self.name)
-            end = Exit(None, "lost" if running else "launch_failed", str(error) or type(error).__name__)
+            outcome: Outcome = "node_fault" if blames_the_node(error) else "launch_failed"
+            end = Exit(None, "lost" if running else outcome, str(error) or type(error).__name__)
         if running:
             may_have_run = running.started_at is not None or end.outcome == "lost"
             await self._node.launchers.end_children(self.job.known_as)
@@ -296,8 +299,11 @@ class Attempt:
             if healthy != self.status.healthy:
                 self.update(healthy=healthy)
 
-        assert spec.health_check
-        self.end("unhealthy", await until_unhealthy(spec.health_check, running, tell))
+        check = spec.health_check
+        assert check and self.job
+        if check.command:
+            check = check.model_copy(update={"command": expanded(check.command, self.job)})
+        self.end("unhealthy", await until_unhealthy(check, running, tell))
 
     async def _save_outputs(self, end: Exit, ordered: Ending | None, told: Exit) -> Exit:
         """Save its last outputs, however long that takes. Returns the end to tell of, in place of `told`."""

@@ -261,6 +261,11 @@ class Head(Protocol):
     ) -> bytes:
         """Read a part of a file that cannot be signed. Raises Conflict if it changed after its listing."""
 
+    async def relay(
+        self, key: AttemptKey, method: str, target: str, headers: dict[str, str], body: bytes
+    ) -> tuple[int, dict[str, str], bytes]:
+        """Answer a live attempt's request to the API, as its action's user: the status, headers and body."""
+
     # The first release's agents call these.
 
     async def read_code(self, digest: str, offset: int) -> bytes:

@@ -7,7 +7,8 @@ with a default needs nothing here. What the other side would get wrong by ignori
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-PROTOCOL = 2  # 1 was the first release's: pickled classes, and no greeting
+# 1 was the first release's: pickled classes, and no greeting. 3 has `programs`.
+PROTOCOL = 3
 
 FIRST_RELEASE_ABILITIES = ("processes", "containers", "outputs", "streams", "checks")
 # `data` is inputs and snapshots, which travel as trees.

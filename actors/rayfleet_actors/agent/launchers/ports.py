@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from rayfleet.protocol.views import PortView
 from rayfleet.specs.container import Port, parse_port
-from rayfleet_actors.agent.errors import LaunchFailed
+from rayfleet_actors.agent.errors import LaunchFailed, NodeFault
 from rayfleet_actors.agent.launchers.launcher import Binding
 from rayfleet_actors.protocol.messages import AgentConfig, Launch
 
@@ -78,7 +78,7 @@ class Ports:
             number = first + (start + step) % count
             if self.available(number, protocol):
                 return number
-        raise LaunchFailed(f"every port of {first}-{last} is in use; widen provider.fleet.ports.range")
+        raise NodeFault(f"every port of {first}-{last} is in use; widen provider.fleet.ports.range")
 
     def _address(self, port: Port) -> str:
         if port.address is None:

@@ -9,8 +9,9 @@ from typing import Any
 
 from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.units import MIB
-from rayfleet_actors.agent.errors import LaunchFailed
+from rayfleet_actors.agent.errors import LaunchFailed, is_of_the_node
 from rayfleet_actors.agent.launchers import environment
+from rayfleet_actors.agent.launchers.command import command_of
 from rayfleet_actors.agent.launchers.launcher import Exit, Job, Running, Stream
 from rayfleet_actors.agent.launchers.ports import LOOPBACK
 from rayfleet_actors.agent.launchers.reserved import keeps_work, reserved_by
@@ -41,6 +42,12 @@ except OSError as error:
 def words(command: str | Sequence[str]) -> list[str]:
     """Turn a command into a program's arguments. A string is run by the shell."""
     return ["/bin/sh", "-c", command] if isinstance(command, str) else list(command)
+
+
+def _arguments_or_line(job: Job) -> str | list[str]:
+    command = command_of(job)
+    assert command  # only an image has one of its own
+    return command
 
 
 def submitters_folder(launch: Launch, config: AgentConfig) -> str | None:
@@ -91,15 +98,15 @@ class ProcessLauncher:
             env["PATH"] = launch.submitter.path
         workdir = job.facts["workdir"]
         outputs = f"{job.places[0]}/outputs"
-        job.env = env | {"PWD": workdir} | environment.of_attempt(job, self._config, outputs)
+        job.env = env | {"PWD": workdir} | environment.of_attempt(job, self._config, outputs, env)
         if launch.spec.requirements:
             # Imported late, as it loads an HTTP client.
             from rayfleet_actors.agent.launchers.requirements import install_for_process
 
             job.env |= await install_for_process(job, self._cache, _Process(job, self._supervision).run)
         if launch.slices and not launch.whole_cards:
-            assert launch.spec.command
-            torch = installed_torch(launch.spec.command, job.env, Path(workdir))
+            command = launch.spec.script.strip() if launch.spec.script else _arguments_or_line(job)
+            torch = installed_torch(command, job.env, Path(workdir))
             job.env |= self._tracker.caps(launch, job.env, torch)
 
     def _workdir(self, job: Job, work: str) -> str:
@@ -114,12 +121,11 @@ class ProcessLauncher:
     async def start(self, job: Job, record: dict[str, Any]) -> Running:
         spec = job.launch.spec
         process = _Process(job, self._supervision)
-        assert spec.command
         process.watch = await self._supervision.begin(
             "spawn",
             job.name,
             job.on_log,
-            argv=words(spec.command),
+            argv=words(_arguments_or_line(job)),
             env=job.env,
             workdir=job.facts["workdir"],
             tag=process.tag,
@@ -179,12 +185,13 @@ class _Process:
         return Exit(facts["exit_code"], at=facts["at"])
 
     def _failure(self, step: str, number: int | None, text: str) -> Exit:
-        assert self._job.launch.spec.command
-        program = words(self._job.launch.spec.command)[0][:200]
+        program = words(_arguments_or_line(self._job))[0][:200]
+        if step == "record":
+            return Exit(None, "node_fault", f"the node cannot record the attempt: {text}")
+        if is_of_the_node(number):
+            return Exit(None, "node_fault", f"the node cannot start {program!r}: {text}")
         if step == "workdir":
             return Exit(None, "launch_failed", f"workdir {self._job.facts['workdir']}: {text}")
-        if step == "record":
-            return Exit(None, "launch_failed", f"the node cannot record the attempt: {text}")
         if number == errno.ENOENT:
             hint = "give it as one string, for a shell" if " " in program else "check its name and PATH"
             return Exit(127, "launch_failed", f"command not found: {program!r}; {hint}")

@@ -88,7 +88,7 @@ def _summary(files: list[Found]) -> str:
 def _advice(made: list[Found]) -> str:
     if any(inner(found.path).startswith(_UNEXPANDED) for found in made):
         return (
-            "$RAYFLEET_OUTPUT_DIR was not expanded: give `command` as one string, for a shell, "
+            "$RAYFLEET_OUTPUT_DIR was not expanded: in a list, write $(RAYFLEET_OUTPUT_DIR), "
             "or name a folder in `outputs`"
         )
     return "Name such files in `outputs`, so that they are saved as it runs and a retry finds them"

@@ -70,8 +70,9 @@ async def find_writers(
     if not processes:
         return None
     ignored = list(_INITS)
-    if running.container and "trap" not in str(job.launch.spec.command):
-        ignored.append("sh")  # the launcher's own trap only keeps the container alive
+    spec = job.launch.spec
+    if running.container and "trap" not in str(spec.script or spec.command):
+        ignored.append("bash" if spec.script else "sh")  # the launcher's trap only keeps the container alive
     files: dict[str, bool] = {}
     outliving = [_outlives_term(process.status, ignored) for process in processes]
     for process, outlives in zip(processes + others, outliving + [False] * len(others), strict=True):

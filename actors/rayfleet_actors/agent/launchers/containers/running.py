@@ -12,6 +12,7 @@ import tenacity
 
 from rayfleet.errors import Unavailable
 from rayfleet.specs.units import format_mib
+from rayfleet_actors.agent.launchers.command import command_of
 from rayfleet_actors.agent.launchers.containers.commands import ContainerCommand, runs_in
 from rayfleet_actors.agent.launchers.containers.copying import rescue_new_files
 from rayfleet_actors.agent.launchers.containers.engine import Engine, EngineError, upgrade_request
@@ -170,7 +171,7 @@ class RunningContainer:
     def _exit(self, state: dict[str, Any]) -> Exit:
         code = state["ExitCode"]
         memory = self._job.launch.spec.memory
-        command = self._job.launch.spec.command
+        command = command_of(self._job)
         if code and self._job.facts["boot"] != boot_id():
             return Exit(None, "lost", "the node restarted")
         at = _seconds(state["FinishedAt"])
@@ -179,6 +180,9 @@ class RunningContainer:
             return Exit(code, "out_of_memory", f"it ran out of {limit}", at)
         if state["OOMKilled"]:
             self._job.notice("one of its processes was killed for lack of memory")
+        if code == 127 and self._job.launch.spec.script:
+            reason = "exit code 127; a script needs bash in the image, and each command that it names"
+            return Exit(code, reason=reason, at=at)
         if code == 127 and isinstance(command, list):
             return Exit(code, reason=f"exit code 127; is {command[0][:200]!r} in the image?", at=at)
         return Exit(code, at=at)
