@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 State = Literal["pending", "starting", "running", "succeeded", "failed", "stopped"]
 LIVE_STATES: tuple[State, ...] = ("pending", "starting", "running")
 ENDED_STATES: tuple[State, ...] = ("succeeded", "failed", "stopped")
-NodeState = Literal["starting", "ready", "draining", "unreachable", "releasing", "stopped", "ray"]
+NodeState = Literal["starting", "ready", "closed", "draining", "unreachable", "releasing", "stopped", "ray"]
 
 # Users' programs match the words below, so none is ever renamed.
 WaitingCode = Literal[
@@ -55,6 +55,7 @@ EndingCode = Literal[
     "attempt_lost",  # gone without an exit code, as after a reboot
     "node_lost",
     "node_fault",  # its node could not run it
+    "too_many_losses",  # it was lost again and again, so it may be what kills its nodes
     "spot_reclaimed",
     "node_drained",  # a user drained, stopped, restarted or deleted the node
     "node_outdated",  # its agent lacks an ability
@@ -109,6 +110,8 @@ class Progress(TypedDict, total=False):
     step: int | None
     message: str | None
     metrics: dict[str, float]
+    # The metrics that JSON has no number for. They are apart, as older clients take all others for numbers.
+    not_finite: dict[str, Literal["NaN", "Infinity", "-Infinity"]]
 
 
 class SavedView(TypedDict):

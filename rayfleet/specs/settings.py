@@ -72,6 +72,7 @@ class FleetSettings(Spec):
     join_timeout: Seconds = Field(20 * 60, gt=0)
     orphan_timeout: Seconds = Field(30 * 60, gt=0)
     lost_node_timeout: Seconds = Field(2 * 60, gt=0)
+    max_losses: int = Field(5, ge=1, strict=True)  # in a row and without notice, before an action fails
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

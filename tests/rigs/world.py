@@ -12,13 +12,15 @@ from pathlib import Path
 
 from rayfleet.protocol.exchange import CloudReport, Machine, MachineOrders, Shortage
 from rayfleet_actors.head.artifacts.logs import Logs
+from rayfleet_actors.head.claims import Claims
 from rayfleet_actors.head.config import FleetConfig
+from rayfleet_actors.head.scheduler.clock import Clock
 from rayfleet_actors.head.scheduler.core import Scheduler
 from rayfleet_actors.head.store.database import Store
 from rayfleet_actors.protocol.messages import AttemptStatus, CardStatus, NodeStatus, Report, StaleSession
 from rayfleet_actors.protocol.versions import AGENT_ABILITIES, PROTOCOL
 from rigs.catalog import TYPES, cluster_config
-from rigs.ray_model import RayModel
+from rigs.ray_model import RayModel, carried
 
 BOOT_SECONDS = 5
 IDLE_SECONDS = 12
@@ -106,6 +108,7 @@ class World:
         self.store = Store(folder)
         self.logs = Logs(Path(folder or "/proc/unwritable") / "logs", 2**20)
         self.now = 1000.0
+        self.clock_is_set_by = 0.0  # on the head
         self.vms, self.links, self.shortages = {}, {}, {}
         self.ray = RayModel(self.vms.values)
         self.real_card_mib = {}  # by type, where the catalog is wrong
@@ -127,7 +130,12 @@ class World:
         def new_id():
             return f"id{next(self._numbers)}"
 
-        return Scheduler(self.config, self.store, self.logs, Nothing(), code, lambda: self.now, new_id)
+        self.claims = Claims(self.ray)
+        clock = Clock(self.wall_time, lambda: self.now)
+        return Scheduler(self.config, self.store, self.logs, Nothing(), code, clock, new_id)
+
+    def wall_time(self):
+        return self.now + self.clock_is_set_by
 
     def change_types(self, types):
         self.config = FleetConfig.of(cluster_config(types, self.config.raw["provider"]["fleet"]))
@@ -170,8 +178,6 @@ class World:
         return self.vms[id]
 
     def stop(self, vm):
-        if vm.ray_id:
-            self.ray.note_death(vm)
         vm.stopped, vm.ray_id = True, None
 
     def destroy(self, vm):
@@ -245,7 +251,7 @@ class World:
     def tick(self):
         wishes = self.scheduler.claim_wishes()
         assert all(wish.machine or wish.type in self.config.catalog for wish in wishes.values())
-        self.scheduler.tick(self.ray.reconcile(wishes), self.report)
+        self.scheduler.tick(self.claims.reconcile(wishes), self.report)
         self.machine_orders = self.scheduler.for_provider()
         wanted = self.scheduler.agent_wishes()
         for node in [node for node, (wish, _) in self.links.items() if wanted.get(node) != wish]:
@@ -270,6 +276,7 @@ class World:
             if node in self.links:
                 deliver(node, self._reach(node, self.links[node][1]).report(), False)
             elif wish := self.scheduler.agent_wishes().get(node):
+                self.ray.start_agent(wish)
                 vm = self._reach(node)
                 vm.session = next(self._numbers)
                 self.links[node] = wish, vm.session
@@ -287,6 +294,7 @@ class World:
             self.break_link(node)
 
     def apply(self, node, session, orders):
+        orders = carried(orders)
         vm = self._reach(node, session)
         for launch in orders.launch:
             if launch.key not in vm.statuses and launch.key not in vm.forgotten:

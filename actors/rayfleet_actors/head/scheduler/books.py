@@ -7,6 +7,7 @@ from typing import Any
 from rayfleet.planning.planner import Planner
 from rayfleet.protocol.views import WaitingCode
 from rayfleet_actors.head.config import FleetConfig
+from rayfleet_actors.head.scheduler.clock import Clock
 from rayfleet_actors.head.scheduler.decisions import Decisions
 from rayfleet_actors.head.store.database import Store
 from rayfleet_actors.head.store.history import History
@@ -48,6 +49,7 @@ class Changes:
 
 class Books:
     def __init__(self, config: FleetConfig, store: Store, clock: Callable[[], float]) -> None:
+        self.clock = clock if isinstance(clock, Clock) else Clock(clock)
         self.config = config
         self.store = store
         self.now = clock

@@ -122,6 +122,16 @@ class Nodes:
     def drain(self, node: NodeRecord, then: Leaving) -> None:
         """Requeue its actions, at a user's request. `then` says what happens once it is empty."""
         node = self._apply(replace(self._records[node.key], leaving=then), _ASKED[then])
+        self._requeue_actions(node)
+
+    def delete_by_force(self, node: NodeRecord) -> None:
+        """End its machine without waiting for its actions. They are requeued once it is gone."""
+        node = self._apply(replace(self._records[node.key], leaving="delete"), "deleted_by_force")
+        for action, _ in self.contact(node).attempts():
+            self._lifecycle.give_up_outputs(action)
+        self._requeue_actions(node)
+
+    def _requeue_actions(self, node: NodeRecord) -> None:
         reason = Reason("node_drained", f"node {node.machine} is {sentence_for(node)}")
         for action in list(self.contact(node).actions.values()):
             self._lifecycle.interrupt(action, "requeue", reason)

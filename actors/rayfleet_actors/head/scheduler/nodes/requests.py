@@ -3,9 +3,11 @@
 A request is checked before its transaction begins, so that a refusal has nothing to roll back.
 """
 
+from collections import Counter
 from dataclasses import replace
 
 from rayfleet.errors import Conflict, InvalidInput, NotFound
+from rayfleet.protocol.spending import allowance
 from rayfleet.specs.action import check_id
 from rayfleet.specs.fields import suggestion
 from rayfleet_actors.head.scheduler.books import Books
@@ -56,29 +58,29 @@ class NodeRequests:
             for node in self._nodes
             if node.phase not in ("stopped", "terminating") and not standing.is_head(config, node)
         ]
+        workers += self._billed_outside()
         most_of_type = config.catalog[type].max_workers
         if workers.count(type) >= most_of_type:
             raise Conflict(f"Type {type!r} is at its max_workers of {most_of_type}. {_RAISE_THE_LIMIT}")
         if len(workers) >= config.max_workers:
             raise Conflict(f"The cluster is at its max_workers of {config.max_workers}. {_RAISE_THE_LIMIT}")
-        self._check_cost([type, *workers])
+        cap = config.settings.max_hourly_cost
+        if refusal := allowance(config.catalog, cap, Counter(workers), type, 1).refusal:
+            raise Conflict(refusal)
 
-    def _check_cost(self, workers: list[str]) -> None:
-        catalog = self._config.catalog
-        heads = [offer.name for offer in catalog.values() if offer.head]
-        hourly = sum(catalog[name].price or 0 for name in workers + heads if name in catalog)
-        cap = self._config.settings.max_hourly_cost
-        if cap is not None and hourly > cap:
-            raise Conflict(
-                f"That would cost ${hourly:.2f} an hour, over max_hourly_cost of ${cap:.2f}. "
-                f"{_RAISE_THE_LIMIT}"
-            )
+    def _billed_outside(self) -> list[str]:
+        """List the type of each running worker that is not the fleet's, and that no claim could take."""
+        busy = {node.machine for node in self._seen.ray_nodes.values() if node.alive and node.in_use}
+        workers = (machine for machine in self._seen.machines.values() if not machine.head)
+        return [machine.type for machine in workers if machine.id in busy and not self._nodes.on(machine.id)]
 
-    def check_operation(self, operation: str, reference: str) -> NodeRecord:
+    def check_operation(self, operation: str, reference: str, force: bool = False) -> NodeRecord:
         """Check an operation, and give its node: a draft, if the machine is not the fleet's."""
         if operation not in _OPERATIONS:
             hint = suggestion(operation, [*_OPERATIONS])
             raise InvalidInput(f"{operation[:40]!r} is not an operation on nodes; {hint}")
+        if force and operation != "delete":
+            raise InvalidInput(f"Only `delete` can be forced, and not `{operation}`.")
         named = (node for node in self._nodes if reference in (node.machine, node.name, node.key))
         node = next(named, None) or self._unclaimed(operation, reference)
         if standing.is_head(self._config, node):
@@ -112,10 +114,12 @@ class NodeRequests:
         if node.phase == "stopped" and operation == "restart":
             self._check_limits(node.type)
 
-    def operate(self, node: NodeRecord, operation: Leaving) -> None:
+    def operate(self, node: NodeRecord, operation: Leaving, force: bool = False) -> None:
         """Carry out an operation that `check_operation` has passed."""
         if self._nodes.get(node.key) is None:
             self._nodes.add(node, "deleted_outright")
+        elif node.in_service and force:
+            self._nodes.delete_by_force(node)
         elif node.in_service:
             self._nodes.drain(node, then=operation)
         elif operation in ("stop", "restart"):

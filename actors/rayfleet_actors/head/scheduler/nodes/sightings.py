@@ -45,6 +45,11 @@ class Sightings:
         known = self.paused | (self.cloud.shortages if self.cloud else {})
         return {type: shortage.cause for type, shortage in known.items() if shortage.until > self._now()}
 
+    def refusals(self) -> dict[str, str]:
+        """Add to the shortages, for people, the launches that `max_hourly_cost` has just refused."""
+        capped = self.cloud.capped if self.cloud else {}
+        return capped | self.shortages()
+
     def host_of_claim(self, node: NodeRecord) -> RayNode | None:
         """Find the live Ray node on which this node's claim is placed."""
         placed = self.claims.get(node.claim)

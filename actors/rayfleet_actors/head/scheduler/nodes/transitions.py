@@ -30,6 +30,7 @@ Trigger = Literal[
     "resumed",
     "emptied_to_end",
     "deleted_outright",
+    "deleted_by_force",
     "in_the_way",
     "type_outdated",
     "agent_outdated",
@@ -96,6 +97,8 @@ TRANSITIONS: Mapping[Trigger, Transition] = {
     "deleted_outright": Transition(
         [None, "claiming", "stopping", "stopped"], "terminating", "terminating", "being deleted"
     ),
+    # A user has run `nodes delete --force`, which waits for no action.
+    "deleted_by_force": Transition(IN_SERVICE, "terminating", "terminating", "being deleted by force"),
     # Ray keeps giving this spare machine the claim that should start a stopped one.
     "in_the_way": Transition(
         _NEW, "terminating", "terminating", "idle, and in the way of a node that is restarting"

@@ -1,0 +1,63 @@
+"""The scheduler's two times, and its stopwatches.
+
+Wall time is stored and shown. Deadlines use steady time, which nobody can set.
+"""
+
+import time
+from collections.abc import Callable, Hashable
+
+
+class Clock:
+    """Calling it gives the wall time. It outlives a failed transaction, which so puts off no deadline."""
+
+    def __init__(
+        self, wall: Callable[[], float] = time.time, monotonic: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._wall = wall
+        self._monotonic = monotonic
+        self._origin = wall() - monotonic()
+        self._known_shift = 0
+        self._started: dict[Hashable, float] = {}
+        self._read_this_tick: dict[Hashable, float] = {}
+
+    def __call__(self) -> float:
+        return self._wall()
+
+    def steady(self) -> float:
+        """Give the wall time as it would be if it had not been set since this clock was made."""
+        return self._origin + self._monotonic()
+
+    def steady_at(self, wall: float) -> float:
+        """Give the steady time at which the wall clock, as it is set now, shows this."""
+        return wall - self._shift()
+
+    def _shift(self) -> int:
+        # It is rounded, so that converting a time twice gives the same result.
+        return round(self._wall() - self.steady())
+
+    def started_at(self, *condition: Hashable) -> float:
+        """Give the steady time since which a condition has held.
+
+        Its stopwatch starts when it is first read, and runs for as long as it is read in every tick.
+        """
+        started_at = self._started.setdefault(condition, self.steady())
+        self._read_this_tick[condition] = started_at
+        return started_at
+
+    def lasted(self, *condition: Hashable) -> float:
+        """Read a condition's stopwatch, in seconds."""
+        started_at = self.started_at(*condition)
+        return self.steady() - started_at
+
+    def reset(self, *condition: Hashable) -> None:
+        self._started.pop(condition, None)
+        self._read_this_tick.pop(condition, None)
+
+    def step(self) -> int:
+        """Say by how many seconds the wall clock has been set since the last tick."""
+        return self._shift() - self._known_shift
+
+    def end_tick(self) -> None:
+        self._known_shift = self._shift()
+        self._started = self._read_this_tick
+        self._read_this_tick = {}
