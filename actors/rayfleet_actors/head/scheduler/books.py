@@ -52,7 +52,7 @@ class Books:
         self.clock = clock if isinstance(clock, Clock) else Clock(clock)
         self.config = config
         self.store = store
-        self.now = clock
+        self.now = self.clock
         self.history = History(store)
         self.references = References(store)
         self.pauses: dict[WaitingCode, str] = {}  # why nothing is placed or rented at present

@@ -22,17 +22,18 @@ _MOST_SAMPLES = 240
 class Actions:
     """Keeps the live actions in memory, and stores, announces and logs each change."""
 
-    def __init__(self, books: Books) -> None:
+    def __init__(self, books: Books, live: dict[str, Action] | None = None) -> None:
         self._books = books
-        live = (action for action in books.history.live() if action.state not in ENDED_STATES)
-        in_order = sorted(live, key=lambda action: action.seq)
-        self._live = {action.id: action for action in in_order}
+        if live is None:
+            loaded = (action for action in books.history.live() if action.state not in ENDED_STATES)
+            live = {action.id: action for action in sorted(loaded, key=lambda action: action.seq)}
+            for action in live.values():
+                if action.placed:
+                    books.contact(action.placed.node).actions[action.id] = action
+        self._live = live
         self.live: Mapping[str, Action] = MappingProxyType(self._live)
         self._unsaved: dict[str, Action] = {}
         self._group = lru_cache(maxsize=256)(books.history.group)
-        for action in in_order:
-            if action.placed:
-                books.contact(action.placed.node).actions[action.id] = action
 
     def find(self, id: str) -> Action | None:
         return self._live.get(id) or self._unsaved.get(id) or self._books.history.get(id)
@@ -53,6 +54,7 @@ class Actions:
     # Changes of state.
 
     def add(self, action: Action, spec: ActionSpec) -> None:
+        self._books.changes.actions.add(action.id)
         _assign(action, seq=self._books.history.insert(action, spec))
         self._live[action.id] = action
         self._announce(action)

@@ -119,6 +119,16 @@ class Nodes:
         else:
             self.refresh(node)
 
+    def detach(self, machine: str) -> None:
+        """Note that the conversation with the agent of a node or pool has broken off."""
+        contact = self._books.contacts.get(machine)
+        if contact is None or not contact.attached:
+            return
+        contact.attached = False
+        contact.changed_at = self._books.clock.steady()
+        if node := self.on(machine):
+            self.refresh(node)
+
     def drain(self, node: NodeRecord, then: Leaving) -> None:
         """Requeue its actions, at a user's request. `then` says what happens once it is empty."""
         node = self._apply(replace(self._records[node.key], leaving=then), _ASKED[then])

@@ -17,6 +17,7 @@ class Sightings:
         self.booting_at: dict[str, float] = {}  # by type: when a machine was last seen on its way
         self.paused: dict[str, Shortage] = {}  # the types whose last node had a useless agent
         self.with_older_agents: set[str] = set()  # the paused types whose idle machines are no use either
+        self._by_ray_id: dict[str, RayNode] = {}  # the live ones
         self._before_stop: set[str] = set()  # Ray ids from before their machines were stopped
 
     def take(self, view: ClusterView, cloud: CloudReport | None) -> None:
@@ -24,6 +25,7 @@ class Sightings:
         self.cloud = cloud
         self.machines = {machine.id: machine for machine in cloud.machines} if cloud else {}
         self.ray_nodes = self._present_ray_nodes(view.nodes)
+        self._by_ray_id = {node.ray_id: node for node in self.ray_nodes.values() if node.alive}
         for machine in self.machines.values():
             if not machine.stopped and machine.id not in self.ray_nodes:
                 self.booting_at[machine.type] = self._now()
@@ -53,11 +55,7 @@ class Sightings:
     def host_of_claim(self, node: NodeRecord) -> RayNode | None:
         """Find the live Ray node on which this node's claim is placed."""
         placed = self.claims.get(node.claim)
-        if placed is None:
-            return None
-        return next(
-            (one for one in self.ray_nodes.values() if one.alive and one.ray_id == placed.ray_id), None
-        )
+        return self._by_ray_id.get(placed.ray_id) if placed else None
 
     def is_gone(self, node: NodeRecord) -> bool:
         return self._listed_since_change(node) and node.machine not in self.machines
