@@ -79,11 +79,11 @@ async def is_acknowledged(head):
 def change_something(store, chance):
     value = chance.choice([None, 7, -(2**62), 0.1, "naïve \0 text", b"\xff\x00", float("inf")])
     statements = [
-        ("INSERT INTO rentals VALUES ('node', 'type', ?, 0, 0, 1)", (value,)),
+        ("INSERT INTO rentals VALUES ('node', 'type', ?, 0, 0, 1, NULL)", (value,)),
         ("UPDATE rentals SET price = ? WHERE rowid = ?", (value, chance.randint(1, 5))),
         ("DELETE FROM rentals WHERE rowid = ?", (chance.randint(1, 5),)),
         ("INSERT INTO events (at, type, subject, data) VALUES (0, 'a', 'b', ?)", (chance.random(),)),
-        ("INSERT INTO rentals VALUES (NULL, NULL, NULL, NULL, NULL, NULL)", ()),  # is refused
+        ("INSERT INTO rentals VALUES (NULL, NULL, NULL, NULL, NULL, NULL, NULL)", ()),  # is refused
     ]
     with suppress(KeyError), store.transaction():
         for sql, values in chance.choices(statements, k=chance.randint(1, 4)):
@@ -251,7 +251,7 @@ async def test_what_another_process_writes_to_the_store_is_copied_too(world):
 @on_a_loop
 async def test_a_later_release_replays_the_changes_and_then_migrates(world, monkeypatch):
     head = await world.head_with()
-    head.store.write("INSERT INTO rentals VALUES ('node', 'type', 1, 0, 0, 1)")
+    head.store.write("INSERT INTO rentals VALUES ('node', 'type', 1, 0, 0, 1, NULL)")
     await head.copier.copied()
 
     def add_a_column(db):
@@ -419,7 +419,7 @@ async def test_a_head_with_a_history_of_its_own_does_not_replace_anothers_copy(w
 @on_a_loop
 async def test_a_final_copy_is_restored_with_nothing_rented_until_a_commit_voids_the_mark(world, tmp_path):
     old = await world.head_with()
-    old.store.write("INSERT INTO rentals VALUES ('node', 'type', 1, 0, 0, 1)")
+    old.store.write("INSERT INTO rentals VALUES ('node', 'type', 1, 0, 0, 1, NULL)")
     await old.copier.copied()
 
     copies.mark_final(MemoryObjects(world.contents), at=1234)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import ExitStack, suppress
@@ -38,6 +39,7 @@ from rayfleet_actors.waiting import cancel_all
 
 _PRUNE_SECONDS = 300
 _CHECK_SECONDS = 45
+_ORDER_SECONDS = 1
 _FREE_SECONDS = 1  # at least, between two rounds that free replaced snapshots
 _MOVE_SECONDS = 60
 _BALLAST_SECONDS = 5
@@ -98,6 +100,7 @@ class Runtime:
     def start(self, tick_seconds: float) -> None:
         prune_seconds = min(_PRUNE_SECONDS, max(self.config.settings.retention.age, 1))
         self.spawn(_repeat(self._tick, tick_seconds))
+        self.spawn(_repeat(self._order_machines, _ORDER_SECONDS))
         self.spawn(_repeat(self._prune, prune_seconds))
         self.spawn(_repeat(self._restore_ballast, _BALLAST_SECONDS))
         self.spawn(_repeat(self.library.tidy, prune_seconds))
@@ -196,13 +199,17 @@ class Runtime:
         return findings
 
     def cloud_report(self) -> CloudReport | None:
-        return CloudReport.read(self._exchange)
+        return CloudReport.read(self._exchange, now=time.time())
 
     async def _tick(self) -> None:
         self._ballast.give_way()  # also for the files through which the provider is heard and told
         view = await self._cluster.reconcile(self.scheduler.claim_wishes())
         self.scheduler.tick(view, self.cloud_report())
         await self._keep_links(self.scheduler.agent_wishes())
+        await self._order_machines()
+
+    async def _order_machines(self) -> None:
+        """Tell the provider what is wanted. This also runs by itself, in case Ray hangs or ticks fail."""
         orders = self.scheduler.for_provider()
         if orders != self._machine_orders:
             orders.write(self._exchange)

@@ -1,24 +1,33 @@
 """Splits the nodes' bills between the actions that ran on them."""
 
+from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter, itemgetter
 
 from rayfleet.errors import InvalidInput
+from rayfleet.planning.steps import Steps, finish, in_order, pieces
 
 UNLABELLED = "(none)"
+PLAIN_RAY = "plain Ray"
 _HOUR = 3600
+_AT_A_TIME = 50
+
+# The part of a stay that lies within one rental: its line's name, its start and end, and its two shares.
+_Visit = tuple[str, float, float, float, float]
 
 
 @dataclass(frozen=True, slots=True)
 class Rental:
-    """One spell of a node's billing. One that still lasts ends now."""
+    """One spell of a node's billing. One that still lasts ends now. Those of a node do not overlap."""
 
     node: str
     type: str
     price: float | None  # dollars an hour
     start: float
     end: float
+    plain_ray: bool = False  # the node was rented for plain Ray work, and not for the fleet
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,9 +65,10 @@ class Line:
 
 @dataclass(frozen=True, slots=True)
 class Bill:
-    """Where the money went. `lines` and `idle` add up to `total`."""
+    """Where the money went. `lines`, `plain_ray` and `idle` add up to `total`."""
 
     lines: list[Line]  # dearest first
+    plain_ray: Line
     idle: Line
     total: Line
 
@@ -72,31 +82,52 @@ def bill(
     rentals: Iterable[Rental], stays: Iterable[Stay], by: str = "action", since: float = float("-inf")
 ) -> Bill:
     """Split the rentals' cost `by` action, project, type or label:KEY. Time before `since` is left out."""
+    return finish(bill_in_steps(rentals, stays, by, since))
+
+
+def bill_in_steps(rentals: Iterable[Rental], stays: Iterable[Stay], by: str, since: float) -> Steps[Bill]:
     if by not in ("action", "project", "type") and not (by.startswith("label:") and by != "label:"):
         raise InvalidInput(f"costs cannot be split by {by[:40]!r}; use action, project, type or label:KEY")
-    on_node = defaultdict(list)
-    for stay in stays:
-        on_node[stay.node].append(stay)
+    in_time = yield from in_order(rentals, key=attrgetter("end"))
+    spells = []
+    on_node: dict[str, list[_Spell]] = defaultdict(list)
+    for rental in in_time:
+        if rental.end > max(rental.start, since):
+            spells.append(_Spell(rental, max(rental.start, since)))
+            on_node[rental.node].append(spells[-1])
+        yield
+    for piece in pieces(stays, _AT_A_TIME):
+        for stay in piece:
+            _note_stay(stay, on_node.get(stay.node, []), by)
+        yield
     lines: dict[str, Line] = {}
-    idle = Line("idle")
-    total = Line("total")
-    for rental in rentals:
-        start = max(rental.start, since)
-        if rental.end <= start:
-            continue
-        used = 0.0
-        whole = 0.0
-        charges, empty = _split(start, rental.end, on_node[rental.node])
-        for stay, hours, whole_hours in charges:
-            name = _line_name(by, stay, rental)
-            lines.setdefault(name, Line(name)).add(rental.price, hours, whole_hours)
-            used += hours
-            whole += whole_hours
-        hours = (rental.end - start) / _HOUR
-        # Whole cards would have left idle the cards that these actions left idle.
-        idle.add(rental.price, max(hours - used, 0.0), empty)
-        total.add(rental.price, hours, whole + empty)
-    return Bill(sorted(lines.values(), key=lambda line: (-(line.dollars or 0), line.name)), idle, total)
+    result = Bill([], Line(PLAIN_RAY), Line("idle"), Line("total"))
+    for spell in spells:
+        yield from _charge(spell, lines, result)
+    result.lines.extend((yield from in_order(lines.values(), lambda line: (-(line.dollars or 0), line.name))))
+    return result
+
+
+@dataclass(slots=True)
+class _Spell:
+    """The part of a rental that is billed, with what ran in it."""
+
+    rental: Rental
+    start: float
+    visits: list[_Visit] = field(default_factory=list)
+
+
+def _note_stay(stay: Stay, spells: list[_Spell], by: str) -> None:
+    """Enter a stay in each of its node's spells that it overlaps. They are in order of time."""
+    first = bisect_right(spells, stay.start, key=attrgetter("rental.end"))
+    for at in range(first, len(spells)):
+        spell = spells[at]
+        arrival = max(stay.start, spell.start)
+        departure = min(stay.end, spell.rental.end)
+        if arrival >= departure:
+            return
+        name = _line_name(by, stay, spell.rental)
+        spell.visits.append((name, arrival, departure, stay.share, stay.whole_share))
 
 
 def _line_name(by: str, stay: Stay, rental: Rental) -> str:
@@ -105,37 +136,70 @@ def _line_name(by: str, stay: Stay, rental: Rental) -> str:
     return {"action": stay.action, "project": stay.project, "type": rental.type}[by]
 
 
-def _split(start: float, end: float, stays: Sequence[Stay]) -> tuple[list[tuple[Stay, float, float]], float]:
-    """Give each stay's node-hours, as it was and with whole cards; and the hours idle with whole cards."""
-    clock = 0.0  # runs slow while the shares exceed the node, so that it is never charged more than once
-    shares = 0.0
-    whole_shares = 0.0
-    empty = 0.0
-    last = start
-    began: dict[int, tuple[float, float]] = {}  # the clock and the time at each stay's arrival
-    charges = []
-    for time, arrives, index in sorted(_moves(start, end, stays)):
-        stay = stays[index]
-        clock += (time - last) / max(shares, 1.0)
-        empty += (time - last) * max(1.0 - whole_shares, 0.0)
-        last = time
-        shares += stay.share if arrives else -stay.share
-        whole_shares += stay.whole_share if arrives else -stay.whole_share
-        if arrives:
-            began[index] = clock, time
-        else:
-            clock_then, since = began.pop(index)
-            hours = stay.share * (clock - clock_then) / _HOUR
-            had_whole_cards = stay.whole_share == stay.share
-            whole_hours = hours if had_whole_cards else stay.whole_share * (time - since) / _HOUR
-            charges.append((stay, hours, whole_hours))
-    return charges, (empty + end - last) / _HOUR
+def _charge(spell: _Spell, lines: dict[str, Line], result: Bill) -> Steps[None]:
+    """Add one spell to the lines of what ran in it, and to the bill's sums."""
+    rental = spell.rental
+    meter = _Meter(spell.start)
+    used = 0.0
+    whole = 0.0
+    moves = yield from in_order(_moves(spell.visits), key=itemgetter(0, 1))
+    for piece in pieces(moves, _AT_A_TIME):
+        for time, arrives, index in piece:
+            visit = spell.visits[index]
+            meter.advance(time)
+            if arrives:
+                meter.arrive(index, visit)
+                continue
+            hours, whole_hours = meter.depart(index, visit)
+            lines.setdefault(visit[0], Line(visit[0])).add(rental.price, hours, whole_hours)
+            used += hours
+            whole += whole_hours
+        yield
+    spell.visits.clear()
+    meter.advance(rental.end)
+    hours = (rental.end - spell.start) / _HOUR
+    # Whole cards would have left idle the cards that these actions left idle.
+    empty = meter.empty_seconds / _HOUR
+    rest = result.plain_ray if rental.plain_ray else result.idle
+    rest.add(rental.price, max(hours - used, 0.0), empty)
+    result.total.add(rental.price, hours, whole + empty)
+    yield
 
 
-def _moves(start: float, end: float, stays: Sequence[Stay]) -> Iterator[tuple[float, bool, int]]:
-    for index, stay in enumerate(stays):
-        arrival = max(stay.start, start)
-        departure = min(stay.end, end)
-        if arrival < departure:
-            yield arrival, True, index
-            yield departure, False, index
+def _moves(visits: list[_Visit]) -> Iterator[tuple[float, bool, int]]:
+    for index, (_, arrival, departure, _, _) in enumerate(visits):
+        yield arrival, True, index
+        yield departure, False, index
+
+
+class _Meter:
+    """Follows the shares of one node through time."""
+
+    def __init__(self, start: float) -> None:
+        self.empty_seconds = 0.0  # of the node, had the actions taken whole cards
+        self._time = start
+        self._clock = 0.0  # runs slow while the shares exceed the node, so that it is never charged twice
+        self._shares = 0.0
+        self._whole_shares = 0.0
+        self._began: dict[int, float] = {}  # the clock at each visit's arrival
+
+    def advance(self, time: float) -> None:
+        passed = time - self._time
+        self._clock += passed / max(self._shares, 1.0)
+        self.empty_seconds += passed * max(1.0 - self._whole_shares, 0.0)
+        self._time = time
+
+    def arrive(self, index: int, visit: _Visit) -> None:
+        _, _, _, share, whole_share = visit
+        self._shares += share
+        self._whole_shares += whole_share
+        self._began[index] = self._clock
+
+    def depart(self, index: int, visit: _Visit) -> tuple[float, float]:
+        """Give the visit's node-hours, as it was and with whole cards."""
+        _, arrival, departure, share, whole_share = visit
+        self._shares -= share
+        self._whole_shares -= whole_share
+        hours = share * (self._clock - self._began.pop(index)) / _HOUR
+        had_whole_cards = whole_share == share
+        return hours, hours if had_whole_cards else whole_share * (departure - arrival) / _HOUR

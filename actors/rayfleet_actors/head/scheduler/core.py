@@ -1,47 +1,31 @@
 """The scheduler as one synchronous object, with no network, thread or clock of its own.
 
-Each call that changes anything is one transaction. If it cannot be stored, memory is rebuilt from the
-store, exactly as after a crash, and no order that it made is sent.
+This has what users ask of it, and what the runtime tells it. It builds on `reading` and `transactions`.
 """
 
 import secrets as randomness
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
-from rayfleet.errors import Conflict, NotFound, StoreError
+from rayfleet.errors import Conflict
 from rayfleet.protocol.exchange import CloudReport, MachineOrders
 from rayfleet.protocol.views import (
-    ENDED_STATES,
-    LIVE_STATES,
-    ActionView,
-    CostView,
-    DryRunView,
     EndingCode,
-    EventView,
-    LeaseView,
-    NodeTypeView,
-    NodeView,
-    SampleView,
-    State,
 )
 from rayfleet_actors.head.artifacts.logs import Logs
 from rayfleet_actors.head.config import FleetConfig
 from rayfleet_actors.head.scheduler.actions.intake import CodeStore, Origin
 from rayfleet_actors.head.scheduler.actions.launches import SecretStore
 from rayfleet_actors.head.scheduler.actions.reasons import Reason
-from rayfleet_actors.head.scheduler.books import Books, Changes
+from rayfleet_actors.head.scheduler.books import Books
+from rayfleet_actors.head.scheduler.clock import Clock
 from rayfleet_actors.head.scheduler.cluster import AgentWish, ClaimWish, ClusterView
 from rayfleet_actors.head.scheduler.nodes import wishes
 from rayfleet_actors.head.scheduler.parts import Parts
-from rayfleet_actors.head.scheduler.views.actions import action_view, describe_state
-from rayfleet_actors.head.scheduler.views.node_types import node_type_views
-from rayfleet_actors.head.scheduler.views.nodes import node_views
-from rayfleet_actors.head.scheduler.views.preview import preview
+from rayfleet_actors.head.scheduler.reading import Reading
 from rayfleet_actors.head.store import billing, retention
 from rayfleet_actors.head.store.database import Store
-from rayfleet_actors.head.store.records import Action, Leaving, NodeRecord
+from rayfleet_actors.head.store.records import Leaving, NodeRecord
 from rayfleet_actors.protocol.messages import AttemptKey, Orders, Report, StaleSession, Submitter
 
 LEASE_SECONDS = 10
@@ -54,7 +38,7 @@ def _random_id() -> str:
     return randomness.token_hex(6)
 
 
-class Scheduler:
+class Scheduler(Reading):
     def __init__(
         self,
         config: FleetConfig,
@@ -62,57 +46,26 @@ class Scheduler:
         logs: Logs,
         secrets: SecretStore,
         code: CodeStore,
-        clock: Callable[[], float] = time.time,
+        clock: Clock | None = None,
         new_id: Callable[[], str] = _random_id,
     ) -> None:
-        self.config = config
-        self.store = store
         self.logs = logs
-        self.on_change: Callable[[Changes], None] = lambda changes: None
         self.size_of_url: Callable[[str], int] = lambda url: 0  # of an input, in bytes, if it was looked up
         self._secrets = secrets
         self._code = code
-        self._clock = clock
         self._new_id = new_id
         self._nodes_set_aside: set[NodeRecord] = set()  # kept here, as a rollback rebuilds the parts
         self._shutting_down_until: float | None = None
-        self._load()
+        super().__init__(config, store, clock or Clock())
 
-    def _load(self) -> None:
+    def _build(self, earlier: Parts | None) -> Parts:
         books = Books(self.config, self.store, self._clock)
-        self._parts = Parts(books, self.logs, self._secrets, self._code, self._size_of, self._new_id)
         if self._shutting_down_until is not None:
             books.pauses["shutting_down"] = _SHUTTING_DOWN
-        self._books = books
-        self._stale = False  # while it is true, memory may differ from the store
+        return Parts(books, self.logs, self._secrets, self._code, self._size_of, self._new_id)
 
     def _size_of(self, url: str) -> int:
         return self.size_of_url(url)
-
-    @contextmanager
-    def atomically(self) -> Iterator[None]:
-        """Run one transaction. A refused request inside it has changed nothing, so it may be caught."""
-        if self.store.db.in_transaction:
-            yield
-            return
-        if self._stale:  # even reading the store failed last time
-            self._load()
-            raise StoreError("The scheduler has just recovered its store; try again.")
-        try:
-            with self.store.transaction():
-                self._stale = True
-                self._parts.give_up_on_the_doomed()
-                yield
-                self._parts.dispatch.place()
-                self._parts.actions.flush()
-            self._stale = False
-        finally:
-            if self._stale:
-                self._load()
-        changes = self._books.changes
-        self._books.changes = Changes()
-        self._books.decisions.publish()
-        self.on_change(changes)
 
     # What users ask for.
 
@@ -140,11 +93,6 @@ class Scheduler:
                 if lease:
                     parts.leases.grant(action.id, LEASE_SECONDS)
         return batch.ids
-
-    def dry_run(self, specs: Sequence[object], tree_sizes: Mapping[str, int] | None = None) -> DryRunView:
-        """Say what a batch would do. `tree_sizes` has the bytes of the inputs that are yet to be uploaded."""
-        batch = self._parts.intake.batch(specs, Origin(None, _NOWHERE), unsent=tree_sizes or {})
-        return preview(self._books, self._parts.actions, self._parts.queue, batch)
 
     def stop(
         self,
@@ -195,10 +143,10 @@ class Scheduler:
             self._parts.nodes.add(draft, "added", purpose=f"on request, as {draft.name}")
         return draft.name or draft.key
 
-    def operate_node(self, operation: str, node: str) -> None:
-        record = self._parts.node_requests.check_operation(operation, node)
+    def operate_node(self, operation: str, node: str, force: bool = False) -> None:
+        record = self._parts.node_requests.check_operation(operation, node, force)
         with self.atomically():
-            self._parts.node_requests.operate(record, cast(Leaving, operation))
+            self._parts.node_requests.operate(record, cast(Leaving, operation), force)
 
     def announce(self, type: str, subject: str, data: Mapping[str, Any]) -> None:
         with self.atomically():
@@ -212,7 +160,7 @@ class Scheduler:
         with self.atomically():
             self._books.pauses["shutting_down"] = _SHUTTING_DOWN
             self._parts.lifecycle.stop_all(reason)
-        self._shutting_down_until = self._clock() + SHUTDOWN_SECONDS
+        self._shutting_down_until = self._clock.steady() + SHUTDOWN_SECONDS
 
     def reopen(self) -> None:
         """Take work again, after a shutdown that was given up."""
@@ -236,92 +184,12 @@ class Scheduler:
     def is_taking_over(self) -> bool:
         return self._parts.takeover.is_going_on
 
-    # What users read.
-
-    def _find(self, reference: str) -> Action:
-        actions = self._parts.actions
-        action = actions.live.get(reference) or actions.find(self._books.history.resolve(reference))
-        if action is None:
-            raise NotFound(f"There is no action {reference!r}.")
-        return action
-
-    def _view(self, action: Action) -> ActionView:
-        snapshot = self._books.references.snapshot(action.id)
-        view = action_view(action, self._books.history, self._clock(), snapshot)
-        if action.state == "pending":
-            view["reason_code"], view["reason"] = self._parts.queue.explain(action)
-        return view
-
-    def action(self, id: str) -> ActionView:
-        return self._view(self._find(id))
-
-    def state(self, id: str) -> tuple[State, int]:
-        """Give an action's state and the number of its attempt. It is much cheaper than the whole view."""
-        action = self._find(id)
-        return action.state, action.number
-
-    def actions(
-        self,
-        states: Sequence[str] = (),
-        labels: Mapping[str, str] | None = None,
-        name: str | None = None,
-        project: str | None = None,
-        service: str | None = None,
-        limit: int = 1000,
-        after: str | None = None,
-    ) -> list[ActionView]:
-        columns = {"name": name, "project": project, "service": service}
-        ids = self._books.history.select(states, labels or {}, columns, limit, after)
-        return [self._view(action) for action in map(self._parts.actions.find, ids) if action]
-
-    def live_replicas(self) -> dict[str, str]:
-        """Give the service of each live action that has one, by the action's id."""
-        return {id: action.service for id, action in self._parts.actions.live.items() if action.service}
-
-    def counts(self) -> dict[State, int]:
-        counts = self._books.history.counts()
-        return {state: counts.get(state, 0) for state in (*LIVE_STATES, *ENDED_STATES)}
-
-    def why(self, id: str) -> str:
-        action = self._find(id)
-        if action.state != "pending":
-            return describe_state(action)
-        _, sentence = self._parts.queue.explain(action)
-        return sentence
-
-    def samples(self, id: str) -> list[SampleView]:
-        action = self._find(id)
-        return action.placed.samples if action.placed else self._books.history.samples(action.id)
-
-    def lease(self, id: str) -> LeaseView:
-        action = self._find(id)
-        node = self._parts.nodes.on(action.placed.node) if action.placed else None
-        placed = self._parts.seen.claims.get(node.claim) if node else None
-        if node is None or placed is None:
-            return LeaseView(action=self._view(action), claim=None, claim_id=None)
-        return LeaseView(action=self._view(action), claim=node.claim, claim_id=placed.id)
-
-    def nodes(self) -> list[NodeView]:
-        return node_views(self._books, self._parts.nodes, self._parts.seen)
-
-    def node_types(self) -> list[NodeTypeView]:
-        return node_type_views(self._books, self._parts.seen.shortages(), self.nodes())
-
-    def cost(self, by: str = "action", since: float | None = None) -> CostView:
-        return billing.cost_view(self.store, self._clock(), by, since)
-
-    def events(self, after: int, limit: int = 1000) -> list[EventView]:
-        return self._books.history.events(self.config.cluster, after, limit)
-
-    def last_event(self) -> int:
-        return self._books.history.last_event()
-
     # What the runtime tells it, and takes from it.
 
     def tick(self, view: ClusterView, cloud: CloudReport | None) -> None:
         """Take a fresh look at the cluster and act on it. The runtime calls this about once a second."""
         parts = self._parts
-        if self._shutting_down_until is not None and self._clock() > self._shutting_down_until:
+        if self._shutting_down_until is not None and self._clock.steady() > self._shutting_down_until:
             self.reopen()
         with self.atomically():
             parts.seen.take(view, cloud)
@@ -329,11 +197,12 @@ class Scheduler:
             parts.supply.follow(self._nodes_set_aside)
             parts.purchasing.describe_market()
             if cloud:
-                billing.record_rentals(self.store, self.config, cloud)
+                billing.record_rentals(self.store, self.config, cloud, {})
             parts.queue.wake()
             parts.leases.tick()
             parts.dispatch.place()
             parts.purchasing.purchase()
+        self._clock.end_tick()
 
     def prune(self) -> retention.Pruned:
         with self.store.transaction():
@@ -374,13 +243,7 @@ class Scheduler:
                 parts.nodes.hear(node, report.node)
 
     def detach(self, node: str) -> None:
-        contact = self._books.contacts.get(node)
-        if contact is None or not contact.attached:
-            return
-        contact.attached = False
-        contact.changed_at = self._clock()
-        if record := self._parts.nodes.on(node):
-            self._parts.nodes.refresh(record)
+        self._parts.nodes.detach(node)
 
     def take_orders(self, node: str) -> Orders | None:
         contact = self._books.contacts.get(node)

@@ -1,8 +1,12 @@
 """Records how long each machine was rented, and reads the bill back."""
 
 import json
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from typing import Any
 
-from rayfleet.planning.pricing.cost import Line, Rental, Stay, bill
+from rayfleet.planning.pricing.cost import Line, Rental, Stay, bill_in_steps
+from rayfleet.planning.steps import Steps, gathered
 from rayfleet.protocol.exchange import CloudReport, Machine
 from rayfleet.protocol.views import CostLine, CostView
 from rayfleet.specs.action import DEFAULT_PROJECT
@@ -12,78 +16,124 @@ from rayfleet_actors.head.store.rows import LABELS
 
 # A rental is stamped this often, so one that ends while the scheduler is down is billed this much too long.
 _STAMP_EVERY = 60
+_PAGE = 100
 
 
-def record_rentals(store: Store, config: FleetConfig, cloud: CloudReport) -> None:
-    """Open, prolong and close rentals, so that they match the cloud's listing."""
+def record_rentals(store: Store, config: FleetConfig, cloud: CloudReport, holders: Mapping[str, str]) -> None:
+    """Open, prolong and close rentals, so that they match the cloud's listing.
+
+    `holders` says which machines work for the "fleet" and which for plain "ray". A rental has one holder.
+    """
     unrecorded = {machine.id: machine for machine in cloud.machines if not machine.stopped}
-    for row, node, seen_at in store.rows("SELECT rowid, node, seen_at FROM rentals WHERE open"):
-        is_running = unrecorded.pop(node, None) is not None
+    for row, node, seen_at, holder in store.rows(
+        "SELECT rowid, node, seen_at, holder FROM rentals WHERE open"
+    ):
+        machine = unrecorded.pop(node, None)
+        if holder is None and node in holders:  # its boot is charged to whom it was rented for
+            holder = holders[node]
+            store.write("UPDATE rentals SET holder = ? WHERE rowid = ?", (holder, row))
         if cloud.listed_at <= seen_at:
             continue
-        if not is_running:
-            end = min(cloud.listed_at, seen_at + _STAMP_EVERY)
-            store.write("UPDATE rentals SET open = 0, seen_at = ? WHERE rowid = ?", (end, row))
+        if machine is None:
+            _close_rental(store, row, min(cloud.listed_at, seen_at + _STAMP_EVERY))
+        elif holders.get(node, holder) != holder:
+            _close_rental(store, row, cloud.listed_at)
+            unrecorded[node] = machine
         elif cloud.listed_at - seen_at >= _STAMP_EVERY:
             store.write("UPDATE rentals SET seen_at = ? WHERE rowid = ?", (cloud.listed_at, row))
     for machine in unrecorded.values():
         offer = config.catalog.get(machine.type)
-        _open_rental(store, machine, offer.price if offer else None, cloud.listed_at)
+        _open_rental(store, machine, offer.price if offer else None, cloud.listed_at, holders.get(machine.id))
 
 
-def _open_rental(store: Store, machine: Machine, price: float | None, listed_at: float) -> None:
+def _close_rental(store: Store, row: int, end: float) -> None:
+    store.write("UPDATE rentals SET open = 0, seen_at = ? WHERE rowid = ?", (end, row))
+
+
+def _open_rental(
+    store: Store, machine: Machine, price: float | None, listed_at: float, holder: str | None
+) -> None:
     ((billed_until,),) = store.rows("SELECT max(seen_at) FROM rentals WHERE node = ?", (machine.id,))
     start = max(machine.launched_at or listed_at, billed_until or 0)
     store.write(
-        "INSERT INTO rentals VALUES (?, ?, ?, ?, ?, 1)",
-        (machine.id, machine.type, price, start, max(listed_at, start)),
+        "INSERT INTO rentals VALUES (?, ?, ?, ?, ?, 1, ?)",
+        (machine.id, machine.type, price, start, max(listed_at, start), holder),
     )
 
 
-def cost_view(store: Store, now: float, by: str = "action", since: float | None = None) -> CostView:
-    """Make the bill. It reaches back as far as the history is kept."""
+def cost_view(store: Store, now: float, by: str = "action", since: float | None = None) -> Steps[CostView]:
+    """Make the bill up to `now`. It reaches back as far as the history is kept."""
     since = max(since or 0.0, store.shelf("meta").number("pruned_until") or 0.0)
-    rentals = _rentals(store, now, since)
-    split = bill(rentals, _stays(store, now, since), by, since)
-    open_prices = store.rows("SELECT price FROM rentals WHERE open AND price NOT NULL")
+    ((hourly_now,),) = store.rows("SELECT total(price) FROM rentals WHERE open")
+    rentals = yield from gathered(_rentals(store, now), _PAGE)
+    stays = _stays(store, now, since, with_labels=by.startswith("label:"))
+    split = yield from bill_in_steps(rentals, stays, by, since)
+    plain_ray = [split.plain_ray] if split.plain_ray.node_hours else []
+    lines = yield from gathered(map(_line, chain(split.lines, plain_ray, [split.idle])), _PAGE)
     return CostView(
         by=by,
-        lines=[_line(line) for line in (*split.lines, split.idle)],
+        lines=lines,
         total=split.total.dollars or 0.0,
         whole_card_total=split.total.whole_card_dollars or 0.0,
-        unpriced_types=sorted({rental.type for rental in rentals if rental.price is None}),
-        hourly_now=sum(price for (price,) in open_prices),
+        unpriced_types=sorted({one.type for one in rentals if one.price is None and one.end > since}),
+        hourly_now=hourly_now,
     )
 
 
-def _rentals(store: Store, now: float, since: float) -> list[Rental]:
-    sql = "SELECT node, type, price, started_at, iif(open, ?, seen_at) AS until FROM rentals WHERE until > ?"
-    return [Rental(*row) for row in store.rows(sql, (now, since))]
+def _rentals(store: Store, now: float) -> Iterator[Rental]:
+    sql = "SELECT rowid, node, type, price, started_at, seen_at, open, holder FROM rentals WHERE rowid > ?"
+    for row in _paged(store, f"{sql} ORDER BY rowid", start=(0,)):
+        node, type, price, start, seen_at, is_open, holder = row
+        yield Rental(node, type, price, start, now if is_open else seen_at, plain_ray=holder == "ray")
 
 
-def _stays(store: Store, now: float, since: float) -> list[Stay]:
-    rows = store.rows(
-        "SELECT action, node, placed_at, coalesce(attempts.ended_at, ?) AS until, share, whole_share, "
-        f"project, {LABELS} FROM attempts JOIN actions ON id = action WHERE until > ? "
-        "UNION ALL SELECT action, node, placed_at, ended_at, share, whole_share, project, labels "
-        "FROM removed_attempts WHERE ended_at > ?",
-        (now, since, since),
+def _stays(store: Store, now: float, since: float, with_labels: bool) -> Iterator[Stay]:
+    """Read the attempts that still run, then the ended ones, then those of removed actions.
+
+    The scheduler goes on between pages, but an attempt only ever moves forward in that order. So none is
+    missed, and one that is met twice is left out the second time.
+    """
+    columns = "action, node, placed_at, a.ended_at, share, whole_share, project"
+    kept = (
+        f"{columns}, {LABELS if with_labels else 'NULL'} FROM attempts AS a CROSS JOIN actions ON id = action"
     )
-    return [
-        Stay(action, node, start, end, share, whole, project or DEFAULT_PROJECT, _labels(labels))
-        for action, node, start, end, share, whole, project, labels in rows
-    ]
+    removed = f"{columns}, {'labels' if with_labels else 'NULL'} FROM removed_attempts AS a"
+    running = f"SELECT a.rowid, {kept} WHERE a.ended_at IS NULL AND a.rowid > ? ORDER BY a.rowid"
+    by_end = "WHERE (a.ended_at, a.rowid) > (?, ?) ORDER BY a.ended_at, a.rowid"
+    rows = chain(
+        _paged(store, running, start=(0,)),
+        _paged(store, f"SELECT a.ended_at, a.rowid, {kept} {by_end}", start=(since, 0)),
+        _paged(store, f"SELECT a.rowid, {removed} WHERE a.rowid > ? ORDER BY a.rowid", start=(0,)),
+    )
+    seen = set()
+    for action, node, start, ended_at, share, whole_share, project, labels in rows:
+        end = now if ended_at is None else min(ended_at, now)
+        if (action, start, end) not in seen:
+            seen.add((action, start, end))
+            yield Stay(
+                action, node, start, end, share, whole_share, project or DEFAULT_PROJECT, _labels(labels)
+            )
 
 
-def _labels(text: str) -> dict[str, str]:
+def _paged(store: Store, sql: str, start: tuple[float, ...]) -> Iterator[tuple[Any, ...]]:
+    """Run a query page by page. Its first columns are the position that its parameters continue from."""
+    width = len(start)
+    while page := store.rows(f"{sql} LIMIT {_PAGE}", start):
+        yield from (row[width:] for row in page)
+        start = page[-1][:width]
+
+
+def _labels(text: str | None) -> dict[str, str]:
     """Read an action's labels, but for any that a bad row has as something other than text."""
+    if text is None:
+        return {}
     return {name: value for name, value in json.loads(text).items() if isinstance(value, str)}
 
 
 def totals_by_type(store: Store, now: float) -> tuple[dict[str, float], dict[str, float]]:
     """Give dollars an hour now, and dollars so far. It reads rentals alone, so is quicker than the bill."""
     rows = store.rows(
-        "SELECT type, sum(price * open), sum(price * (iif(open, ?, seen_at) - started_at)) / 3600 "
+        "SELECT type, sum(price * open), sum(price * max(iif(open, ?, seen_at) - started_at, 0)) / 3600 "
         "FROM rentals WHERE price IS NOT NULL GROUP BY type",
         (now,),
     )

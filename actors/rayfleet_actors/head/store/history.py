@@ -4,20 +4,23 @@ A row that cannot be read never raises. It is logged, and a stand-in is made fro
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from rayfleet.errors import Conflict, NotFound
 from rayfleet.planning.pricing.cost import attempt_cost
+from rayfleet.planning.steps import Steps, finish
 from rayfleet.protocol.views import LIVE_STATES, EventView, SampleView
 from rayfleet.specs.action import ActionSpec
 from rayfleet_actors.head.store.database import Store
+from rayfleet_actors.head.store.naming import own_first
 from rayfleet_actors.head.store.records import Action, Attempt
 from rayfleet_actors.head.store.rows import LABELS, ActionRow, AttemptRow, json_field, valid_json
 
 EVENT_VERSION = 1
 _PAGE = 2000
+_STRETCH = 500  # actions that one step of a search looks at
 _SHORTEST_PREFIX = 4
 _UNREADABLE = (ValueError, TypeError, LookupError)  # not JSON, or JSON of the wrong shape
 
@@ -162,11 +165,16 @@ class History:
             raise Conflict(f"{reference!r} fits several actions ({', '.join(found)}); give a whole id.")
         return found[0]
 
+    def resolve_for(self, reference: str, user: str | None) -> str:
+        """Find the id that a user means. Their own actions come first."""
+        return self.resolve(own_first(self._store, reference, user))
+
     def _named(self, name: str) -> list[str]:
         """Find the live actions of this name, or else the latest one."""
-        named = "SELECT id FROM actions INDEXED BY actions_by_name WHERE name = ?"
-        live = self._ids(f"{named} AND ended_at IS NULL LIMIT 3", (name,))
-        return live or self._ids(f"{named} ORDER BY seq DESC LIMIT 1", (name,))
+        live = "SELECT id FROM actions INDEXED BY actions_live_by_name WHERE name = ? AND ended_at IS NULL"
+        any_state = "SELECT id FROM actions INDEXED BY actions_by_name WHERE name = ?"
+        found = self._ids(f"{live} LIMIT 3", (name,))
+        return found or self._ids(f"{any_state} ORDER BY seq DESC LIMIT 1", (name,))
 
     def _starting_with(self, prefix: str) -> list[str]:
         if len(prefix) < _SHORTEST_PREFIX:
@@ -180,10 +188,10 @@ class History:
         columns: Mapping[str, str | None],
         limit: int,
         after: str | None,
-    ) -> list[str]:
+    ) -> Steps[list[str]]:
         """List the ids of the actions that match, oldest first. A column of None matches all."""
-        tests = ["seq > coalesce((SELECT seq FROM actions WHERE id = ?), 0)"]
-        values: list[object] = [after]
+        tests = []
+        values: list[object] = []
         if states:
             tests.append(f"state IN ({', '.join('?' * len(states))})")
             values += states
@@ -194,17 +202,41 @@ class History:
         for label in labels.items():
             tests.append(f"EXISTS (SELECT 1 FROM json_each({LABELS}) WHERE key = ? AND value = ?)")
             values += label
-        sql = f"SELECT id FROM actions WHERE {' AND '.join(tests)} ORDER BY seq LIMIT ?"
-        return self._ids(sql, [*values, limit])
+        return self._search(tests, values, limit, self._stretches(after), "seq")
 
     def newest(self, state: str | None, text: str, limit: int) -> list[str]:
+        return finish(self.newest_in_steps(state, text, limit))
+
+    def newest_in_steps(self, state: str | None, text: str, limit: int) -> Steps[list[str]]:
         """List the ids of the actions whose id, name or project contains `text`, newest first."""
-        return self._ids(
-            f"SELECT id FROM actions WHERE {'state = ?1' if state else '?1 IS NULL'} "
-            "AND instr(lower(id || ' ' || coalesce(name, '') || ' ' || coalesce(project, '')), lower(?2)) "
-            "ORDER BY seq DESC LIMIT ?3",
-            (state, text, limit),
+        words = "id || ' ' || coalesce(name, '') || ' ' || coalesce(project, '')"
+        tests = {f"instr(lower({words}), lower(?))": text}
+        if state:
+            tests["state = ?"] = state
+        return self._search(list(tests), list(tests.values()), limit, reversed(self._stretches()), "seq DESC")
+
+    def _stretches(self, after: str | None = None) -> range:
+        """Part the actions that follow this one into stretches, and give the first `seq` of each."""
+        ((first, last),) = self._store.rows(
+            "SELECT coalesce((SELECT seq + 1 FROM actions WHERE id = ?), (SELECT min(seq) FROM actions)), "
+            "(SELECT max(seq) FROM actions)",
+            (after,),
         )
+        return range(first, last + 1, _STRETCH) if last else range(0)
+
+    def _search(
+        self, tests: list[str], values: Sequence[object], limit: int, stretches: Iterable[int], order: str
+    ) -> Steps[list[str]]:
+        """Look through one stretch after another, since few of very many actions may pass the tests."""
+        where = " AND ".join(["seq >= ? AND seq < ?", *tests])
+        sql = f"SELECT id FROM actions WHERE {where} ORDER BY {order} LIMIT ?"
+        ids: list[str] = []
+        for start in stretches:
+            ids += self._ids(sql, [start, start + _STRETCH, *values, limit - len(ids)])
+            if len(ids) >= limit:
+                break
+            yield
+        return ids
 
     def stopped_by_others(self) -> list[tuple[str, str]]:
         """Pair each action that was stopped because of a dependency with each of its dependencies."""
@@ -223,7 +255,7 @@ class History:
     # Summing up.
 
     def counts(self) -> dict[str, int]:
-        return dict(self._store.rows("SELECT state, count(*) FROM actions GROUP BY state"))
+        return dict(self._store.rows("SELECT state, actions FROM state_counts WHERE actions > 0"))
 
     def cost(self, action: str, now: float) -> float | None:
         """Add up an action's share of each node's price, over all attempts. None if a price is unknown."""

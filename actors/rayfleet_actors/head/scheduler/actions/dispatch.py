@@ -10,7 +10,7 @@ from rayfleet_actors.head.scheduler.actions.inputs import InputGone
 from rayfleet_actors.head.scheduler.actions.launches import Launches, group_variables
 from rayfleet_actors.head.scheduler.actions.lifecycle import Lifecycle
 from rayfleet_actors.head.scheduler.actions.owner import Actions
-from rayfleet_actors.head.scheduler.actions.queue import Queue, request_for
+from rayfleet_actors.head.scheduler.actions.queue import Queue
 from rayfleet_actors.head.scheduler.actions.reasons import Reason
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.store.records import Action, Attempt, NodeRecord
@@ -39,7 +39,8 @@ class Dispatch:
         """Book again, after a restart, what a stored attempt holds."""
         if attempt.node not in self._books.config.pools:
             slices = [Slice(each["uuid"], each["index"], each["memory_mib"]) for each in attempt.slices]
-            self._books.planner.restore(request_for(action, action.spec, attempt.need), attempt.node, slices)
+            request = self._queue.request(action, action.spec, attempt.need)
+            self._books.planner.restore(request, attempt.node, slices)
 
     def place(self) -> None:
         """Start all that can start now. Every transaction ends with this."""
@@ -47,7 +48,7 @@ class Dispatch:
         if self._books.pauses:
             return
         self._rule_out_the_impossible()
-        round = self._books.planner.place(self._books.now())
+        round = self._books.planner.place(self._books.clock.steady())
         placed = [self._place_on_node(placement) for placement in round.placements]
         placed += self._place_in_pools()
         one_of_each_group = {action.group_id: action for action in placed if action.group_id}

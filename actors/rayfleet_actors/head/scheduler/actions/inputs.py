@@ -40,7 +40,11 @@ class Inputs:
     # Checks, which change nothing.
 
     def check(
-        self, spec: ActionSpec, sources: Mapping[str, Sequence[str]], unsent: Mapping[str, int] | None
+        self,
+        spec: ActionSpec,
+        sources: Mapping[str, Sequence[str]],
+        unsent: Mapping[str, int] | None,
+        user: str | None,
     ) -> StartingData:
         """Check a new action's data. `sources` has, for each `action:` input, the ids that it means.
 
@@ -55,7 +59,7 @@ class Inputs:
         if len(rows) > MOST_INPUTS:
             message = f"they name {len(rows)} actions and sources, and the limit is {MOST_INPUTS}; use fewer"
             raise InvalidFields([(("inputs",), message)])
-        return StartingData(rows, self._resumed(spec.resume_from) if spec.resume_from else None)
+        return StartingData(rows, self._resumed(spec.resume_from, user) if spec.resume_from else None)
 
     def _row_of(self, name: str, source: str, unsent: Mapping[str, int] | None = None) -> InputRow:
         tree = _tree_of(source)
@@ -77,9 +81,9 @@ class Inputs:
             return [InputRow(name, ids[0], None, 0)]
         return [InputRow(f"{name}/{id}", id, None, 0) for id in ids]
 
-    def _resumed(self, reference: str) -> Snapshot:
+    def _resumed(self, reference: str, user: str | None) -> Snapshot:
         try:
-            source = self._books.history.resolve(reference)
+            source = self._books.history.resolve_for(reference, user)
         except NotFound:
             problem = f"there is no action {reference!r}; `rayfleet ps -a` lists them"
             raise InvalidFields([(("resume_from",), problem)]) from None

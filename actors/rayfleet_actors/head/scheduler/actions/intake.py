@@ -13,12 +13,13 @@ from rayfleet.specs import kubernetes
 from rayfleet.specs.action import MOST_SPEC_BYTES, UPLOADED_CODE, ActionSpec
 from rayfleet.specs.fields import FieldPath, InvalidFields
 from rayfleet.specs.kinds import apply_kind
+from rayfleet.specs.programs import without_other_program
 from rayfleet.specs.units import format_seconds
 from rayfleet_actors.head.scheduler.actions.inputs import Inputs, StartingData
 from rayfleet_actors.head.scheduler.actions.launches import SIZING_BYTES, SecretStore
 from rayfleet_actors.head.scheduler.actions.links import Entry, link, units_of, wrong
 from rayfleet_actors.head.scheduler.actions.owner import Actions
-from rayfleet_actors.head.scheduler.actions.queue import Queue, request_for
+from rayfleet_actors.head.scheduler.actions.queue import Queue
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.store import removal
 from rayfleet_actors.head.store.records import Action
@@ -118,7 +119,7 @@ class Intake:
             if not (spec.inputs or spec.resume_from):
                 continue
             try:
-                data[action.id] = self._inputs.check(spec, sources, unsent)
+                data[action.id] = self._inputs.check(spec, sources, unsent, action.user)
             except InvalidFields as error:
                 raise _placed_at(error, (ids.index(action.id),) if len(ids) > 1 else ()) from None
         return data
@@ -159,7 +160,7 @@ class Intake:
             return stored
 
     def _changed(self, action: Action, changes: Mapping[str, Any]) -> ActionSpec:
-        given = ActionSpec.parse(action.spec.dump() | dict(changes))
+        given = ActionSpec.parse(without_other_program(action.spec.dump(), changes) | dict(changes))
         for name in _FIXED_FIELDS:
             if getattr(given, name) != getattr(action.spec, name):
                 raise InvalidInput(f"{name}: cannot change in a restart; submit a new action instead")
@@ -215,7 +216,7 @@ class Intake:
                 raise wrong("group", "is not offered in a pool; remove group or pool")
             return
         requests = [
-            request_for(action, spec, self._queue.need(action, spec, data.get(action.id)))
+            self._queue.request(action, spec, self._queue.need(action, spec, data.get(action.id)))
             for action, spec, _ in members
         ]
         try:

@@ -67,6 +67,7 @@ class _References:
 
     def __init__(self, entries: Sequence[Entry], history: History) -> None:
         self._history = history
+        self._user = entries[0].action.user if entries else None
         self._ids = {entry.action.id for entry in entries}
         self._named: dict[str | None, list[str]] = defaultdict(list)
         for entry in entries:
@@ -79,7 +80,7 @@ class _References:
         if named := [id for id in self._named.get(reference, ()) if id != but]:
             return named
         try:
-            return [self._history.resolve(reference)]
+            return [self._history.resolve_for(reference, self._user)]
         except NotFound:
             message = f"there is no action {reference!r}; submit it first, or in the same batch"
             raise InvalidFields([(field, message)]) from None

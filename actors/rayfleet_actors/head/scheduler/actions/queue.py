@@ -18,13 +18,6 @@ from rayfleet_actors.head.store.records import Action
 _MOST_NAMED = 3
 
 
-def request_for(action: Action, spec: ActionSpec, need: Need) -> Request:
-    project = spec.project or DEFAULT_PROJECT
-    return Request(
-        action.id, need, action.submitted_at, project, spec.priority, spec.preemptible, action.group_id
-    )
-
-
 class Queue:
     def __init__(self, books: Books, actions: Actions, inputs: Inputs) -> None:
         self._books = books
@@ -34,7 +27,7 @@ class Queue:
         self._admitted: set[str] = set()
         self._blockers: dict[str, list[str]] = {}  # by action: the dependencies that have yet to succeed
         self._dependents: dict[str, dict[str, Action]] = defaultdict(dict)
-        self._resting: dict[str, Action] = {}  # in the pause before a retry
+        self._resting: dict[str, float] = {}  # by action: when the pause before its retry ends
         self._learning: dict[str, dict[str, Action]] = defaultdict(dict)  # `auto` actions, by profile
         self.planned: dict[str, Need] = {}  # those in the planner's queue
         self.pinned: dict[str, str] = {}  # the one node that an action asks for
@@ -50,7 +43,7 @@ class Queue:
                 self._blockers.setdefault(action.id, []).append(dependency.id)
                 self._dependents[dependency.id][action.id] = action
         if action.not_before > self._books.now():
-            self._resting[action.id] = action
+            self._resting[action.id] = self._books.clock.steady_at(action.not_before)
         self._admitted.add(action.id)
         self._offer(action)
         return None
@@ -98,15 +91,14 @@ class Queue:
 
     def wake(self) -> None:
         """Offer to the planner the actions whose pause is over."""
-        now = self._books.now()
-        rested = [action for action in self._resting.values() if action.not_before <= now]
-        for action in rested:
-            del self._resting[action.id]
-            self._offer(action)
+        now = self._books.clock.steady()
+        for id in [id for id, until in self._resting.items() if until <= now]:
+            del self._resting[id]
+            self._offer(self._actions.live[id])
 
     def explain(self, action: Action) -> tuple[ReasonCode, str]:
         """Say what a pending action waits for, as a code and a sentence."""
-        now = self._books.now()
+        now = self._books.clock.steady()
         if self._books.pauses:
             return next(iter(self._books.pauses.items()))
         if action.id in self.planned:
@@ -117,7 +109,7 @@ class Queue:
             more = f" and {unnamed} more" if unnamed > 0 else ""
             return "dependency", f"Waiting for {', '.join(blockers[:_MOST_NAMED])}{more} to succeed."
         if action.id in self._resting:
-            pause = format_seconds(max(round(action.not_before - now), 1))
+            pause = format_seconds(max(round(self._resting[action.id] - now), 1))
             return "retry_pause", f"Trying again in {pause}, after {action.reason}."
         # Loading writes nothing, so these two are ended only by the first transaction after it.
         if defect := action.defect:
@@ -126,6 +118,13 @@ class Queue:
             reason = blame_dependency(ruined)
             return reason.code, f"It is about to be stopped: {reason.sentence}."
         return "group", f"Waiting for the rest of group {action.spec.group!r} to be ready."
+
+    def request(self, action: Action, spec: ActionSpec, need: Need) -> Request:
+        submitted_at = self._books.clock.steady_at(action.submitted_at)
+        project = spec.project or DEFAULT_PROJECT
+        return Request(
+            action.id, need, submitted_at, project, spec.priority, spec.preemptible, action.group_id
+        )
 
     def need(self, action: Action, spec: ActionSpec, data: StartingData | None = None) -> Need:
         """Work out what to ask the planner for. Give `data` if the action's is not stored yet."""
@@ -180,7 +179,7 @@ class Queue:
             self.pinned[action.id] = spec.node
         if spec.gpu_memory == "auto" and spec.sizing_profile:
             self._learning[spec.sizing_profile][action.id] = action
-        return request_for(action, spec, self.planned[action.id])
+        return self.request(action, spec, self.planned[action.id])
 
     def _is_ready(self, action: Action) -> bool:
         return (

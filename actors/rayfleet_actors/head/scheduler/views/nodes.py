@@ -2,28 +2,33 @@
 
 from collections import defaultdict
 
+from rayfleet.planning.steps import Steps
 from rayfleet.protocol.catalog import NodeType
 from rayfleet.protocol.views import CardView, HolderView, NodeState, NodeView
 from rayfleet_actors.head.scheduler.books import Books, Contact
+from rayfleet_actors.head.scheduler.nodes.appearance import state_of
 from rayfleet_actors.head.scheduler.nodes.owner import Nodes
 from rayfleet_actors.head.scheduler.nodes.sightings import Sightings
-from rayfleet_actors.head.scheduler.nodes.transitions import sentence_for
 from rayfleet_actors.head.store.records import NodeRecord
 from rayfleet_actors.protocol.messages import NodeStatus
 
 
-def node_views(books: Books, nodes: Nodes, seen: Sightings) -> list[NodeView]:
+def node_views(books: Books, nodes: Nodes, seen: Sightings) -> Steps[list[NodeView]]:
+    """Show each node as it is when its turn comes. One that has gone by then is left out."""
     # A claim without a machine is shown only if a user has asked for it.
     records = {node.machine or node.key: node for node in nodes if node.machine or node.kept}
     awaited_types = {node.type for node in nodes if node.machine is None}
     views = []
     for id, name in _types_by_id(records, seen).items():
+        yield
         view = _blank_view(id, books.config.catalog.get(name) or NodeType(name, 0, None))
-        if id in records:
-            _add_record(view, records[id], nodes, seen)
+        if record := nodes.on(id) or nodes.get(id):
+            _add_record(view, record, nodes, seen)
             _add_contact(view, books.contacts.get(id))
-        else:
+        elif id in seen.machines or id in seen.ray_nodes:
             view["state"], view["reason"] = _unclaimed_state(view, seen, name in awaited_types)
+        else:
+            continue
         _add_addresses(view, seen)
         views.append(view)
     views.sort(key=_head_first)
@@ -41,31 +46,9 @@ def _head_first(view: NodeView) -> tuple[bool, str, float, str]:
 
 
 def _add_record(view: NodeView, node: NodeRecord, nodes: Nodes, seen: Sightings) -> None:
-    view["state"], view["reason"] = _claimed_state(node, nodes, seen)
+    view["state"], view["reason"] = state_of(node, nodes, seen)
     view["name"] = node.name
     view["keep_until"] = node.keep_until
-
-
-def _claimed_state(node: NodeRecord, nodes: Nodes, seen: Sightings) -> tuple[NodeState, str | None]:
-    if node.phase == "claiming":
-        return "starting", seen.shortages().get(node.type, "waiting for its machine")
-    if node.phase == "stopped":
-        return "stopped", sentence_for(node)
-    if node.phase in ("stopping", "terminating"):
-        return "releasing", sentence_for(node)
-    if node.key in nodes.missing_since:
-        return "unreachable", nodes.why_closed(node)
-    if node.phase == "joining":
-        return "starting", sentence_for(node)
-    reason = _why_kept(nodes.contact(node)) or nodes.why_closed(node)
-    return "draining" if node.phase == "draining" else "ready", reason
-
-
-def _why_kept(contact: Contact) -> str | None:
-    for action, attempt in contact.attempts():
-        if attempt.unsaved_until:
-            return f"kept for outputs that cannot be saved; see `rayfleet why {action.id}`"
-    return None
 
 
 def _unclaimed_state(view: NodeView, seen: Sightings, awaited: bool) -> tuple[NodeState, str | None]:

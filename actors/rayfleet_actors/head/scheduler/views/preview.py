@@ -10,7 +10,7 @@ from rayfleet.specs.data import source_actions
 from rayfleet_actors.head.scheduler.actions.intake import Batch
 from rayfleet_actors.head.scheduler.actions.links import Entry, units_of
 from rayfleet_actors.head.scheduler.actions.owner import Actions
-from rayfleet_actors.head.scheduler.actions.queue import Queue, request_for
+from rayfleet_actors.head.scheduler.actions.queue import Queue
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.store.records import Action
 
@@ -27,7 +27,7 @@ def preview(books: Books, actions: Actions, queue: Queue, batch: Batch) -> DryRu
             waiting.append(f"Waiting for {', '.join(awaited[:3])} to succeed; not in these figures.")
         else:
             ready.append(entry)
-    now = books.now()
+    now = books.clock.steady()
     planner = copy.deepcopy(books.planner)
     queued = _enqueue(planner, queue, batch, ready)
     placed = {placement.id for placement in planner.place(now).placements}
@@ -49,7 +49,7 @@ def _enqueue(planner: Planner, queue: Queue, batch: Batch, entries: list[Entry])
     ids: list[str] = []
     for members in units_of(entries).values():
         requests = [
-            request_for(action, spec, queue.need(action, spec, batch.data.get(action.id)))
+            queue.request(action, spec, queue.need(action, spec, batch.data.get(action.id)))
             for action, spec, _ in members
         ]
         planner.enqueue(*requests)

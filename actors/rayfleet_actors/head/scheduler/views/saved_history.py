@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import IO
 
 from rayfleet.errors import NotFound
+from rayfleet.planning.steps import finish
 from rayfleet.protocol.views import ActionView, CostView
 from rayfleet.storage.repository import Source
 from rayfleet_actors.head.artifacts.log_reading import whole_log
@@ -27,7 +28,7 @@ class SavedHistory:
         self._references = References(store)
 
     def cost(self, by: str = "action", since: float | None = None) -> CostView:
-        return cost_view(self._store, time.time(), by, since)
+        return finish(cost_view(self._store, time.time(), by, since))
 
     def action(self, reference: str) -> ActionView:
         """Find an action by its id, the start of its id, or its name."""
@@ -45,7 +46,8 @@ class SavedHistory:
         limit: int = 1000,
         after: str | None = None,
     ) -> list[ActionView]:
-        ids = self._history.select(states, labels or {}, {"name": name, "project": project}, limit, after)
+        columns = {"name": name, "project": project}
+        ids = finish(self._history.select(states, labels or {}, columns, limit, after))
         return [self._view(action) for action in map(self._history.get, ids) if action]
 
     def _view(self, action: Action) -> ActionView:

@@ -8,7 +8,12 @@ changes, so it imports nothing of the head: it spells out the names and values o
 import sqlite3
 from collections.abc import Callable
 
-from rayfleet_actors.head.store.migrations import step_1_schema, step_2_reason_codes, step_3_data
+from rayfleet_actors.head.store.migrations import (
+    step_1_schema,
+    step_2_reason_codes,
+    step_3_data,
+    step_4_scale,
+)
 
 Step = Callable[[sqlite3.Connection], None]
 
@@ -16,6 +21,7 @@ STEPS: list[Step] = [
     step_1_schema.apply,
     step_2_reason_codes.apply,
     step_3_data.apply,
+    step_4_scale.apply,
 ]
 
 

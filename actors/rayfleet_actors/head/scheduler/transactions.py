@@ -1,0 +1,59 @@
+"""Keeps the scheduler's memory in step with its store.
+
+Each call that changes anything is one transaction. If it cannot be stored, memory is rebuilt from the
+store, exactly as after a crash, and no order that it made is sent.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rayfleet.errors import StoreError
+from rayfleet_actors.head.config import FleetConfig
+from rayfleet_actors.head.scheduler.books import Changes
+from rayfleet_actors.head.scheduler.clock import Clock
+from rayfleet_actors.head.scheduler.parts import Parts
+from rayfleet_actors.head.store.database import Store
+
+
+class Transactions(ABC):
+    def __init__(self, config: FleetConfig, store: Store, clock: Clock) -> None:
+        self.config = config
+        self.store = store
+        self.on_change: Callable[[Changes], None] = lambda changes: None
+        self._clock = clock
+        self._load()
+
+    @abstractmethod
+    def _build(self, earlier: Parts | None) -> Parts:
+        """Make the parts from the store, and from what is still sound in the `earlier` ones."""
+
+    def _load(self) -> None:
+        self._parts = self._build(None)
+        self._books = self._parts.books
+        self._stale = False  # while it is true, memory may differ from the store
+
+    @contextmanager
+    def atomically(self) -> Iterator[None]:
+        """Run one transaction. A refused request inside it has changed nothing, so it may be caught."""
+        if self.store.db.in_transaction:
+            yield
+            return
+        if self._stale:  # even reading the store failed last time
+            self._load()
+            raise StoreError("The scheduler has just recovered its store; try again.")
+        try:
+            with self.store.transaction():
+                self._stale = True
+                self._parts.give_up_on_the_doomed()
+                yield
+                self._parts.dispatch.place()
+                self._parts.actions.flush()
+            self._stale = False
+        finally:
+            if self._stale:
+                self._load()
+        changes = self._books.changes
+        self._books.changes = Changes()
+        self._books.decisions.publish()
+        self.on_change(changes)
