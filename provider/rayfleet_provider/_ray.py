@@ -4,6 +4,7 @@ import logging
 import traceback
 from typing import Any, Literal
 
+from ray._private.event import event_logger
 from ray.autoscaler.node_launch_exception import NodeLaunchException
 from ray.autoscaler.node_provider import NodeProvider
 
@@ -14,6 +15,7 @@ __all__ = [
     "hurry_teardown",
     "hush_legacy_warning",
     "teardown_under_way",
+    "tell_jobs",
 ]
 
 
@@ -29,6 +31,12 @@ def hush_legacy_warning() -> None:
     """Silence Ray's warning, on each pass, of two empty fields that it added to the file itself."""
     logger = logging.getLogger("ray.autoscaler._private.util")
     logger.addFilter(lambda record: "Dropping the empty legacy field" not in record.getMessage())
+
+
+def tell_jobs(text: str) -> None:
+    """Print a warning in the output of every Ray job, among the autoscaler's own messages."""
+    if events := event_logger._event_logger.get("AUTOSCALER"):  # only the autoscaler's process has one
+        events.warning(text)
 
 
 def hurry_teardown() -> None:

@@ -15,6 +15,8 @@ from rayfleet.specs.settings import FleetSettings
 from rayfleet.storage.files import state_folder
 from rayfleet_provider import _ray
 from rayfleet_provider import tags as tag
+from rayfleet_provider.autoscale.budget import Budget, LatestTerms, Terms
+from rayfleet_provider.autoscale.clock import steady_time
 from rayfleet_provider.autoscale.fence import Fence
 from rayfleet_provider.autoscale.inventory import LIVE, Inventory
 from rayfleet_provider.autoscale.launcher import Launcher
@@ -23,15 +25,14 @@ from rayfleet_provider.cloud import Cloud, Config, Instance, State, Tags
 from rayfleet_provider.clouds import cloud_class
 from rayfleet_provider.errors import CloudError, InstanceNotFound, Throttled, Unreachable
 from rayfleet_provider.node.shell import ON_HEAD
-from rayfleet_provider.setup import backups, head, prepare, shipping, storage
+from rayfleet_provider.setup import backups, cap, head, prepare, shipping, storage
 from rayfleet_provider.setup.ending import Ending
 from rayfleet_provider.setup.exits import exit_for, exiting_on_error
 from rayfleet_provider.setup.runner import FleetRunner
+from rayfleet_provider.setup.teardown import Teardown
 
 logger = logging.getLogger(__name__)
 
-_FRESH_ENOUGH = 15  # seconds for which questions about one machine are answered from the last listing
-_FRESH_WHILE_WAITING = 2
 _CACHED_FILE_LIFE = 86400
 _EXISTING = [state for state in State if state is not State.ENDING]
 
@@ -45,8 +46,9 @@ class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
         cluster_name: str,
         *,
         cloud: Cloud | None = None,
-        clock: Callable[[], float] = time.time,
+        clock: Callable[[], float] = steady_time,
     ) -> None:
+        """Whoever gives a `clock` also decides when things happen, so no thread watches the orders then."""
         super().__init__(provider_config, cluster_name)
         self.cloud = cloud or cloud_class(provider_config["cloud"])(provider_config, cluster_name)
         fence = Fence.of(self.cloud, state_folder()) if provider_config.get(ON_HEAD) else None
@@ -56,13 +58,16 @@ class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
         self._inventory = Inventory(self.cloud, clock)
         reuse = provider_config.get("cache_stopped_nodes", self.cloud.caches_stopped_nodes)
         memory = shortage_memory(provider_config)
-        self._launcher = Launcher(self.cloud, self._inventory, clock, memory=memory, reuse=reuse)
+        # Elsewhere only the head is launched, and its price is checked with the rest of the file.
+        terms = LatestTerms(provider_config, cluster_name) if fence else lambda: Terms(None, {})
+        budget = Budget(terms, self._inventory, clock)
+        self._launcher = Launcher(self.cloud, self._inventory, budget, clock, memory=memory, reuse=reuse)
         self._going_down = False
         self._keeping_ray = False  # `ray up --no-restart` on a head that was already there
         self._replacing_head = False
-        self._doomed: set[str] | None = None  # the machines that there were once `ray down` could go ahead
         source = provider_config.get(prepare.SOURCE)  # only the user's commands have it
         self._ending = None if source is None else Ending(self.cloud, source)
+        self._teardown = Teardown(self.cloud, self._ending)
         self.upkeep: Upkeep | None = None
         if fence:
             _ray.hush_legacy_warning()
@@ -118,51 +123,38 @@ class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
     # Asking
 
     def non_terminated_nodes(self, tag_filters: Tags) -> list[str]:
+        upkeep = None if tag_filters else self.upkeep  # only the autoscaler asks for all
+        if upkeep and self._clock is steady_time:
+            upkeep.watch()
         with self._plain_errors():
             instances = self._inventory.refresh()
-        hidden = self.upkeep.after_listing(instances) if self.upkeep and not tag_filters else set()
+        hidden = upkeep.after_listing(instances) if upkeep else set()
         return [each.id for each in instances if _matches(each, tag_filters, LIVE) and each.id not in hidden]
 
     def instance(self, node_id: str) -> Instance:
-        found = self._find(node_id)
+        found = self._inventory.find(node_id)
         if found is None:
             raise InstanceNotFound(f"{node_id} no longer exists")
         return found
 
-    def _find(self, node_id: str, complete: Callable[[Instance], object] = bool) -> Instance | None:
-        """Look a machine up in a recent listing. One that is not yet `complete` is listed more often."""
-        found = self._inventory.get(node_id)
-        fresh_enough = _FRESH_ENOUGH if found and complete(found) else _FRESH_WHILE_WAITING
-        if self._clock() - self._inventory.listed_at > fresh_enough:
-            try:
-                self._inventory.refresh()
-            except CloudError:
-                if found is None:
-                    raise
-        return self._inventory.get(node_id)
-
-    def _known(self, node_id: str) -> Instance | None:
-        """Look a machine up in the last listing, however old, and list again only if it is not there."""
-        return self._inventory.get(node_id) or self._find(node_id)
-
     def is_running(self, node_id: str) -> bool:
-        found = self._known(node_id)
+        found = self._inventory.known(node_id)
         return found is not None and found.state is State.RUNNING
 
     def is_terminated(self, node_id: str) -> bool:
-        found = self._find(node_id)
+        found = self._inventory.find(node_id)
         return found is None or found.state not in LIVE
 
     def node_tags(self, node_id: str) -> dict[str, str]:
-        found = self._known(node_id)
+        found = self._inventory.known(node_id)
         return dict(found.tags) if found else {}
 
     def internal_ip(self, node_id: str) -> str | None:
-        found = self._find(node_id, lambda instance: instance.private_ip)
+        found = self._inventory.find(node_id, lambda instance: instance.private_ip)
         return found.private_ip if found else None
 
     def external_ip(self, node_id: str) -> str | None:
-        found = self._find(node_id, lambda instance: instance.public_ip)
+        found = self._inventory.find(node_id, lambda instance: instance.public_ip)
         return found.public_ip if found else None
 
     def get_command_runner(
@@ -186,7 +178,14 @@ class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
         }
         special = self.cloud.command_runner(self.instance(node_id), {**arguments, "provider": self})
         inner = special or super().get_command_runner(**arguments)
-        return FleetRunner(inner, self.cloud, lambda: self.instance(node_id))
+        return FleetRunner(inner, self.cloud, lambda: self._to_run_on(node_id))
+
+    def _to_run_on(self, node_id: str) -> Instance:
+        """Look up a machine for a command. Ray's set-up goes on by itself, even after the machine's end."""
+        found = self.instance(node_id)
+        if self.upkeep and (found.state not in LIVE or node_id in self.upkeep.orders().terminate):
+            raise InstanceNotFound(f"{node_id} is being given back")
+        return found
 
     # Changing
 
@@ -195,7 +194,7 @@ class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
         source = self.provider_config.get(prepare.SOURCE)
         if is_head and source:
             with exiting_on_error():
-                _check_before_renting(source)
+                _check_before_renting(self.provider_config)
             head.remember_file(self.cluster_name, source)  # so that even a failed start can be taken down
         orders = self.upkeep.orders() if self.upkeep else MachineOrders()
         try:
@@ -250,40 +249,16 @@ class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
         with self._plain_errors():
             machines = [each for each in self._inventory.refresh() if each.state in _EXISTING]
             if tag_filters.get(tag.KIND) == tag.HEAD:
-                self._wind_up(machines)
+                self._teardown.wind_up(machines)
             elif _ray.teardown_under_way() == "workers":
-                machines = self._drained(machines)
+                machines = self._teardown.drained(machines, self._inventory.refresh)
         return [each.id for each in machines if _matches(each, tag_filters, _EXISTING)]
-
-    def _wind_up(self, machines: list[Instance]) -> None:
-        """Do what needs the head now, since Ray stops its container before terminating it."""
-        heads = [each for each in machines if each.tags.get(tag.KIND) == tag.HEAD]
-        if self._doomed is None:
-            if self._ending:
-                self._ending.before_down(machines)
-            self._doomed = {each.id for each in machines}
-            shells = [self.cloud.shell(each) for each in heads if each.state is State.RUNNING]
-            head.empty_pool(self.cluster_name, self.provider_config, shells)
-        if not heads:
-            connection.forget(self.cluster_name)
-            if self._ending:
-                self._ending.after_down()
-
-    def _drained(self, machines: list[Instance]) -> list[Instance]:
-        """Drain the workers of a head that lives on. Those that it rents meanwhile are spared."""
-        if self._ending is None:
-            return machines
-        if self._doomed is None:
-            self._ending.before_ending_workers(machines)
-            self._doomed = {each.id for each in machines}
-            machines = self._inventory.refresh()
-        return [each for each in machines if each.id in self._doomed]
 
     def terminate_node(self, node_id: str) -> None:
         self.terminate_nodes([node_id])
 
     def terminate_nodes(self, node_ids: list[str]) -> None:
-        known = map(self._known, dict.fromkeys(node_ids))
+        known = map(self._inventory.known, dict.fromkeys(node_ids))
         instances = [each for each in known if each]  # the rest are gone, or not this cluster's
         if self.upkeep and not self._going_down:
             self.upkeep.release(instances)
@@ -316,14 +291,15 @@ class FleetProvider(_ray.NodeProvider):  # type: ignore[misc]
         if self._ending is None:
             return
         with exiting_on_error():
-            _check_before_renting(self.provider_config[prepare.SOURCE])  # before the old head is given up
+            _check_before_renting(self.provider_config)  # before the old head is given up
             self._ending.before_replacing(old)
         self._replacing_head = True
 
 
-def _check_before_renting(source: Config) -> None:
-    prepare.check_local_paths(source)
-    storage.refuse_if_wrong(source)
+def _check_before_renting(provider: Config) -> None:
+    prepare.check_local_paths(provider[prepare.SOURCE])
+    cap.check_head(provider)
+    storage.refuse_if_wrong(provider[prepare.SOURCE])
 
 
 def _matches(instance: Instance, wanted: Tags, states: Collection[State]) -> bool:

@@ -17,12 +17,12 @@ from rayfleet.protocol.epochs import Epoch, Tenure
 from rayfleet.specs.settings import FleetSettings
 from rayfleet.storage.objects import Objects
 from rayfleet_provider import tags
-from rayfleet_provider.cloud import Cloud, State
+from rayfleet_provider.autoscale.inventory import SWITCHED_OFF
+from rayfleet_provider.cloud import Cloud
 from rayfleet_provider.errors import CloudError
 
 _PATIENCE_SECONDS = 2
 _ASK_AGAIN_AFTER = 10  # seconds, when the bucket has not answered
-_SWITCHED_OFF = (State.STOPPED, State.DEAD)
 # Each command of a machine's set-up begins with `shell`.
 _CHANGES = ("launch", "tag", "terminate", "stop", "resume", "shell", "command_runner")
 
@@ -37,7 +37,7 @@ class Fence:
     """Says whether this head may change machines. Any thread may ask. With no bucket, it always may."""
 
     def __init__(
-        self, cloud: Cloud, objects: Objects | None, state: Path, clock: Callable[[], float] = time.time
+        self, cloud: Cloud, objects: Objects | None, state: Path, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._cloud = cloud
         self._objects = objects
@@ -45,6 +45,7 @@ class Fence:
         self._clock = clock
         self._unanswered_at = float("-inf")
         self._successors: dict[Epoch, str] = {}
+        self._tenure: Tenure | None = None  # as it was last read
         self._last_obstacle: str | None = None
 
     @classmethod
@@ -76,7 +77,7 @@ class Fence:
         return obstacle
 
     def _find_obstacle(self, objects: Objects) -> str | None:
-        tenure = Tenure.read(self._state, str(objects))
+        tenure = self._read_tenure(str(objects))
         if not (tenure.in_charge and tenure.epoch):
             return tenure.refusal or "Its scheduler has yet to take charge."
         has_answered = self._ask(objects, tenure.epoch)
@@ -84,11 +85,20 @@ class Fence:
             return f"It has been replaced by {successor}."
         return None if has_answered else self._rival()
 
+    def _read_tenure(self, storage: str) -> Tenure:
+        """Read this head's record. If that is damaged the last one stands, or no machine could be ended."""
+        tenure = Tenure.read(self._state, storage)
+        is_blank = tenure == Tenure(storage)
+        if is_blank and self._tenure:
+            return self._tenure
+        self._tenure = tenure
+        return tenure
+
     def _ask(self, objects: Objects, epoch: Epoch) -> bool:
         """Look for a successor, and say whether the answer is known."""
         if epoch in self._successors:
             return True
-        if 0 <= self._clock() - self._unanswered_at < _ASK_AGAIN_AFTER:
+        if self._clock() - self._unanswered_at < _ASK_AGAIN_AFTER:
             return False
         try:
             if successor := epochs.successor(objects, epoch):
@@ -103,7 +113,7 @@ class Fence:
         heads = [
             each.id
             for each in self._cloud.instances()
-            if each.tags.get(tags.KIND) == tags.HEAD and each.state not in _SWITCHED_OFF
+            if each.tags.get(tags.KIND) == tags.HEAD and each.state not in SWITCHED_OFF
         ]
         if len(heads) <= 1:
             return None

@@ -12,7 +12,10 @@ from rayfleet_provider.errors import BadConfig, CloudError, Denied
 logger = logging.getLogger(__name__)
 
 LONGEST_LAG = 300  # seconds for which our own knowledge outranks the cloud's list
+_FRESH_ENOUGH = 15  # seconds for which questions about one machine are answered from the last listing
+_FRESH_WHILE_WAITING = 2
 LIVE = (State.PENDING, State.RUNNING)
+SWITCHED_OFF = (State.STOPPED, State.DEAD)  # not billed
 
 
 @dataclass
@@ -22,7 +25,7 @@ class _TagWrite:
 
 
 class Inventory:
-    """Answers questions about machines without a call to the cloud. Any thread may use it."""
+    """Answers questions about machines with few calls to the cloud. Any thread may use it."""
 
     def __init__(self, cloud: Cloud, clock: Callable[[], float]) -> None:
         self._cloud = cloud
@@ -62,6 +65,22 @@ class Inventory:
     def get(self, node_id: str) -> Instance | None:
         with self._lock:
             return self._view(node_id)
+
+    def find(self, node_id: str, complete: Callable[[Instance], object] = bool) -> Instance | None:
+        """Look a machine up in a recent listing. One that is not yet `complete` is listed more often."""
+        found = self.get(node_id)
+        fresh_enough = _FRESH_ENOUGH if found and complete(found) else _FRESH_WHILE_WAITING
+        if self._clock() - self.listed_at > fresh_enough:
+            try:
+                self.refresh()
+            except CloudError:
+                if found is None:
+                    raise
+        return self.get(node_id)
+
+    def known(self, node_id: str) -> Instance | None:
+        """Look a machine up in the last listing, however old, and list again only if it is not there."""
+        return self.get(node_id) or self.find(node_id)
 
     def _view(self, node_id: str) -> Instance | None:
         instance = self._started[node_id][0] if node_id in self._started else self._listed.get(node_id)
@@ -105,6 +124,10 @@ class Inventory:
             if write and write.written_at is None:
                 self._cloud.tag(node_id, write.tags)
                 write.written_at = self._clock()
+
+
+def has_joined(instance: Instance) -> bool:
+    return instance.tags.get(tag.STATUS) == tag.UP_TO_DATE
 
 
 def is_stopped_by_user(instance: Instance) -> bool:

@@ -10,6 +10,7 @@ from functools import partial
 
 from rayfleet.protocol.exchange import Shortage
 from rayfleet_provider import tags as tag
+from rayfleet_provider.autoscale.budget import Budget, OverTheCap
 from rayfleet_provider.autoscale.inventory import (
     LONGEST_LAG,
     Inventory,
@@ -43,10 +44,18 @@ class _Refusal:
 
 class Launcher:
     def __init__(
-        self, cloud: Cloud, inventory: Inventory, clock: Callable[[], float], *, memory: float, reuse: bool
+        self,
+        cloud: Cloud,
+        inventory: Inventory,
+        budget: Budget,
+        clock: Callable[[], float],
+        *,
+        memory: float,
+        reuse: bool,
     ) -> None:
         self._cloud = cloud
         self._inventory = inventory
+        self.budget = budget
         self._clock = clock
         self._memory = memory
         self._reuse = reuse
@@ -94,6 +103,8 @@ class Launcher:
             count -= self._settle(name)
             count -= self._resume(tags, count, resume, spare)
             refusals = self._launch_new(name, node_config, tags, count)
+        except OverTheCap:
+            raise  # the type does not rest, so it is rented as soon as there is money again
         except CloudError as error:
             self.refuse(name, error)
             raise
@@ -120,6 +131,13 @@ class Launcher:
                     found += self._send(name, request)
                 except (NoCapacity, QuotaExceeded):
                     continue
+                except Throttled:
+                    self._note_unsettled(name, request)
+                    raise
+
+    def _note_unsettled(self, name: str, request: _Request) -> None:
+        with self._lock:
+            self._unsettled[name].append(request)
 
     def _resume(self, tags: Tags, count: int, wanted: Collection[str], spare: Collection[str]) -> int:
         """Start up to `count` stopped machines, and return how many were started."""
@@ -157,9 +175,10 @@ class Launcher:
         return self._reuse or tags.get(tag.KIND) == tag.HEAD
 
     def _start(self, instance: Instance, tags: Tags) -> None:
-        self._cloud.resume(instance.id)
-        starting = replace(instance, state=State.PENDING, public_ip=None, launched_at=self._clock())
-        self._inventory.note_started([starting])
+        with self.budget.spending(instance.id, tags.get(tag.TYPE, ""), 1):
+            self._cloud.resume(instance.id)
+            starting = replace(instance, state=State.PENDING, public_ip=None, launched_at=self._clock())
+            self._inventory.note_started([starting])
         self._inventory.tag(instance.id, {**tags, tag.STOPPED_BY_USER: "no"})
 
     def _launch_new(self, name: str, node_config: Config, tags: Tags, count: int) -> list[_Refusal]:
@@ -190,13 +209,17 @@ class Launcher:
         return refusal
 
     def _send(self, name: str, request: _Request) -> int:
+        """Launch as many of a request's machines as the cap allows, and return how many there are."""
+        with self.budget.spending(request.key, name, request.count) as allowed:
+            return self._call(name, replace(request, count=allowed))
+
+    def _call(self, name: str, request: _Request) -> int:
         try:
             instances = self._cloud.launch(
                 request.node_config, request.tags, request.count, zone=request.zone, key=request.key
             )
         except Unreachable:
-            with self._lock:
-                self._unsettled[name].append(request)
+            self._note_unsettled(name, request)
             raise
         if not instances:
             raise NoCapacity(f"{request.zone} gave no machine of type {name}")

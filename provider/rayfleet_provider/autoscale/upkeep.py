@@ -6,23 +6,32 @@ It follows the scheduler's orders, ends machines that are late or left over, and
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
-from rayfleet.errors import NewerFormat
-from rayfleet.protocol.exchange import ORDERS_FILE, CloudReport, Machine, MachineOrders
+from rayfleet.protocol.exchange import CloudReport, Machine, MachineOrders
 from rayfleet.specs.units import format_seconds
 from rayfleet_provider import tags
-from rayfleet_provider.autoscale.inventory import LIVE, Inventory, is_of_type, is_outdated, is_stopped_by_user
+from rayfleet_provider.autoscale.errands import Errands
+from rayfleet_provider.autoscale.inventory import (
+    LIVE,
+    SWITCHED_OFF,
+    Inventory,
+    has_joined,
+    is_of_type,
+    is_outdated,
+    is_stopped_by_user,
+)
 from rayfleet_provider.autoscale.launcher import Launcher
+from rayfleet_provider.autoscale.orders import Orders
 from rayfleet_provider.cloud import Cloud, Instance, State
 from rayfleet_provider.errors import CloudError
 
 logger = logging.getLogger(__name__)
 
-_WAIT_FOR_SCHEDULER = 600  # seconds that a new head spares inherited workers, until it hears which are busy
 _PAUSE_WHILE_NOT_IN_CHARGE = 2.0
+_LONGEST_WAIT_FOR_RAY = 20  # seconds without a listing, after which the provider lists by itself
 
 
 class Upkeep:
@@ -48,23 +57,17 @@ class Upkeep:
         self._join_timeout = join_timeout
         self._reuse = reuse
         self._is_in_charge = is_in_charge
-        self._born = clock()
-        self._inherited: set[str] | None = None
+        self._orders = Orders(state, inventory, clock)
+        self._ordered_to_end: set[str] = set()
+        self._reviewed_at = clock()
         self._waiting_since: dict[str, float] = {}  # machines that have yet to join
         self._to_readopt: set[str] = set()
-        self._errands: dict[str, threading.Thread] = {}
+        self._errands = Errands()
+        self._watching = Errands()
         self._reporting = threading.Lock()
 
     def orders(self) -> MachineOrders:
-        """Read the scheduler's orders. Where they are not known, the machines that may be busy are spared."""
-        is_new = self._clock() - self._born < _WAIT_FOR_SCHEDULER
-        if is_new and not (self._state / ORDERS_FILE).exists():
-            return MachineOrders(busy=sorted(self._inherited or ()))
-        try:
-            return MachineOrders.read(self._state)
-        except (NewerFormat, ValueError) as error:
-            logger.warning("Cannot read the scheduler's orders, so no worker counts as idle: %s", error)
-            return MachineOrders(busy=[each.id for each in self._inventory.all() if _may_have_work(each)])
+        return self._orders.read()
 
     def after_listing(self, instances: Sequence[Instance]) -> set[str]:
         """Start what a listing calls for, and report it. Returns the machines that Ray must not see in it.
@@ -77,10 +80,7 @@ class Upkeep:
             self._wait_until_in_charge()
             instances = self._inventory.refresh()
             gone = listed - {each.id for each in instances if each.state in LIVE}
-        workers = [each for each in instances if each.tags.get(tags.KIND) == tags.WORKER]
-        self._note_live([each for each in workers if each.state in LIVE])
-        self._send_errands(workers)
-        self.report()
+        self._review(instances)
         hidden = set(self._to_readopt)
         self._to_readopt -= hidden
         return hidden | gone
@@ -88,41 +88,81 @@ class Upkeep:
     def _wait_until_in_charge(self) -> None:
         self.report()  # from which a scheduler that takes over learns of the workers
         while not self._is_in_charge():
+            self._begin_again()
             time.sleep(_PAUSE_WHILE_NOT_IN_CHARGE)
-        # No machine could join meanwhile, so none may count as late, or as unclaimed.
-        self._born = self._clock()
+        self._begin_again()
+
+    def _begin_again(self) -> None:
+        """Count no machine as late, or as unclaimed: none can join a head that is not in charge."""
+        self._orders.begin_again()
         self._waiting_since = {}
-        self._inherited = None
+        self._reviewed_at = self._clock()
 
-    def _note_live(self, workers: Sequence[Instance]) -> None:
-        if self._inherited is None:
-            self._inherited = {each.id for each in workers}
-        joining = [each.id for each in workers if not _has_joined(each)]
-        self._waiting_since = {name: self._waiting_since.get(name, self._clock()) for name in joining}
+    def between_listings(self) -> None:
+        """Do what must not wait for Ray's autoscaler, which may be stuck, or for a listing, which may fail.
 
-    def _send_errands(self, workers: Sequence[Instance]) -> None:
-        self._errands = {name: thread for name, thread in self._errands.items() if thread.is_alive()}
+        Call it often. It ends the machines that the scheduler has just ordered to be, and never blocks.
+        """
+        ordered = set(self.orders().terminate)
+        is_overdue = self._clock() - self._reviewed_at > _LONGEST_WAIT_FOR_RAY
+        due = ordered if is_overdue else ordered - self._ordered_to_end
+        self._ordered_to_end = ordered
+        known = filter(None, map(self._inventory.get, due))
+        for worker in _workers(known):
+            if worker.state is not State.ENDING:
+                self._send_to_end(worker)
+        if is_overdue:
+            self._reviewed_at = self._clock()
+            self._errands.send("list the machines", self._list_in_rays_place)
+
+    def watch(self) -> None:
+        """Call `between_listings` every second from now on, in a thread of its own."""
+
+        def run() -> None:
+            while True:
+                time.sleep(1)
+                try:
+                    self.between_listings()
+                except Exception:  # such as no thread to be had; the next second may be better
+                    logger.exception("Could not follow the scheduler's orders")
+
+        self._watching.send("follow the scheduler's orders", run)
+
+    def _list_in_rays_place(self) -> None:
+        if self._is_in_charge():
+            self._review(self._inventory.refresh())
+
+    def _review(self, instances: Sequence[Instance]) -> None:
+        self._reviewed_at = self._clock()
+        workers = _workers(instances)
+        self._note_live([each for each in workers if each.state in LIVE])
+        self._launcher.budget.note_listing()
         orders = self.orders()
         for worker in workers:
-            if errand := self._errand_for(worker, orders):
-                self._send(worker.id, errand)
+            self._tend(worker, orders)
         for node_id in self._inventory.unwritten():
-            self._send(f"tags of {node_id}", partial(self._inventory.write_tags, node_id))
+            self._errands.send(f"tag {node_id}", partial(self._inventory.write_tags, node_id))
+        self.report()
 
-    def _errand_for(self, worker: Instance, orders: MachineOrders) -> Callable[[], None] | None:
-        terminate = partial(self._terminate, [worker])
+    def _note_live(self, workers: Sequence[Instance]) -> None:
+        self._orders.note_live(workers)
+        joining = [each.id for each in workers if not has_joined(each)]
+        self._waiting_since = {name: self._waiting_since.get(name, self._clock()) for name in joining}
+
+    def _tend(self, worker: Instance, orders: MachineOrders) -> None:
         if worker.state is State.ENDING:
-            return None
+            return
         if worker.id in orders.terminate or worker.state is State.DEAD:
-            return terminate
-        if worker.id in orders.stop and worker.can_stop:
-            return partial(self._stop, [worker], orders) if worker.state in LIVE else None
-        if worker.state is State.STOPPED:
-            return None if self._is_worth_keeping(worker, orders) else terminate
-        if self._is_late(worker) and worker.id not in orders.busy:
+            self._send_to_end(worker)
+        elif worker.id in orders.stop and worker.can_stop:
+            if worker.state in LIVE:
+                self._errands.send(f"stop {worker.id}", partial(self._stop, [worker], orders))
+        elif worker.state is State.STOPPED:
+            if not self._is_worth_keeping(worker, orders):
+                self._send_to_end(worker)
+        elif self._is_late(worker) and worker.id not in orders.busy:
             self._blame(worker, f"did not join within {format_seconds(self._join_timeout)}")
-            return terminate
-        return None
+            self._send_to_end(worker)
 
     def _is_worth_keeping(self, stopped: Instance, orders: MachineOrders) -> bool:
         is_wanted = stopped.id in orders.resume or is_stopped_by_user(stopped)
@@ -132,23 +172,12 @@ class Upkeep:
         since = self._waiting_since.get(worker.id)
         return since is not None and self._clock() - since > self._join_timeout
 
-    def _send(self, name: str, errand: Callable[[], None]) -> None:
-        """Run an errand in the background, so that a slow call delays no listing and no other machine."""
-
-        def run() -> None:
-            try:
-                errand()
-            except CloudError as error:
-                logger.warning("%s: %s; will try again", name, error)
-
-        if name not in self._errands:
-            self._errands[name] = threading.Thread(target=run, name=f"upkeep of {name}", daemon=True)
-            self._errands[name].start()
+    def _send_to_end(self, worker: Instance) -> None:
+        self._errands.send(f"terminate {worker.id}", partial(self._terminate, [worker]))
 
     def wait(self) -> None:
         """Wait until the errands under way are done."""
-        for thread in list(self._errands.values()):
-            thread.join()
+        self._errands.wait()
 
     def release(self, instances: Sequence[Instance]) -> None:
         """Stop, end or take back each of the machines that the autoscaler is done with."""
@@ -164,7 +193,7 @@ class Upkeep:
                 # Ray has already left it. Missing from one listing and back in the next, it is taken for a
                 # new machine and Ray is started on it again, around its running actions.
                 self._to_readopt.add(each.id)
-            elif self._reuse and each.can_stop and _has_joined(each):
+            elif self._reuse and each.can_stop and has_joined(each):
                 to_stop.append(each)
             else:
                 if each.tags.get(tags.STATUS) == tags.UPDATE_FAILED:
@@ -182,7 +211,7 @@ class Upkeep:
             is_wanted = is_stopped_by_user(each) or each.id in (*orders.stop, *orders.resume)
             is_spare = each.state is State.STOPPED and not is_wanted
             if is_spare and is_of_type(each, new) and is_outdated(each, new):
-                self._send(each.id, partial(self._terminate, [each]))
+                self._send_to_end(each)
 
     def _blame(self, worker: Instance, fault: str) -> None:
         """Pause the worker's type, as the next would most likely fail the same way, at the same cost."""
@@ -194,7 +223,7 @@ class Upkeep:
             self._cloud.terminate([each.id for each in instances])
             self._inventory.note_ended(each.id for each in instances)
             for each in instances:
-                if each.state in LIVE:
+                if each.state is not State.STOPPED:
                     self._launcher.note_freed(each.tags.get(tags.TYPE, ""))
 
     def _stop(self, instances: Sequence[Instance], orders: MachineOrders) -> None:
@@ -212,21 +241,22 @@ class Upkeep:
             if listed_at < 0:
                 return  # an empty report would say that every machine is gone
             machines = [_machine(each) for each in self._inventory.all() if tags.TYPE in each.tags]
-            calls = dict(self._cloud.calls)
-            errors = dict(self._cloud.errors)
+            report = CloudReport(
+                listed_at,
+                machines,
+                shortages=self._launcher.shortages(),
+                calls=dict(self._cloud.calls),
+                errors=dict(self._cloud.errors),
+                capped=self._launcher.budget.refusals(),
+            )
             try:
-                CloudReport(listed_at, machines, self._launcher.shortages(), calls, errors).write(self._state)
+                report.write(self._state, self._clock())
             except OSError as error:  # a full disk must not keep machines from being given back
                 logger.warning("Could not report to the scheduler: %s", error)
 
 
-def _has_joined(instance: Instance) -> bool:
-    return instance.tags.get(tags.STATUS) == tags.UP_TO_DATE
-
-
-def _may_have_work(instance: Instance) -> bool:
-    """Tell whether a machine has ever joined. Ray may be setting it up again, around its actions."""
-    return _has_joined(instance) or tags.RUNTIME_CONFIG in instance.tags
+def _workers(instances: Iterable[Instance]) -> list[Instance]:
+    return [each for each in instances if each.tags.get(tags.KIND) == tags.WORKER]
 
 
 def _machine(instance: Instance) -> Machine:
@@ -234,7 +264,7 @@ def _machine(instance: Instance) -> Machine:
         id=instance.id,
         type=instance.tags[tags.TYPE],
         head=instance.tags.get(tags.KIND) == tags.HEAD,
-        stopped=instance.state in (State.STOPPED, State.DEAD),
+        stopped=instance.state in SWITCHED_OFF,
         private_ip=instance.private_ip,
         public_ip=instance.public_ip,
         zone=instance.zone,

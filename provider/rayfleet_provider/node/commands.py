@@ -45,6 +45,8 @@ def start_ray(arguments: list[str]) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65536), most_files))
+    # At its usual 95%, Ray would kill the agent again and again. The agent stops an action before this.
+    os.environ.setdefault("RAY_memory_usage_threshold", "0.99")
     if local_options := os.environ.get(START_OPTIONS_VARIABLE):
         # They come last, and so replace the fixed ports of a start command written for real machines.
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"

@@ -16,7 +16,7 @@ from rayfleet_provider.cloud import Cloud, Config, Offering
 from rayfleet_provider.clouds import cloud_class
 from rayfleet_provider.errors import BadConfig
 from rayfleet_provider.node.shell import ACCESS, ON_HEAD, Ports
-from rayfleet_provider.setup import shipping
+from rayfleet_provider.setup import cap, shipping
 from rayfleet_provider.setup.head import START_COMMAND
 from rayfleet_provider.setup.runner import WATCH_COMMAND, power_off_command
 
@@ -155,6 +155,7 @@ def _add_catalog(cluster: Config, cloud: Cloud) -> None:
             notice=offering.notice,
         ).dump()
     cluster["provider"][CATALOG_KEY] = catalog
+    cap.lower_min_workers(cluster)
 
 
 def _resources(name: str, offering: Offering, given: Config) -> Config:

@@ -7,6 +7,7 @@ import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from pydantic import BaseModel, ConfigDict
 
@@ -15,10 +16,13 @@ from rayfleet.storage.files import private_folder
 from rayfleet.storage.versions import Format
 from rayfleet_provider.errors import InstanceNotFound, UnreadableRecord
 from rayfleet_provider.node.processes import MARK_VARIABLE, mark_of
+from rayfleet_provider.retry import Retry
 
 FORMAT = Format("local node's record")
 
 _FILE = "node.json"
+_WAITING = Retry(first_wait=0.01, longest_wait=0.1)
+_LONGEST_WAIT_FOR_LOCK = 120  # seconds
 
 
 class NodeRecord(BaseModel):
@@ -79,7 +83,8 @@ class Records:
     def locked(self) -> Iterator[None]:
         """Keep out other threads, other processes and this user's other clusters, which share the ports."""
         with (private_folder(self._root.parent) / ".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            holder = f"The process that holds {lock.name}"  # it may be frozen
+            _WAITING.poll(lambda: _try_to_lock(lock), holder, _LONGEST_WAIT_FOR_LOCK)
             yield
 
     @contextlib.contextmanager
@@ -104,3 +109,11 @@ class Records:
         mark = mark_of(self._cluster_name, node_id)
         end = f"{shlex.quote(sys.executable)} -m rayfleet_provider.on_node end"
         return f"{MARK_VARIABLE}={mark} RAYFLEET_STATE_DIR={folder}/state {end} && rm -r {folder}"
+
+
+def _try_to_lock(file: IO[str]) -> bool | None:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return None
+    return True

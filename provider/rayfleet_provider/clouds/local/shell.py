@@ -146,4 +146,5 @@ class LocalShell(NodeShell):
 
 def _user_settings(user_home: Path) -> dict[str, str]:
     paths = {name: user_home / part for name, part in _USER_SETTINGS.items()}
-    return {name: str(path) for name, path in paths.items() if path.exists()}
+    # Docker's folder may only come with a later `docker login`, and Docker does not mind that it is missing.
+    return {name: str(path) for name, path in paths.items() if name == "DOCKER_CONFIG" or path.exists()}
