@@ -8,6 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from rayfleet.protocol.wire import ErrorView
+from rayfleet_actors.admission.failed_logins import FailedLogins
 from rayfleet_actors.head.api import (
     access,
     actions,
@@ -60,6 +61,7 @@ def build_app() -> FastAPI:
     routers = [*(module.router for module in modules), router]
     app.state.routes = routes_of(routers)
     app.state.streams = {}
+    app.state.failed_logins = FailedLogins()
     app.state.page_files = dashboard.page_files()
     for each in routers:
         app.include_router(each)

@@ -9,18 +9,24 @@ from typing import Annotated
 from fastapi import Query, Request, Response
 from pydantic import ConfigDict
 
-from rayfleet.errors import FleetError
+from rayfleet.errors import FleetError, Unauthorized
 from rayfleet.protocol.views import ActionView
 from rayfleet.protocol.wire import LONGEST_POLL, Forbidden, describe_error
 from rayfleet.specs.fields import Spec
+from rayfleet_actors.admission import failed_logins
 from rayfleet_actors.head.access.tokens import Caller
 from rayfleet_actors.head.runtime import Runtime
 from rayfleet_actors.head.scheduler.core import Scheduler
+from rayfleet_actors.head.store.naming import own_first
 
 LARGEST_NUMBER = 2**53
 Wait = Annotated[float, Query(ge=0, le=LONGEST_POLL, description="Seconds to wait for something to report")]
 Position = Annotated[int, Query(ge=0, le=LARGEST_NUMBER)]
 BYTES = {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
+
+
+class TooManyFailures(Unauthorized):
+    """The token is refused, and its address is over the cap on failed log-ins."""
 
 
 class Body(Spec):
@@ -48,9 +54,17 @@ def caller_of(request: Request) -> Caller:
     return caller
 
 
+def find_action(request: Request, reference: str) -> ActionView:
+    """Find the action that the caller means: their own first, unless they say that they hold its id."""
+    scheduler = scheduler_of(request)
+    if request.headers.get("rayfleet-prefer") != "id":
+        reference = own_first(scheduler.store, reference, caller_of(request).user)
+    return scheduler.action(reference)
+
+
 def own_action(request: Request, id: str) -> ActionView:
     """Find an action that the caller may change or enter, or raise Forbidden."""
-    view = scheduler_of(request).action(id)
+    view = find_action(request, id)
     caller = caller_of(request)
     if caller.role != "admin" and view["user"] != caller.user:
         owner = view["user"] or "the cluster's owner"
@@ -72,6 +86,9 @@ def reply(view: object, status: int = 200) -> Response:
 def refusal(error: FleetError) -> Response:
     status, view = describe_error(error)
     response = reply(view, status)
+    if isinstance(error, TooManyFailures):
+        response.status_code = 429
+        response.headers["retry-after"] = str(failed_logins.WINDOW_SECONDS)
     if status == 401:
         response.headers["www-authenticate"] = "Bearer"
     return response

@@ -13,7 +13,7 @@ from rayfleet.errors import FleetError, InvalidInput, NotFound
 from rayfleet.protocol.wire import ErrorView
 from rayfleet.specs.fields import InvalidFields, problem_of
 from rayfleet_actors.head.api.context import own_version, refusal, reply
-from rayfleet_actors.head.api.guard import access_without_route, admit
+from rayfleet_actors.head.api.guard import admit, role_without_route
 
 _MOST_PROBLEMS = 10
 
@@ -69,7 +69,7 @@ async def refused_by_fastapi(request: Request, error: HTTPException) -> Response
     asked = f"{request.method} {request.scope['path'][:200]}"
     cause: FleetError = InvalidInput(f"{asked}: {error.detail}")
     if error.status_code in (404, 405):
-        await admit(request, access_without_route(request, request.app.state.routes))
+        await admit(request, role_without_route(request, request.app.state.routes))
         cause = NotFound(f"This cluster has no route {asked}. It runs rayfleet {own_version()}.")
     response = refusal(cause)
     response.status_code = error.status_code

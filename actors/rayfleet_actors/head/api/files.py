@@ -13,7 +13,15 @@ from rayfleet.protocol.views import ENDED_STATES
 from rayfleet.protocol.wire import MOST_CODE_BYTES
 from rayfleet.specs.action import UPLOADED_CODE
 from rayfleet_actors.head.api.bodies import limited_body
-from rayfleet_actors.head.api.context import BYTES, LARGEST_NUMBER, Position, Wait, reply, runtime_of
+from rayfleet_actors.head.api.context import (
+    BYTES,
+    LARGEST_NUMBER,
+    Position,
+    Wait,
+    find_action,
+    reply,
+    runtime_of,
+)
 from rayfleet_actors.head.api.guard import guarded_router, needs
 from rayfleet_actors.head.artifacts.log_reading import first_attempt, start_of_tail
 from rayfleet_actors.head.scheduler.core import Scheduler
@@ -47,7 +55,7 @@ async def logs(
     runtime = runtime_of(request)
     scheduler = runtime.scheduler
     deadline = time.monotonic() + wait
-    view = scheduler.action(id)
+    view = find_action(request, id)
     await runtime.log_fetched(view["id"])
     key = first_attempt(scheduler.logs, view, attempt, tail)
     if tail is not None:
@@ -87,7 +95,7 @@ async def outputs(
     `rayfleet-size` is the size of the whole, and `etag` changes when newer outputs replace it. While the
     action is live and has saved none, the answer is 409.
     """
-    view = runtime_of(request).scheduler.action(id)
+    view = find_action(request, id)
     saved = await runtime_of(request).archives.of(view["id"])
     if saved is None:
         if view["state"] not in ENDED_STATES:
@@ -120,7 +128,7 @@ async def has_code(request: Request, digest: Digest) -> Response:
 
 
 @router.put("/v1/code/{digest}", status_code=204, openapi_extra={"requestBody": BYTES})
-@needs("submit", raw_body=True)
+@needs("submit")
 async def upload_code(request: Request, digest: Digest) -> Response:
     """Store a folder's tar.gz, which an action then names by this digest in `code`."""
     await runtime_of(request).library.write_code(digest, limited_body(request, MOST_CODE_BYTES))

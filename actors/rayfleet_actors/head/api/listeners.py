@@ -4,15 +4,15 @@ import asyncio
 import socket
 import ssl
 from contextlib import suppress
-from functools import partial
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rayfleet.errors import Unavailable
 from rayfleet.storage.repository import FILES_PATH, FILES_PROTOCOL
+from rayfleet_actors.admission.sockets import listening, until_readable
 from rayfleet_actors.head.artifacts.serving import FileServer
 from rayfleet_actors.head.artifacts.serving.connections import LOOPBACK as LOOPBACK
-from rayfleet_actors.head.artifacts.serving.connections import Connections, listening, until_readable
+from rayfleet_actors.head.artifacts.serving.connections import Connections
 
 _FIRST_BYTES_WITHIN = 5
 _FILE_REQUESTS = (f"GET {FILES_PATH}".encode(), f"PUT {FILES_PATH}".encode())
@@ -27,7 +27,7 @@ class Listeners:
     def __init__(self, app: ASGIApp, files: FileServer | None = None) -> None:
         self._app = app
         self._files = files
-        self._connections = Connections(self._answer)
+        self._connections = Connections(self._answer, self._hand_to_files)
         self._sockets: list[tuple[socket.socket, ssl.SSLContext | None]] = []
 
     def bind(self, host: str, port: int, tls: ssl.SSLContext | None = None) -> None:
@@ -42,7 +42,7 @@ class Listeners:
     async def serve(self) -> None:
         """Start answering on every port that was bound."""
         for listener, tls in self._sockets:
-            self._connections.accept_from(listener, partial(self._take, tls=tls))
+            self._connections.door.accept_from(listener, tls)
 
     async def close(self) -> None:
         """Drop every connection, and free the ports."""
@@ -50,12 +50,14 @@ class Listeners:
         for listener, _ in self._sockets:
             listener.close()
 
-    async def _take(self, connection: socket.socket, tls: ssl.SSLContext | None) -> None:
+    async def _hand_to_files(
+        self, connection: socket.socket, address: str, tls: ssl.SSLContext | None
+    ) -> bool:
         if self._files and await _is_for_files(connection, is_tls=tls is not None):
             with suppress(Unavailable):
-                self._files.adopt(connection, tls)
-                return
-        await self._connections.serve(connection, tls)
+                self._files.adopt(connection, address, tls)
+                return True
+        return False
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         # A proxy in front of `fleet.listen` does not ask for the file server by name, and is served here.

@@ -1,5 +1,6 @@
 """Byte streams to a running action: a command beside it, or one of its ports."""
 
+import asyncio
 import os
 import time
 from collections.abc import Awaitable
@@ -10,7 +11,7 @@ from fastapi import Request, Response
 from pydantic import Field, model_validator
 from typing_extensions import TypedDict
 
-from rayfleet.errors import FleetError, InvalidInput, LimitExceeded, NotFound, Unavailable
+from rayfleet.errors import Conflict, FleetError, InvalidInput, LimitExceeded, NotFound, Unavailable
 from rayfleet.specs.action import Command
 from rayfleet_actors.head.api.bodies import limited_body
 from rayfleet_actors.head.api.context import BYTES, Body, Wait, caller_of, own_action, reply, runtime_of
@@ -19,7 +20,8 @@ from rayfleet_actors.protocol.messages import CHUNK_BYTES, Agent, StreamTarget
 
 router = guarded_router(tags=["streams"])
 T = TypeVar("T")
-MOST_STREAMS = 256
+MOST_STREAMS = 256  # for each user
+_ANSWER_SECONDS = 100  # beyond a poll's own wait; the SDK gives up at 120, without the cause
 _ABANDONED_AFTER = 150.0  # by then the agent has closed its side
 
 
@@ -50,15 +52,21 @@ class Stream:
 @needs("submit")
 async def open_stream(request: Request, id: str, body: Target) -> Response:
     """A stream that nobody reads for a minute is closed, and none outlives the scheduler."""
-    agent, key = runtime_of(request).agent_of(own_action(request, id)["id"])
+    view = own_action(request, id)
+    if view["state"] == "running" and view["reason_code"] == "restart_requested":
+        raise Conflict(
+            f"Action {view['id']} is restarting. First run: rayfleet wait {view['id']} --until running"
+        )
+    agent, key = runtime_of(request).agent_of(view["id"])
+    user = caller_of(request).user
     streams = _streams(request)
     _forget_abandoned(streams)
-    if len(streams) >= MOST_STREAMS:
-        raise LimitExceeded(f"At most {MOST_STREAMS} streams are open at once; close some.")
+    if sum(stream.user == user for stream in streams.values()) >= MOST_STREAMS:
+        raise LimitExceeded(f"A user has at most {MOST_STREAMS} streams open at once; close some.")
     command = ["sh", "-c", body.command] if isinstance(body.command, str) else body.command
     name = await _ask(agent.open_stream(key, StreamTarget(command, body.port)))
     stream = os.urandom(16).hex()
-    streams[stream] = Stream(agent, name, caller_of(request).user, time.monotonic())
+    streams[stream] = Stream(agent, name, user, time.monotonic())
     return reply(Opened(stream=stream))
 
 
@@ -70,7 +78,7 @@ async def read_stream(request: Request, stream: str, wait: Wait = 0) -> Response
     The last answer has the header `rayfleet-closed`, which gives a command's exit code.
     """
     found = _find(request, stream)
-    data = await _ask(found.agent.read_stream(found.name, wait))
+    data = await _ask(found.agent.read_stream(found.name, wait), wait)
     headers = {"rayfleet-out": str(len(data.out))}
     if data.closed:
         headers["rayfleet-closed"] = "" if data.exit_code is None else str(data.exit_code)
@@ -78,7 +86,7 @@ async def read_stream(request: Request, stream: str, wait: Wait = 0) -> Response
 
 
 @router.post("/v1/streams/{stream}", status_code=204, openapi_extra={"requestBody": BYTES})
-@needs("submit", raw_body=True)
+@needs("submit")
 async def write_stream(request: Request, stream: str) -> Response:
     """An empty body ends the input."""
     found = _find(request, stream)
@@ -116,9 +124,10 @@ def _find(request: Request, stream: str) -> Stream:
     return found
 
 
-async def _ask(call: Awaitable[T]) -> T:
+async def _ask(call: Awaitable[T], wait: float = 0) -> T:
     try:
-        return await call
+        async with asyncio.timeout(wait + _ANSWER_SECONDS):
+            return await call
     except Exception as error:
         cause = getattr(error, "cause", error)  # Ray wraps what an actor raises, with its traceback
         if isinstance(cause, FleetError):

@@ -20,12 +20,12 @@ from rayfleet.storage.files import private_folder
 from rayfleet.storage.folder_objects import FolderObjects
 from rayfleet.storage.objects import Objects
 from rayfleet_actors.head.artifacts.layout import object_name
+from rayfleet_actors.head.artifacts.serving.connections import let_in, visitor_of
 from rayfleet_actors.head.artifacts.serving.signing import Signer
 
 _MOST_CHUNK_BYTES = 2 * 2**20
 _LEAST_CHUNK_BYTES = 64 * 2**10
 _ALL_CHUNKS_BYTES = 64 * 2**20  # shared among the requests that are open
-_SILENCE_SECONDS = 120
 _THREADS = 8
 _DRAFT_PREFIX = "incoming-"
 _RANGE = re.compile(r"bytes=([0-9]{1,19})-([0-9]{0,19})")
@@ -59,6 +59,8 @@ class FilesApp:
         self._open_requests.add(id(scope))
         try:
             digest, size = self._signer.check(scope["method"], scope["path"], scope["query_string"])
+            visitor = visitor_of(scope)
+            let_in(scope, visitor and visitor.address)  # a signed URL does not say whose it is
             if scope["method"] == "PUT":
                 await self._put(digest, size, headers, receive)
                 await Response(status_code=204)(scope, receive, send)
@@ -167,11 +169,7 @@ async def _chunks(receive: Receive, chunk_bytes: Callable[[], int]) -> AsyncIter
     held = 0
     has_more = True
     while has_more:
-        try:
-            async with asyncio.timeout(_SILENCE_SECONDS):
-                message = await receive()
-        except TimeoutError:
-            raise Unavailable("The upload stalled.") from None
+        message = await receive()
         if message["type"] == "http.disconnect":
             raise _BrokenOff
         has_more = message.get("more_body", False)

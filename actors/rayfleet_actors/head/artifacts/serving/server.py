@@ -11,8 +11,9 @@ import uvloop
 
 from rayfleet.errors import Unavailable
 from rayfleet.storage.objects import Objects
+from rayfleet_actors.admission.sockets import listening
 from rayfleet_actors.head.artifacts.serving.app import FilesApp
-from rayfleet_actors.head.artifacts.serving.connections import LOOPBACK, Connections, listening
+from rayfleet_actors.head.artifacts.serving.connections import LOOPBACK, Connections
 from rayfleet_actors.head.artifacts.serving.signing import Method, Signer
 
 
@@ -38,10 +39,10 @@ class FileServer:
         target = self._signer.target(method, digest, size or 0)
         return self._own_origin() + target if absolute else target
 
-    def adopt(self, connection: socket.socket, tls: ssl.SSLContext | None) -> None:
+    def adopt(self, connection: socket.socket, address: str, tls: ssl.SSLContext | None) -> None:
         """Take over a connection that the API's port accepted, and from which nothing has been read."""
         with self._lock:
-            self._started().serve(connection, tls)
+            self._started().serve(connection, address, tls)
 
     def close(self) -> None:
         """Drop every connection, and wait for the thread to end."""
@@ -88,10 +89,10 @@ class _Running:
 
     def listen(self, listener: socket.socket) -> None:
         self._listeners.append(listener)
-        self._loop.call_soon_threadsafe(self._connections.accept_from, listener, self._connections.serve)
+        self._loop.call_soon_threadsafe(self._connections.door.accept_from, listener)
 
-    def serve(self, connection: socket.socket, tls: ssl.SSLContext | None) -> None:
-        self._loop.call_soon_threadsafe(self._connections.spawn, self._connections.serve(connection, tls))
+    def serve(self, connection: socket.socket, address: str, tls: ssl.SSLContext | None) -> None:
+        self._loop.call_soon_threadsafe(self._connections.door.take, connection, address, tls)
 
     def stop(self) -> None:
         asyncio.run_coroutine_threadsafe(self._connections.close(), self._loop).result()

@@ -19,7 +19,7 @@ URL_SECONDS = 3600
 class Signer:
     """Its key is never stored, so its URLs end with its process. Transfers then ask for new ones."""
 
-    def __init__(self, clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._key = secrets.token_bytes(32)
         self._clock = clock
 
