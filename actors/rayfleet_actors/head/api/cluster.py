@@ -22,7 +22,9 @@ from rayfleet_actors.head.api.context import (
     scheduler_of,
 )
 from rayfleet_actors.head.api.guard import guarded_router, needs
+from rayfleet_actors.head.api.long_replies import reply_in_turns
 from rayfleet_actors.protocol.versions import PROTOCOL
+from rayfleet_actors.waiting import in_turns
 
 router = guarded_router(tags=["cluster"])
 
@@ -76,7 +78,7 @@ async def about(request: Request) -> Response:
 @router.get("/v1/nodes", response_model=list[NodeView])
 @needs("read-only")
 async def nodes(request: Request) -> Response:
-    return reply(scheduler_of(request).nodes())
+    return await reply_in_turns(scheduler_of(request).nodes_in_steps())
 
 
 @router.post("/v1/nodes", response_model=Added)
@@ -88,15 +90,19 @@ async def add_node(request: Request, body: NewNode) -> Response:
 
 @router.post("/v1/nodes/{node}/{operation}", status_code=204)
 @needs("admin")
-async def operate_node(request: Request, node: str, operation: NodeOperation) -> Response:
-    scheduler_of(request).operate_node(operation, node)
+async def operate_node(
+    request: Request, node: str, operation: NodeOperation, force: bool = False
+) -> Response:
+    """Stop, restart, drain or delete a node. `delete` with `force` ends it at once, whatever runs there."""
+    scheduler_of(request).operate_node(operation, node, force)
     return Response(status_code=204)
 
 
 @router.get("/v1/node-types", response_model=list[NodeTypeView])
 @needs("read-only")
 async def node_types(request: Request) -> Response:
-    return reply(scheduler_of(request).node_types())
+    scheduler = scheduler_of(request)
+    return reply(scheduler.node_types(await in_turns(scheduler.nodes_in_steps())))
 
 
 @router.get("/v1/node-checks", response_model=dict[str, list[dict[str, Any]]])
@@ -113,7 +119,7 @@ async def cost(
     by: Annotated[str, Query(description="action, project, type or label:KEY")] = "action",
     since: Annotated[float | None, Query(allow_inf_nan=False, description="Unix seconds")] = None,
 ) -> Response:
-    return reply(scheduler_of(request).cost(by, since))
+    return await reply_in_turns(scheduler_of(request).cost_in_steps(by, since))
 
 
 @router.get("/v1/events", response_model=list[EventView])

@@ -9,9 +9,9 @@ from fastapi import Query, Request, Response
 from rayfleet.errors import NotFound
 from rayfleet.protocol.views import State
 from rayfleet_actors.head import dashboard
-from rayfleet_actors.head.api.context import reply, scheduler_of
+from rayfleet_actors.head.api.context import scheduler_of
 from rayfleet_actors.head.api.guard import guarded_router, needs
-from rayfleet_actors.head.store.history import History
+from rayfleet_actors.head.api.long_replies import reply_in_turns
 
 _MOST_ROWS = 200
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -52,6 +52,4 @@ async def newest_actions(
     request: Request, state: State | None = None, text: Annotated[str, Query(max_length=200)] = ""
 ) -> Response:
     """List the newest actions whose id, name or project contains `text`."""
-    scheduler = scheduler_of(request)
-    ids = History(scheduler.store).newest(state, text, _MOST_ROWS)
-    return reply([scheduler.action(id) for id in ids])
+    return await reply_in_turns(scheduler_of(request).newest_actions(state, text, _MOST_ROWS))

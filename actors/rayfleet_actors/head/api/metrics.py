@@ -5,6 +5,7 @@ import time
 from collections import Counter as Tally
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
@@ -12,14 +13,17 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from rayfleet.errors import StoreError
+from rayfleet.planning.steps import Steps, pieces
 from rayfleet.protocol.views import ENDED_STATES, LIVE_STATES, EventView, NodeView
 from rayfleet.specs.units import MIB
 from rayfleet_actors.head.runtime import Runtime
 from rayfleet_actors.head.store import billing
+from rayfleet_actors.waiting import in_turns
 
 _LAUNCH_BUCKETS = (5, 10, 20, 30, 60, 120, 180, 300, 600, 1200)
 _CATCH_UP_EVERY = 10.0
 _EVENTS_AT_A_TIME = 200
+_NODES_AT_A_TIME = 4
 _CARD_MEMORY = {
     "total": "A card's allocatable memory.",
     "reserved": "The memory of a card's slices.",
@@ -28,13 +32,20 @@ _CARD_MEMORY = {
 }
 
 
-class Metrics(Collector):
+class _Collected(Collector):
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> list[Metric]:
+        return self._families
+
+
+class Metrics:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._seen = runtime.scheduler.last_event()
         registry = CollectorRegistry()
         self._registry = registry
-        registry.register(self)
         self._ended = Counter(
             "rayfleet_actions_ended", "Actions that have ended.", ["state"], registry=registry
         )
@@ -56,7 +67,10 @@ class Metrics(Collector):
 
     async def text(self) -> bytes:
         await self._catch_up()
-        return generate_latest(self._registry)
+        nodes = await in_turns(self._runtime.scheduler.nodes_in_steps())
+        fleet = [*self._queue(), *self._nodes(nodes), *self._cloud(), *self._storage()]
+        cards = await in_turns(_cards_text(nodes))
+        return generate_latest(self._registry) + generate_latest(_Collected(fleet)) + cards
 
     async def _catch_up(self) -> None:
         while events := self._runtime.scheduler.events(self._seen, _EVENTS_AT_A_TIME):
@@ -71,14 +85,6 @@ class Metrics(Collector):
             self._ended.labels(data["state"]).inc()
         elif event["type"] == "node.state" and data.get("launch_seconds") is not None:
             self._launches.labels(data["type"]).observe(data["launch_seconds"])
-
-    def collect(self) -> Iterator[Metric]:
-        nodes = self._runtime.scheduler.nodes()
-        yield from self._queue()
-        yield from self._nodes(nodes)
-        yield from _cards(nodes)
-        yield from self._cloud()
-        yield from self._storage()
 
     def _storage(self) -> Iterator[Metric]:
         usage = self._runtime.library.usage()
@@ -95,9 +101,9 @@ class Metrics(Collector):
         ages = [time.time() - view["submitted_at"] for view in scheduler.actions(["pending"], limit=1)]
         yield _gauge("oldest_pending_seconds", "The age of the oldest pending action.", [], {(): sum(ages)})
 
-    def _nodes(self, nodes: Sequence[NodeView]) -> Iterator[Metric]:
+    def _nodes(self, nodes: list[NodeView]) -> Iterator[Metric]:
         yield _gauge("nodes", "Nodes.", ["type", "state"], Tally((n["type"], n["state"]) for n in nodes))
-        available = {(it["name"],): it["available"] for it in self._runtime.scheduler.node_types()}
+        available = {(it["name"],): it["available"] for it in self._runtime.scheduler.node_types(nodes)}
         yield _gauge("node_type_available", "Whether a type can be launched now.", ["type"], available)
         totals = billing.totals_by_type(self._runtime.scheduler.store, time.time())
         hourly, spent = map(_by_label, totals)
@@ -118,6 +124,17 @@ class Metrics(Collector):
             yield family
         listed = {(): report.listed_at}
         yield _gauge("cloud_listed_timestamp_seconds", "When the cloud last listed the machines.", [], listed)
+
+
+def _cards_text(nodes: list[NodeView]) -> Steps[bytes]:
+    """Write the cards' gauges a few nodes at a time. All lines of one gauge must follow its two comments."""
+    lines: dict[str, list[bytes]] = {}
+    for piece in chain([[]], pieces(nodes, _NODES_AT_A_TIME)):  # the empty one is for a fleet without nodes
+        for family in _cards(piece):
+            help_line, type_line, *samples = generate_latest(_Collected([family])).splitlines(keepends=True)
+            lines.setdefault(family.name, [help_line, type_line]).extend(samples)
+            yield
+    return b"".join(chain.from_iterable(lines.values()))
 
 
 def _cards(nodes: Sequence[NodeView]) -> Iterator[Metric]:
