@@ -14,7 +14,7 @@ MOST_REPLICAS = 1000
 _LONGEST_WINDOW = 3600
 
 _NAME = re.compile(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?")
-_UNEXPANDED_PORT = re.compile(r"(\S*[=:])?\$(PORT|\{PORT\}|\(PORT\))")
+_UNEXPANDED_PORT = re.compile(r"(\S*[=:])?\$(PORT|\{PORT\})")
 _DEFAULT_TARGETS = {"concurrency": 100, "rps": 200, "cpu": 80}
 _KNATIVE_CLASSES = ".autoscaling.knative.dev"
 _GATEWAY_FIELDS = ("queue_size", "queue_timeout", "drain_timeout")
@@ -180,7 +180,7 @@ class ServiceSpec(ActionSpec):
         if "PORT" in self.env or "PORT" in self.secrets:
             raise InvalidInput("PORT is set by the fleet for each replica; remove it, and listen on $PORT")
         if isinstance(self.command, list) and any(map(_UNEXPANDED_PORT.fullmatch, self.command)):
-            raise InvalidInput("command is a list, in which $PORT stays as it is; write it as one string")
+            raise InvalidInput("command is a list, in which $PORT stays as it is; write $(PORT)")
         if self.pool == "kubernetes":
             self._check_for_knative()
         elif self.annotations or self.autoscaling.autoscaler_class:

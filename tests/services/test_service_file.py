@@ -60,7 +60,7 @@ def test_contradictory_autoscaling_is_refused_by_name(scaling, named):
         ({"name": "My_Model"}, "lowercase"),
         ({"retries": 2}, "retries does not apply"),
         ({"env": {"PORT": 80}}, "PORT is set by the fleet"),
-        ({"command": ["serve", "--port", "$PORT"]}, "write it as one string"),
+        ({"command": ["serve", "--port", "$PORT"]}, r"write \$\(PORT\)"),
         ({"readiness": "/a\r\nHost: b"}, "readiness"),
         ({"readiness": "http://localhost/health"}, "readiness"),
         ({"annotations": {"a": "b"}}, "annotations applies only with pool: kubernetes"),

@@ -116,8 +116,8 @@ class Controller:
         record = self._find(name).record
         return read_logs(self._scheduler, [*record.ended, *record.slots], cursors, tail)
 
-    def plan(self, spec: ServiceSpec, submitter: Submitter, force: bool) -> ServicePlanView:
-        spec = pinned(spec, self._scheduler)
+    def plan(self, spec: ServiceSpec, user: str | None, submitter: Submitter, force: bool) -> ServicePlanView:
+        spec = pinned(spec, self._scheduler, user)
         self._scheduler.dry_run([spec.action()])  # refuses what no replica could ever run
         change, more_replicas = self._planned(spec, submitter, force)
         placement = self._scheduler.dry_run([spec.action()] * more_replicas)
@@ -143,9 +143,9 @@ class Controller:
     async def deploy(
         self, spec: ServiceSpec, user: str | None, submitter: Submitter, force: bool, new_token: bool
     ) -> ServiceView:
-        await self._runtime.sources.check([pinned(spec, self._scheduler).action()])
+        await self._runtime.sources.check([pinned(spec, self._scheduler, user).action()])
         # From here until it is stored nothing is awaited, so collection cannot take what is checked.
-        spec = pinned(spec, self._scheduler)
+        spec = pinned(spec, self._scheduler, user)
         self._check_runnable(spec)
         now = time.time()
         if spec.name in self.names():

@@ -5,6 +5,7 @@ from rayfleet.specs.data import SNAPSHOT_INPUT, UPLOADED_INPUT, source_actions
 from rayfleet.specs.fields import InvalidFields
 from rayfleet.specs.service import ServiceSpec
 from rayfleet_actors.head.scheduler.core import Scheduler
+from rayfleet_actors.head.store.naming import own_first
 from rayfleet_actors.head.store.references import References
 
 
@@ -17,13 +18,13 @@ def trees_of(spec: ServiceSpec) -> dict[str, str]:
     return {name: match[1] for name, match in matches.items() if match}
 
 
-def pinned(spec: ServiceSpec, scheduler: Scheduler) -> ServiceSpec:
+def pinned(spec: ServiceSpec, scheduler: Scheduler, user: str | None) -> ServiceSpec:
     """Replace each `action:` input by its outputs as they are now.
 
     So all replicas get the same files, and the service outlives that action.
     """
     snapshots = {
-        name: f"snapshot:{_outputs_of(action, name, scheduler)}"
+        name: f"snapshot:{_outputs_of(own_first(scheduler.store, action, user), name, scheduler)}"
         for name, action in source_actions(spec.inputs).items()
     }
     return spec.model_copy(update={"inputs": spec.inputs | snapshots}) if snapshots else spec
