@@ -14,12 +14,15 @@ from rayfleet.cli.following import await_actions
 from rayfleet.cli.options import DURATION, cluster_option, connect, json_option
 from rayfleet.cli.output import print_json, say
 from rayfleet.cli.progress import Progress
-from rayfleet.cli.selection import handle, require_choice, select, several_actions
+from rayfleet.cli.selection import handle, require_choice, select_own, several_actions
 from rayfleet.cli.wording import NONE_MATCH, action_table
 from rayfleet.client.inputs import local_path
 from rayfleet.protocol.views import ENDED_STATES, LIVE_STATES, ActionView
+from rayfleet.protocol.wire import Forbidden
 
-_all_live = click.option("-a", "--all", "every", is_flag=True, help="Every live action.")
+_all_live = click.option(
+    "-a", "--all", "every", is_flag=True, help="Every live action of yours, or as an admin of anyone."
+)
 
 
 @click.command()
@@ -42,7 +45,7 @@ def wait(
     """Wait for actions to end; exit 1 unless all succeeded."""
     require_choice(ids, labels, states, every)
     fleet = connect(cluster)
-    chosen = select(fleet, ids, labels, states, LIVE_STATES if every else ())
+    chosen = select_own(fleet, ids, labels, states, LIVE_STATES if every else (), or_others=not every)
     if not chosen and not every and not states:
         raise NotFound(NONE_MATCH)  # a misspelt label must not pass for success
     views = await_actions(fleet, [view["id"] for view in chosen], timeout, until)
@@ -78,7 +81,7 @@ def stop(
     """Stop actions: TERM, then KILL after their stop_grace."""
     require_choice(ids, labels, states, every)
     fleet = connect(cluster)
-    chosen = select(fleet, ids, labels, states, LIVE_STATES)
+    chosen = select_own(fleet, ids, labels, states, LIVE_STATES)
     for view in chosen:
         if view["state"] in ENDED_STATES:
             say(f"{view['id']} had already {view['state']}.")
@@ -135,7 +138,7 @@ def restart(
         followers.update((other.id, other) for other in others)
         _note_uploads(changes, action.view)
 
-    views, refused = _apply(fleet, select(fleet, ids, labels, states), begin_again)
+    views, refused = _apply(fleet, select_own(fleet, ids, labels, states), begin_again)
     shown = {view["id"] for view in views}
     _report(views + [other.view for other in followers.values() if other.id not in shown], refused, as_json)
 
@@ -158,7 +161,7 @@ def _apply(
         try:
             operation(action)
             views.append(action.view)
-        except (Conflict, InvalidInput, NotFound) as error:
+        except (Conflict, Forbidden, InvalidInput, NotFound) as error:
             refused[action.id] = error
     return views, refused
 

@@ -3,17 +3,16 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from rayfleet import Fleet, InvalidInput, NotFound
+from rayfleet import Action, Fleet, InvalidInput, NotFound
 from rayfleet.cli.options import cluster_option, json_option
 from rayfleet.cli.output import clean, print_json, say
 from rayfleet.cli.progress import Progress
-from rayfleet.cli.selection import cluster_or_history, filters, select, view_of
+from rayfleet.cli.selection import cluster_or_history, filters, select
 from rayfleet.cli.wording import NONE_MATCH, age_of
 from rayfleet.client.outputs import Fetched, NoMatch, Origin, cluster_origin, download, why_no_outputs
 from rayfleet.protocol.views import LIVE_STATES, ActionView
@@ -70,12 +69,11 @@ def get(
 
 @contextmanager
 def _origin_of(source: "Fleet | SavedHistory") -> Iterator[Origin]:
-    view = partial(view_of, source)
     if isinstance(source, Fleet):
-        with cluster_origin(source._session, view) as origin:
+        with cluster_origin(source._session, lambda id: Action(source._session, id).view) as origin:
             yield origin
     else:
-        yield Origin(source.source, view, lambda id, _: source.outputs_archive(id) or nullcontext())
+        yield Origin(source.source, source.action, lambda id, _: source.outputs_archive(id) or nullcontext())
 
 
 @contextmanager

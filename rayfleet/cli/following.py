@@ -25,7 +25,8 @@ def await_actions(
         def show(seen: list[Result]) -> None:
             progress.update(standing([result.view for result in seen]))
 
-        results = fleet.wait(ids, timeout, until=until, progress=show)
+        actions = [Action(fleet._session, id) for id in ids]
+        results = fleet.wait(actions, timeout, until=until, progress=show)
     return [result.view for result in results]
 
 

@@ -8,7 +8,7 @@ from rayfleet import Conflict
 from rayfleet.cli.options import cluster_option, confirm, connect, json_option, yes_option
 from rayfleet.cli.output import print_json, say
 from rayfleet.cli.progress import Progress
-from rayfleet.cli.selection import require_choice, select, several_actions
+from rayfleet.cli.selection import require_choice, select_own, several_actions
 from rayfleet.cli.wording import NONE_MATCH, extent_of
 from rayfleet.client.older_heads import require_newer_head
 from rayfleet.protocol.views import ENDED_STATES, LIVE_STATES, ActionView
@@ -20,7 +20,9 @@ _MOST_LISTED = 10
 
 @click.command()
 @several_actions
-@click.option("-a", "--all", "every", is_flag=True, help="Every ended action.")
+@click.option(
+    "-a", "--all", "every", is_flag=True, help="Every ended action of yours, or as an admin of anyone."
+)
 @yes_option
 @cluster_option
 @json_option
@@ -37,7 +39,7 @@ def rm(
     require_choice(ids, labels, states, every)
     fleet = connect(cluster)
     require_newer_head(fleet._session, "deleting actions")
-    views = select(fleet, ids, labels, states, ENDED_STATES)
+    views = select_own(fleet, ids, labels, states, ENDED_STATES)
     for view in views:
         if view["state"] in LIVE_STATES:
             raise Conflict(f"{view['id']} is {view['state']}; first run: rayfleet stop {view['id']}")

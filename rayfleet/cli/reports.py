@@ -92,16 +92,18 @@ def show(id: str, cluster: str | None, as_json: bool) -> None:
 @cluster_option
 @json_option
 def why(id: str, cluster: str | None, as_json: bool) -> None:
-    """Say what an action waits for, or why it ended."""
+    """Say what an action waits for, or why it ended.
+
+    If it has failed, the end of its log follows.
+    """
     action = connect(cluster).action(id)
-    sentence = action.why()
     if as_json:
+        sentence, log = action._why()
         view = action.view
-        print_json(
-            {"id": action.id, "state": view["state"], "why": sentence, "reason_code": view["reason_code"]}
-        )
+        standing = {"id": action.id, "state": view["state"], "reason_code": view["reason_code"]}
+        print_json(standing | {"why": sentence, "log": log})
     else:
-        click.echo(clean_lines(sentence))
+        click.echo(clean_lines(action.why()))
 
 
 _Fields = Iterator[tuple[str, object]]

@@ -11,7 +11,7 @@ from rayfleet.cli.options import cluster_option
 from rayfleet.cli.output import print_json, say
 from rayfleet.cli.selection import cluster_or_history, one_action
 from rayfleet.cli.wording import standing
-from rayfleet.client.logs import lines_of
+from rayfleet.protocol.lines import lines_of
 
 
 @click.command()

@@ -1,5 +1,6 @@
 """Chooses actions by ids, --label and --state."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -9,8 +10,10 @@ from click.shell_completion import CompletionItem
 
 import rayfleet
 from rayfleet.cli.options import connect
+from rayfleet.cli.output import say
 from rayfleet.errors import FleetError, InvalidInput, NotFound
 from rayfleet.protocol.views import ENDED_STATES, LIVE_STATES, ActionView
+from rayfleet.specs.units import counted
 
 if TYPE_CHECKING:
     from rayfleet import Action, Fleet
@@ -116,6 +119,33 @@ def select(
         for view in by_id.values()
         if labels.items() <= view["labels"].items() and (not states or view["state"] in states)
     ]
+
+
+def select_own(
+    fleet: "Fleet",
+    ids: Sequence[str],
+    labels: dict[str, str],
+    states: Sequence[str],
+    usual: Sequence[str] = (),
+    *,
+    or_others: bool = False,
+) -> list[ActionView]:
+    """Select as `select` does, but let filters choose only the caller's own actions, unless it is an admin.
+
+    `or_others` gives other users' if none of the caller's match. Filters never choose the action that asks.
+    """
+    views = select(fleet, ids, labels, states, usual)
+    if ids:
+        return views
+    views = [view for view in views if view["id"] != os.environ.get("RAYFLEET_ACTION_ID")]
+    if fleet._about["role"] != "submit":  # with `read-only`, it is for the head to refuse a change
+        return views
+    own = [view for view in views if view["user"] == fleet._about["user"]]
+    if or_others and not own:
+        return views
+    if others := len(views) - len(own):
+        say(f"Leaving out {counted(others, 'action')} of other users.")
+    return own
 
 
 def require_choice(*choices: object) -> None:

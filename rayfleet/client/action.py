@@ -7,12 +7,22 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, overload
 
-from rayfleet.client.logs import lines_of, read_log
+from rayfleet.client.logs import read_log
 from rayfleet.client.older_heads import complete_action, require_newer_head
-from rayfleet.client.session import Session
+from rayfleet.client.session import Deadline, Session
 from rayfleet.client.waiting import wait_for
 from rayfleet.errors import Conflict
-from rayfleet.protocol.views import ENDED_STATES, ActionView, ReasonCode, SampleView, SliceView, State, Usage
+from rayfleet.protocol.lines import lines_of
+from rayfleet.protocol.views import (
+    ENDED_STATES,
+    ActionView,
+    Progress,
+    ReasonCode,
+    SampleView,
+    SliceView,
+    State,
+    Usage,
+)
 from rayfleet.specs.spelling import field_name
 
 if TYPE_CHECKING:
@@ -55,6 +65,14 @@ class _Fields:
     gpus = _Field[list[SliceView]]()
     peak = _Field[Usage]()
     cost = _Field[float | None]()
+    progress = _Field[Progress | None]()
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The latest value of each metric that it has reported, NaN and infinities included."""
+        progress = self.progress or {}
+        not_finite = {name: float(word) for name, word in progress.get("not_finite", {}).items()}
+        return progress.get("metrics", {}) | not_finite
 
 
 class Result(_Fields):
@@ -96,8 +114,11 @@ class Action(_Fields):
         return view
 
     def wait(self, timeout: "Duration | None" = None, *, until: str = "ended") -> Result:
-        """Wait until it has `ended`, or is `running` or past that. A failure is a result, not an error."""
-        [view] = wait_for(self._session, [self.id], timeout, until, None)
+        """Wait until it has `ended`, or is `running` or past that. A failure is a result, not an error.
+
+        An attempt that is being ended, as after `restart()`, does not count as running.
+        """
+        [view] = wait_for(self._session, [self.id], Deadline(timeout), until, None)
         self._keep(view)
         return Result(view)
 
@@ -177,8 +198,15 @@ class Action(_Fields):
         delete_actions(self._session, [self.id])
 
     def why(self) -> str:
-        """Say what it waits for, or why it ended."""
-        return str(self._session.json("GET", f"{self._path}/why")["why"])
+        """Say what it waits for, or why it ended. If it has failed, the end of its log follows."""
+        sentence, log = self._why()
+        if not log:
+            return sentence
+        return "\n".join([sentence, "", "The end of its log:", *(f"  {line}".rstrip() for line in log)])
+
+    def _why(self) -> tuple[str, list[str]]:
+        answer = self._session.json("GET", f"{self._path}/why")
+        return answer["why"], answer.get("log", [])
 
     def samples(self) -> list[SampleView]:
         """List its use of CPU, memory and cards over time."""

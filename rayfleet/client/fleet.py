@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Self
 from rayfleet.client.action import Action, Result, delete_actions
 from rayfleet.client.http import Endpoint, HttpTransport
 from rayfleet.client.locate import find_transport
-from rayfleet.client.older_heads import complete_action, complete_cluster, complete_node
+from rayfleet.client.older_heads import complete_action, complete_cluster, complete_node, require_newer_head
 from rayfleet.client.session import LONG_PATIENCE, PATIENCE, POLL, Deadline, Session, segment
-from rayfleet.client.waiting import wait_for
-from rayfleet.errors import InvalidInput, NotFound, Unavailable
+from rayfleet.client.waiting import ids_by_name, wait_for
+from rayfleet.errors import InvalidInput, LimitExceeded, NotFound, Unavailable
 from rayfleet.protocol.views import ActionView, CostView, DryRunView, EventView, NodeTypeView, NodeView, State
 from rayfleet.protocol.wire import (
     MOST_PAGE,
@@ -42,6 +42,7 @@ def connect(
 
     With neither: to the cluster this process runs in, else RAYFLEET_CLUSTER, else the one last brought up.
     `token` defaults to RAYFLEET_TOKEN, then to the cluster's own. `timeout` is for a first answer.
+    Inside an action, it connects to that action's cluster as its user, unless RAYFLEET_CLUSTER is set.
     """
     session = Session(find_transport(cluster, token))
     if timeout is None:
@@ -102,14 +103,16 @@ class Fleet:
         return Lease(self._session, id, deadline)
 
     def action(self, id: str) -> Action:
-        """Find an action by its id, a unique start of that, or its name."""
+        """Find an action by its id, a unique start of that, or its name. Your own come first."""
+        as_typed = not hasattr(id, "id")
         id = getattr(id, "id", id)  # an Action, a Result or a Lease
         if "/" in str(id):  # only a name can have one, and a path cannot carry it
-            views = self._action_views(name=id)
+            named = self._action_views(name=id)
+            views = [view for view in named if view["user"] == self._about["user"]] or named
             if len(views) != 1:
                 raise NotFound(f"{len(views) or 'No'} actions are named {id!r}; give an id.")
             return Action(self._session, views[0]["id"], views[0])
-        view = complete_action(self._session.json("GET", f"/v1/actions/{segment(id)}"))
+        view = complete_action(self._session.json("GET", f"/v1/actions/{segment(id)}", as_typed=as_typed))
         return Action(self._session, view["id"], view)
 
     def actions(
@@ -136,14 +139,19 @@ class Fleet:
     ) -> list[Result]:
         """Wait for several actions, as `Action.wait` does. `progress` gets them all about once a second."""
         report = (lambda views: progress(_results(views))) if progress else None
-        return _results(wait_for(self._session, _names(actions), timeout, until, report))
+        deadline = Deadline(timeout)
+        each = _listed(actions)
+        meant = ids_by_name(self._session, [item for item in each if isinstance(item, str)], deadline)
+        ids = [meant[item] if isinstance(item, str) else item.id for item in each]
+        return _results(wait_for(self._session, ids, deadline, until, report))
 
     def delete(self, actions: Iterable[Action | Result | str]) -> list[str]:
         """Delete ended actions with their logs and outputs, for good, and return their ids.
 
         All go, or none. Text must be a whole id.
         """
-        return delete_actions(self._session, _names(actions))
+        ids = [item if isinstance(item, str) else item.id for item in _listed(actions)]
+        return delete_actions(self._session, ids)
 
     def counts(self) -> dict[State, int]:
         """Count the actions in each state."""
@@ -169,9 +177,17 @@ class Fleet:
         body = {"type": type, "name": name, "keep_for": keep_for, "idle": idle}
         return str(self._session.json("POST", "/v1/nodes", body, repeatable=False)["name"])
 
-    def operate_node(self, operation: NodeOperation, node: str) -> None:
-        """`stop`, `restart`, `drain` or `delete` a node, by its id or name."""
-        self._session.json("POST", f"/v1/nodes/{segment(node)}/{segment(operation)}", repeatable=False)
+    def operate_node(self, operation: NodeOperation, node: str, *, force: bool = False) -> None:
+        """`stop`, `restart`, `drain` or `delete` a node, by its id or name.
+
+        `delete` with `force` terminates it at once. What its actions have not saved is lost.
+        """
+        query = {}
+        if force:
+            require_newer_head(self._session, "deleting a node by force")
+            query["force"] = "true"
+        path = f"/v1/nodes/{segment(node)}/{segment(operation)}"
+        self._session.json("POST", path, query=query, repeatable=False)
 
     def cost(self, by: str = "action", *, since: "datetime | float | None" = None) -> CostView:
         """Split the bill by `action`, `project`, `type` or `label:KEY`, from a datetime or Unix seconds."""
@@ -250,9 +266,16 @@ class Fleet:
         states = [state] if isinstance(state, str) else list(state or ())
         query: dict[str, object] = {"state": [word.lower() for word in states], "label": pairs, **filters}
         views: list[ActionView] = []
+        most = MOST_PAGE
         while limit is None or len(views) < limit:
-            wanted = MOST_PAGE if limit is None else min(MOST_PAGE, limit - len(views))
-            page = self._session.json("GET", "/v1/actions", query=query | {"limit": wanted})
+            wanted = most if limit is None else min(most, limit - len(views))
+            try:
+                page = self._session.json("GET", "/v1/actions", query=query | {"limit": wanted})
+            except LimitExceeded:  # they are too large for one reply
+                most = wanted // 2
+                if not most:
+                    raise
+                continue
             views += map(complete_action, page)
             if len(page) < wanted:
                 break
@@ -274,9 +297,8 @@ def _results(views: list[ActionView]) -> list[Result]:
     return [Result(view) for view in views]
 
 
-def _names(actions: Iterable[Action | Result | str]) -> list[str]:
-    each = [actions] if isinstance(actions, str | Action | Result) else actions
-    return [item if isinstance(item, str) else item.id for item in each]
+def _listed(actions: Iterable[Action | Result | str]) -> list[Action | Result | str]:
+    return [actions] if isinstance(actions, str | Action | Result) else list(actions)
 
 
 def _label_pairs(labels: Mapping[str, object] | None) -> list[str]:

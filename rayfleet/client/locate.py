@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from rayfleet.client.agent_transport import AgentTransport, is_inside_action
 from rayfleet.client.http import Endpoint, HttpTransport
 from rayfleet.client.session import Transport, Unreachable
 from rayfleet.errors import FleetError, InvalidInput, NotFound
@@ -85,6 +86,8 @@ def find_transport(cluster: str | os.PathLike[str] | None, token: str | None) ->
     given = os.fspath(cluster or os.environ.get("RAYFLEET_CLUSTER", "")).strip()
     if "://" in given:
         return HttpTransport(Address(_endpoint(given, token)))
+    if not given and is_inside_action():
+        return AgentTransport(token)
     return HttpTransport(Recorded(_name(given) if given else connection.last().name, token))
 
 

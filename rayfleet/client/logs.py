@@ -1,6 +1,6 @@
 """Reads a log from a position, so that a broken connection loses and repeats nothing."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from rayfleet.client.session import LONG_PATIENCE, PATIENCE, POLL, Session
 
@@ -34,16 +34,3 @@ def read_log(
             position = {"attempt": number, "offset": offset}
         else:
             return
-
-
-def lines_of(chunks: Iterable[bytes]) -> Iterator[str]:
-    """Cut a log into lines, wherever its chunks end."""
-    begun: list[bytes] = []
-    for chunk in chunks:
-        *ended, rest = chunk.split(b"\n")
-        for end in ended:
-            yield b"".join([*begun, end]).removesuffix(b"\r").decode(errors="replace")
-            begun.clear()
-        begun.append(rest)
-    if any(begun):
-        yield b"".join(begun).decode(errors="replace")

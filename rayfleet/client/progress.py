@@ -1,7 +1,6 @@
 """How an action reports its progress and has its outputs saved. It needs only the standard library."""
 
 import json
-import math
 import os
 import socket
 import time
@@ -26,20 +25,20 @@ def report(
     """Show a step, a message and metrics in `rayfleet show`. What is left out keeps its last value.
 
     Returns whether the node took it. Outside an action, or while the node's agent restarts, that is False;
-    nothing is raised, as a report is never worth a run. A metric that is not finite is left out.
+    nothing is raised, as a report is never worth a run. A metric may be NaN or infinite.
     """
     path = os.environ.get("RAYFLEET_PROGRESS_SOCKET")
     token = os.environ.get("RAYFLEET_PROGRESS_TOKEN")
     if not (path and token):
         return False
     numbers = {str(name): float(value) for name, value in ((metrics or {}) | more_metrics).items()}
-    news: dict[str, object] = {"metrics": {name: n for name, n in numbers.items() if math.isfinite(n)}}
+    news: dict[str, object] = {"metrics": numbers}
     if step is not None:
         news["step"] = int(step)
     if message is not None:
         news["message"] = str(message)[:_MOST_MESSAGE]
     try:
-        with closing(_AgentConnection(path, _PATIENCE)) as connection:
+        with closing(AgentConnection(path, _PATIENCE)) as connection:
             connection.request("POST", "/progress", json.dumps(news), {"Authorization": f"Bearer {token}"})
             with connection.getresponse() as response:
                 return response.status == HTTPStatus.OK
@@ -73,7 +72,7 @@ def checkpoint(timeout: float | None = None) -> bool:
 def _ask_for_checkpoint(path: str, token: str, patience: float | None) -> bool:
     """Ask once. Returns False if the agent is away, leaves or takes too long."""
     try:
-        with closing(_AgentConnection(path, patience)) as connection:
+        with closing(AgentConnection(path, patience)) as connection:
             connection.request("POST", "/checkpoint", b"", {"Authorization": f"Bearer {token}"})
             with connection.getresponse() as response:
                 status = response.status
@@ -91,7 +90,7 @@ def _ask_for_checkpoint(path: str, token: str, patience: float | None) -> bool:
     return True
 
 
-class _AgentConnection(HTTPConnection):
+class AgentConnection(HTTPConnection):
     """An HTTP connection to the agent's socket file."""
 
     def __init__(self, path: str, patience: float | None) -> None:

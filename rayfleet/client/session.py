@@ -8,7 +8,7 @@ from urllib.parse import quote, urlencode
 
 from rayfleet.client.values import to_json
 from rayfleet.errors import FleetError, InvalidInput, LimitExceeded, Unavailable, WaitTimeout
-from rayfleet.protocol.wire import MOST_BODY_BYTES, rebuild_error
+from rayfleet.protocol.wire import MOST_BODY_BYTES, PREFER_HEADER, rebuild_error
 from rayfleet.specs.units import MIB, parse_seconds
 
 PATIENCE = 60.0  # outlasts a restart of the scheduler
@@ -144,15 +144,19 @@ class Session:
         query: Mapping[str, object] | None = None,
         content_type: str = "application/octet-stream",
         repeatable: bool = True,
+        as_typed: bool = False,
         patience: float = PATIENCE,
         deadline: Deadline = _NEVER,
     ) -> Reply:
         """Send a request, and go on trying for `patience` seconds from the start of an outage.
 
-        A request that is not `repeatable` is sent again only if it surely never arrived.
+        A request that is not `repeatable` is sent again only if it surely never arrived. It names
+        actions by their ids, unless they are `as_typed` by the user, whose own then come first.
         """
         given = {name: value for name, value in (query or {}).items() if value is not None}
         headers = {"content-type": content_type} if data else {}
+        if not as_typed:
+            headers[PREFER_HEADER] = "id"
         request = _Request(method, path, given, headers, data, repeatable, deadline)
         try:
             return self._send_once(request)

@@ -1,38 +1,41 @@
 """Waits for actions, by long polls."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
 from rayfleet.client.older_heads import complete_action
 from rayfleet.client.session import POLL, Deadline, Session
-from rayfleet.errors import WaitTimeout
-from rayfleet.protocol.views import ENDED_STATES, ActionView
-from rayfleet.protocol.wire import MOST_BATCH
+from rayfleet.errors import LimitExceeded, WaitTimeout
+from rayfleet.protocol.views import ActionView
+from rayfleet.protocol.wire import MOST_BATCH, has_reached
 from rayfleet.specs.units import format_seconds
 
 
 def wait_for(
     session: Session,
-    names: Iterable[str],
-    timeout: object,
+    ids: Sequence[str],
+    deadline: Deadline,
     until: str,
     progress: Callable[[list[ActionView]], object] | None,
 ) -> list[ActionView]:
     """Wait until all the actions have come as far as `until`, and give their views in the order asked."""
-    deadline = Deadline(timeout)
-    reached = (*ENDED_STATES, "running") if until == "running" else ENDED_STATES
-    names = list(names)
     views: dict[str, ActionView] = {}
-    waiting = list(dict.fromkeys(names))
+    waiting = list(dict.fromkeys(ids))
     while waiting:
         pace = POLL if progress is None else _reporting_pace(len(waiting))
-        ids = [_id_of(name, views) for name in waiting]
-        views.update(zip(waiting, _poll(session, ids, until, deadline, pace), strict=True))
-        waiting = [name for name in waiting if views[name]["state"] not in reached]
+        views.update(zip(waiting, _poll(session, waiting, until, deadline, pace), strict=True))
+        waiting = [id for id in waiting if not has_reached(views[id], until)]
         if progress:
             progress(list(views.values()))
         if waiting and not deadline.left():
             raise WaitTimeout(_still_waiting(views[waiting[0]], len(waiting) - 1, deadline))
-    return [views[name] for name in names]
+    return [views[id] for id in ids]
+
+
+def ids_by_name(session: Session, names: Sequence[str], deadline: Deadline) -> dict[str, str]:
+    """Find what each word means now, since a name may come to mean a newer action."""
+    distinct = list(dict.fromkeys(names))
+    views = _poll(session, distinct, "ended", deadline, pace=0, as_typed=True)
+    return {name: view["id"] for name, view in zip(distinct, views, strict=True)}
 
 
 def _reporting_pace(actions: int) -> float:
@@ -40,18 +43,23 @@ def _reporting_pace(actions: int) -> float:
     return min(POLL, 0.5 + actions / 200)
 
 
-def _id_of(name: str, views: dict[str, ActionView]) -> str:
-    """Use an action's id as soon as it is known, since its name may come to mean a newer action."""
-    return views[name]["id"] if name in views else name
-
-
-def _poll(session: Session, ids: list[str], until: str, deadline: Deadline, pace: float) -> list[ActionView]:
+def _poll(
+    session: Session, ids: list[str], until: str, deadline: Deadline, pace: float, as_typed: bool = False
+) -> list[ActionView]:
     """Fetch the actions' views in batches. Only the first batch waits, for `pace` seconds at most."""
     views: list[ActionView] = []
-    for start in range(0, len(ids), MOST_BATCH):
-        body = {"ids": ids[start : start + MOST_BATCH], "until": until}
-        query = {"wait": 0 if start else deadline.left(pace)}
-        views += map(complete_action, session.poll("POST", "/v1/wait", body, deadline, query=query))
+    most = MOST_BATCH
+    while batch := ids[len(views) : len(views) + most]:
+        body = {"ids": batch, "until": until}
+        query = {"wait": 0 if views else deadline.left(pace)}
+        try:
+            page = session.poll("POST", "/v1/wait", body, deadline, query=query, as_typed=as_typed)
+        except LimitExceeded:  # they are too large for one reply
+            most = len(batch) // 2
+            if not most:
+                raise
+        else:
+            views += map(complete_action, page)
     return views
 
 

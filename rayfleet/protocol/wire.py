@@ -5,6 +5,7 @@ from typing import Any, Literal
 from typing_extensions import TypedDict
 
 from rayfleet import errors
+from rayfleet.protocol.views import ENDED_STATES, ActionView
 from rayfleet.specs.units import MIB
 
 MOST_BODY_BYTES = 16 * MIB
@@ -14,6 +15,8 @@ MOST_CODE_BYTES = 512 * MIB  # compressed
 MOST_SECRET_BYTES = 64 * 1024
 MOST_PAGE = 1000
 LONGEST_POLL = 60.0
+# With the value `id`, an action's id means that action, even if the caller has one of that name.
+PREFER_HEADER = "rayfleet-prefer"
 
 Role = Literal["admin", "submit", "read-only"]
 NodeOperation = Literal["stop", "restart", "drain", "delete"]
@@ -74,6 +77,13 @@ class TokenView(TypedDict):
 
 class NewTokenView(TokenView):
     token: str  # shown once; only its hash is kept
+
+
+def has_reached(view: ActionView, until: str) -> bool:
+    """Say whether a wait is over. An attempt that is being ended has a code, and counts as not running."""
+    if view["state"] in ENDED_STATES:
+        return True
+    return until == "running" and view["state"] == "running" and view["reason_code"] is None
 
 
 def describe_error(error: errors.FleetError) -> tuple[int, ErrorView]:

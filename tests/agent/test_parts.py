@@ -20,9 +20,9 @@ from rayfleet_actors.agent.errors import LaunchFailed
 from rayfleet_actors.agent.launchers.ports import Ports
 from rayfleet_actors.agent.supervisor.folders import add_to_record, begin_record, read_record
 from rayfleet_actors.agent.supervisor.frames import Frames
-from rayfleet_actors.agent.supervisor.logs import Masker, masked
 from rayfleet_actors.agent.urls.code import bucket_address
 from rayfleet_actors.agent.workspace.archives import unpack
+from rayfleet_actors.protocol.masking import Masker, masked
 from rayfleet_actors.protocol.messages import AgentConfig, AttemptKey, Launch
 from rigs.agent import SIMULATED, tar_of
 

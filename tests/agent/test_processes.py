@@ -167,7 +167,13 @@ def test_a_state_folder_with_a_long_and_odd_name_works(tmp_path):
     with Node(tmp_path / ("é 'x' " * 25)) as node:
         status = node.run([sys.executable, "-c", f"{report}; assert report(accuracy=1)"])
 
-    assert status.progress == {"step": 7, "message": "epoch 1", "metrics": {"loss": 0.5, "accuracy": 1}}
+    metrics = {"loss": 0.5, "accuracy": 1}
+    assert status.progress == {
+        "step": 7,
+        "message": "epoch 1",
+        "metrics": metrics,
+        "not_finite": {"bad": "NaN"},
+    }
 
 
 def connect_for_progress(node):
@@ -187,8 +193,8 @@ def post_progress(node, token, body, path="/progress"):
 
 
 def test_progress_is_taken_from_the_plainest_clients_while_another_stalls(node):
-    key = node.printed(node.launch("echo $RAYFLEET_PROGRESS_TOKEN; sleep 600"), "\n").key
-    token = node.log(key).strip()
+    key = node.printed(node.launch("echo ${RAYFLEET_PROGRESS_TOKEN#?}; sleep 600"), "\n").key
+    token = "~" + node.log(key).strip()  # whole, it would be masked
     requests = {
         f"POST /progress HTTP/1.0\r\nauthorization:{token} \r\ncontent-length:2\r\n\r\n{{}}": 200,
         f"POST /progress HTTP/1.1\r\nAuthorization: Bearer {token}\r\nContent-Length: 2\r\n\r\n{{}}\n": 200,
@@ -207,11 +213,11 @@ def test_progress_is_taken_from_the_plainest_clients_while_another_stalls(node):
 
 
 def test_a_progress_token_serves_its_own_live_attempt_and_nothing_else(node):
-    mine = node.launch("echo $RAYFLEET_PROGRESS_TOKEN; sleep 600", secrets={"KEY": "hunter22"})
+    mine = node.launch("echo ${RAYFLEET_PROGRESS_TOKEN#?}; sleep 600", secrets={"KEY": "hunter22"})
     other = node.launch("sleep 600")
     node.printed(mine, "\n")
-    token = node.log(mine).strip()
-    wrong = ["[]", "{", '{"step": 1.5}', '{"metrics": {"a": NaN}}', '{"message": "\\ud800"}', "[" * 9000]
+    token = "~" + node.log(mine).strip()
+    wrong = ["[]", "{", '{"step": 1.5}', '{"metrics": {"a": "1"}}', '{"message": "\\ud800"}', "[" * 9000]
 
     assert post_progress(node, token, '{"message": "key hunter22"}') == 200
     assert post_progress(node, token.replace(mine.action, other.action), "{}") == 401

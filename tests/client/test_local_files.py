@@ -5,11 +5,8 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from rayfleet.client import code
-from rayfleet.client.logs import lines_of
 from rayfleet.client.output_archives import fetch_archive
 from rayfleet.client.outputs import NoMatch, Origin, download
 from rayfleet.client.requirements import inline_requirements
@@ -114,14 +111,6 @@ def test_a_missing_or_circular_requirements_file_is_refused(tmp_path):
     for name, words in (("loop.txt", "includes itself"), ("none.txt", "cannot read")):
         with pytest.raises(InvalidInput, match=words):
             inline_requirements(name, tmp_path)
-
-
-@given(
-    st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\r\n"), min_size=1)), st.integers(1, 9)
-)
-def test_lines_do_not_depend_on_where_chunks_end(lines, size):
-    log = "\r\n".join(lines).encode()
-    assert list(lines_of(log[start : start + size] for start in range(0, len(log), size))) == lines
 
 
 def archive_of(members):

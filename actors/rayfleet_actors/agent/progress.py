@@ -1,61 +1,34 @@
-"""Where attempts report progress and ask for checkpoints: HTTP on a socket file, which containers mount."""
+"""Where attempts report progress, ask for checkpoints and call the API.
+
+It is HTTP on a socket file, which containers mount.
+"""
 
 import asyncio
 import hmac
-import json
 import os
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import CancelledError
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingUnixStreamServer
-from typing import Any, cast
+from typing import Any, TypeVar
 
-from rayfleet.errors import FleetError
+from rayfleet.errors import FleetError, InvalidInput, LimitExceeded, Unauthorized
+from rayfleet.protocol.relay import OWN_TOKEN_HEADER, TOKEN_MARK
 from rayfleet.protocol.views import Progress
+from rayfleet.protocol.wire import PREFER_HEADER
+from rayfleet_actors.agent.news import merged as merged
+from rayfleet_actors.agent.news import parse_progress
+from rayfleet_actors.agent.relay import MOST_RELAYED_BYTES, NOT_LIVE, Answer, ApiRequest, Relay, refusal
 from rayfleet_actors.agent.supervisor.folders import NodeFolder, listen_at
 
 MOST_BYTES = 16 * 1024
-MOST_METRICS = 100
-MOST_MESSAGE = 1000
 SOCKET_NAME = "progress.sock"
 _PATIENCE = 10
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300
-
-
-def _check_metrics(metrics: object) -> None:
-    if not isinstance(metrics, dict) or len(metrics) > MOST_METRICS:
-        raise ValueError(f"metrics must map at most {MOST_METRICS} names to numbers")
-    if not all(map(_is_number, metrics.values())):
-        raise ValueError("each metric must be a finite number")
-
-
-def _parse(body: bytes) -> Progress:
-    given: Any = json.loads(body)
-    if not isinstance(given, dict) or given.keys() - {"step", "message", "metrics"}:
-        raise ValueError("send an object with any of step, message and metrics")
-    step = given.get("step")
-    if not (step is None or (type(step) is int and abs(step) < 2**63)):
-        raise ValueError("step must be a whole number")
-    message = given.get("message")
-    if not (message is None or (isinstance(message, str) and len(message) <= MOST_MESSAGE)):
-        raise ValueError(f"message must be text of at most {MOST_MESSAGE} characters")
-    _check_metrics(given.get("metrics", {}))
-    json.dumps(given, ensure_ascii=False).encode()  # refuses half of a surrogate pair
-    return cast(Progress, given)
-
-
-def merged(before: Progress | None, news: Progress) -> Progress:
-    """Lay news over earlier progress. Past the most metrics, those that were named first are dropped."""
-    before = before or {}
-    metrics = before.get("metrics", {}) | news.get("metrics", {})
-    kept = list(metrics.items())[-MOST_METRICS:]
-    return {**before, **news, "metrics": dict(kept)}
+_RELAYED_HEADERS = ("content-type", OWN_TOKEN_HEADER, PREFER_HEADER)
+_T = TypeVar("_T")
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -67,15 +40,38 @@ class _Handler(BaseHTTPRequestHandler):
     wbufsize = -1  # so that the head and the body leave together
 
     def _respond(self) -> None:
-        status, text = self._answer()
-        body = text.encode(errors="replace")
+        if self.path.startswith("/v1/"):
+            status, headers, body = self._relay()
+        else:
+            status, text = self._answer()
+            headers = {}
+            body = text.encode(errors="replace")
         self.send_response_only(status)
-        self.send_header("Content-Length", str(len(body)))
+        for name, value in (headers | {"content-length": str(len(body))}).items():
+            self.send_header(name, value)
         self.send_header("Connection", "close")
         self.end_headers()
         self.wfile.write(body)
 
     do_POST = do_GET = do_HEAD = do_PUT = do_PATCH = do_DELETE = do_OPTIONS = _respond
+
+    @property
+    def _token(self) -> str:
+        return self.headers.get("Authorization", "").strip().removeprefix("Bearer ")
+
+    def _relay(self) -> Answer:
+        name = self.server.owner.name_in(self._token)
+        if name is None or not self._token.startswith(TOKEN_MARK):
+            return refusal(Unauthorized(NOT_LIVE))
+        size = self.headers.get("Content-Length", "0")
+        if not size.isdecimal():
+            return refusal(InvalidInput("Content-Length must be a number of bytes."))
+        if float(size) > MOST_RELAYED_BYTES:
+            limit = f"From inside an action, a request takes at most {MOST_RELAYED_BYTES // 2**20} MiB"
+            return refusal(LimitExceeded(f"{limit}. Give large files as inputs, and not as code."))
+        headers = {header: self.headers[header] for header in _RELAYED_HEADERS if header in self.headers}
+        request = ApiRequest(self.command, self.path, headers, self.rfile.read(int(size)))
+        return self.server.on_the_loop(self.server.owner.relay(name, request))
 
     def _answer(self) -> tuple[HTTPStatus, str]:
         if self.command != "POST" or self.path not in ("/progress", "/checkpoint"):
@@ -84,8 +80,8 @@ class _Handler(BaseHTTPRequestHandler):
             size = int(self.headers.get("Content-Length", 0))
             if not 0 <= size <= MOST_BYTES:
                 return HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"send at most {MOST_BYTES} bytes"
-            token = self.headers.get("Authorization", "").strip().removeprefix("Bearer ")
-            if self.server.take(self.path, token, self.rfile.read(size)):
+            taking = self.server.owner.take(self.path, self._token, self.rfile.read(size))
+            if self.server.on_the_loop(taking, _PATIENCE if self.path == "/progress" else None):
                 return HTTPStatus.OK, ""
         except FleetError as error:
             return HTTPStatus.INSUFFICIENT_STORAGE, str(error)
@@ -107,11 +103,15 @@ class _Server(ThreadingUnixStreamServer):
 
     daemon_threads = True
 
-    def __init__(self, listener: socket.socket, take: Callable[[str, str, bytes], bool]) -> None:
+    def __init__(self, listener: socket.socket, owner: "ProgressServer") -> None:
         super().__init__("", _Handler, bind_and_activate=False)
         self.socket.close()
         self.socket = listener
-        self.take = take
+        self.owner = owner
+        self._loop = asyncio.get_running_loop()
+
+    def on_the_loop(self, work: Coroutine[Any, Any, _T], patience: float | None = None) -> _T:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result(patience)
 
     def finish_request(self, request: Any, client_address: Any) -> None:
         with suppress(OSError, CancelledError):  # the client or the agent has left
@@ -126,12 +126,14 @@ class ProgressServer:
         folder: NodeFolder,
         accept: Callable[[str, Progress], bool],
         checkpoint: Callable[[str], Awaitable[bool]],
+        relay: Relay | None = None,
     ) -> None:
         self.folder = f"{folder.root}/progress"  # containers mount this, as the socket is made anew
         self._socket = f"{self.folder}/{SOCKET_NAME}"
         self._key = folder.signing_key
         self._accept = accept
         self._checkpoint = checkpoint
+        self._relay = relay
         self._answering: set[asyncio.Task[Any]] = set()
         self._is_closed = False
         self._server: _Server | None = None
@@ -141,14 +143,8 @@ class ProgressServer:
         listener = listen_at(self._socket)
         os.chmod(self.folder, 0o755)  # a container's user may be anyone
         os.chmod(self._socket, 0o666)
-        loop = asyncio.get_running_loop()
-
-        def take_on_the_loop(path: str, token: str, body: bytes) -> bool:
-            answer = asyncio.run_coroutine_threadsafe(self._take(path, token, body), loop)
-            return answer.result(_PATIENCE if path == "/progress" else None)
-
-        self._server = _Server(listener, take_on_the_loop)
-        loop.add_reader(listener.fileno(), self._server.handle_request)
+        self._server = _Server(listener, self)
+        asyncio.get_running_loop().add_reader(listener.fileno(), self._server.handle_request)
 
     def close(self) -> None:
         """Hang up on those that wait, too, so that they ask the next agent."""
@@ -160,23 +156,42 @@ class ProgressServer:
             self._server.server_close()
 
     def environment(self, name: str) -> dict[str, str]:
-        return {"RAYFLEET_PROGRESS_SOCKET": self._socket, "RAYFLEET_PROGRESS_TOKEN": self._token(name)}
+        token = self._signed(TOKEN_MARK + name)
+        return {"RAYFLEET_PROGRESS_SOCKET": self._socket, "RAYFLEET_PROGRESS_TOKEN": token}
 
-    def _token(self, name: str) -> str:
+    def _signed(self, name: str) -> str:
         signature = hmac.digest(self._key, name.encode(), "sha256").hex()[:32]
         return f"{name}.{signature}"
 
-    async def _take(self, path: str, token: str, body: bytes) -> bool:
+    def name_in(self, token: str) -> str | None:
+        """Give the name of the attempt for which this node made the token, if it did."""
         name = token.rpartition(".")[0]
-        if not hmac.compare_digest(token.encode(), self._token(name).encode()):
+        is_signed = hmac.compare_digest(token.encode(), self._signed(name).encode())
+        return name.removeprefix(TOKEN_MARK) if is_signed else None
+
+    async def take(self, path: str, token: str, body: bytes) -> bool:
+        name = self.name_in(token)
+        if name is None:
             return False
         if path == "/progress":
-            return self._accept(name, _parse(body))
+            return self._accept(name, parse_progress(body))
+        with self._until_closed():
+            return await self._checkpoint(name)
+
+    async def relay(self, name: str, request: ApiRequest) -> Answer:
+        if self._relay is None:
+            return refusal(Unauthorized(NOT_LIVE))
+        with self._until_closed():
+            return await self._relay.ask(name, request)
+
+    @contextmanager
+    def _until_closed(self) -> Iterator[None]:
+        """Have `close` cancel the present task."""
         task = asyncio.current_task()
         if task is None or self._is_closed:
             raise asyncio.CancelledError
         self._answering.add(task)
         try:
-            return await self._checkpoint(name)
+            yield
         finally:
             self._answering.discard(task)

@@ -10,6 +10,7 @@ from rayfleet.errors import FleetError, Unavailable
 from rayfleet_actors.head import publishing, services
 from rayfleet_actors.head.api.context import refusal
 from rayfleet_actors.head.api.listeners import LOOPBACK, Listeners
+from rayfleet_actors.head.api.relay import Relay
 from rayfleet_actors.head.api.server import Api
 from rayfleet_actors.head.config import FleetConfig
 from rayfleet_actors.head.pools.kubernetes import assembly as kubernetes
@@ -120,6 +121,7 @@ async def assemble(
         all_services = services.start(runtime, gateway, kubernetes.start(runtime))
         api = Api(runtime, all_services, token)
         on_failure.push_async_callback(api.close)
+        runtime.head.api = Relay(runtime, api).answer
         # Nothing above waits, so no part has acted and no request is answered until all are in place.
         await api.listen(port, node_address)
         runtime.start(tick_seconds)

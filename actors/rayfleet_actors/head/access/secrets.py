@@ -89,6 +89,14 @@ class Secrets:
             values[name] = self.unseal(record.sealed, name)
         return values
 
+    def readable(self, names: Iterable[str]) -> list[str]:
+        """Give the values of those that are still there and can be opened."""
+        found: list[str] = []
+        for name in names:
+            with suppress(NotFound, Conflict):
+                found += self.values([name]).values()
+        return found
+
     def _find(self, name: str) -> _Stored | None:
         """Load a secret's record. An unreadable one counts as absent, so the user is told to set it again."""
         try:

@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from pydantic import TypeAdapter
@@ -34,6 +35,7 @@ class Tokens:
         self._shelf = store.shelf("tokens")
         self._by_digest = self._shelf.loaded(_STORED.validate_python)  # an unreadable one admits nobody
         self._own = _digest(cluster_token.strip()) if cluster_token else None
+        self._lent: dict[str, Caller] = {}  # by digest
         # Tells the SDK which self-signed certificate to trust.
         self._suffix = f".sha256-{fingerprint}" if fingerprint else ""
 
@@ -41,12 +43,39 @@ class Tokens:
         digest = _digest(token)
         if token and digest == self._own:
             return OWNER
+        if caller := self._lent.get(digest):
+            return caller
         if (view := self._by_digest.get(digest)) is None:
             cause = "The token is unknown or was revoked" if token else "No token was sent"
             raise Unauthorized(f"{cause}. Set RAYFLEET_TOKEN to one from `rayfleet token create`.")
         if _expired(view):
             raise Unauthorized("The token has expired. Ask an admin for a new one: rayfleet token create")
         return Caller(view["user"], view["role"])
+
+    @contextmanager
+    def lent(self, user: str | None) -> Iterator[str]:
+        """Make a token for one request of this user's action. It is never stored, and never leaves the head.
+
+        It is no admin's, or an action could make itself a token that outlives it.
+        """
+        token = os.urandom(24).hex()
+        self._lent[_digest(token)] = Caller(user, self._role_of_actions(user))
+        try:
+            yield token
+        finally:
+            del self._lent[_digest(token)]
+
+    def _role_of_actions(self, user: str | None) -> Role:
+        if user is None:
+            return "submit"
+        views = self._by_digest.values()
+        roles = {view["role"] for view in views if view["user"] == user and not _expired(view)}
+        if not roles:
+            raise Unauthorized(
+                f"This action connects as {user}, who has no valid token. "
+                "Ask an admin for one: rayfleet token create"
+            )
+        return "read-only" if roles == {"read-only"} else "submit"
 
     def create(self, user: str, role: Role, expires_in: float | None = None) -> NewTokenView:
         self._remove([digest for digest, view in self._by_digest.items() if _expired(view)])

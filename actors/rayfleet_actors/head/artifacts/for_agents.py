@@ -1,16 +1,22 @@
 """Answers the calls of `Head`, which agents make."""
 
+from collections.abc import Awaitable, Callable
+
+from rayfleet.errors import Unavailable
 from rayfleet.storage.snapshots import Snapshot
 from rayfleet_actors.head.artifacts.library import Library
 from rayfleet_actors.head.artifacts.sources import Sources
 from rayfleet_actors.protocol.messages import AttemptKey
 from rayfleet_actors.protocol.sources import RemoteFile, SourcePage
 
+_Answer = tuple[int, dict[str, str], bytes]
+
 
 class ForAgents:
     def __init__(self, library: Library, sources: Sources) -> None:
         self._library = library
         self._sources = sources
+        self.api: Callable[[AttemptKey, str, str, dict[str, str], bytes], Awaitable[_Answer]] | None = None
 
     async def find_tree(self, tree: str) -> str | None:
         return await self._library.find_tree(tree)
@@ -37,6 +43,13 @@ class ForAgents:
         self, url: str, keys: dict[str, str], file: RemoteFile, offset: int, size: int
     ) -> bytes:
         return await self._sources.read_source(url, keys, file, offset, size)
+
+    async def relay(
+        self, key: AttemptKey, method: str, target: str, headers: dict[str, str], body: bytes
+    ) -> _Answer:
+        if self.api is None:
+            raise Unavailable("The scheduler is starting.")
+        return await self.api(key, method, target, headers, body)
 
     # The first release's agents call these.
 

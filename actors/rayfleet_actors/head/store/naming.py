@@ -7,7 +7,11 @@ from rayfleet_actors.head.store.rows import json_field
 WHOLE_ID = "id:"  # before an id, so that no name hides it
 
 _USER = json_field("record", "user")
-_OWN_NAMED = f"SELECT id FROM actions INDEXED BY actions_by_name WHERE name = ? AND {_USER} IS ?"
+_OWN_NAMED = f"name = ? AND {_USER} IS ?"
+_LIVE = (
+    f"SELECT id FROM actions INDEXED BY actions_live_by_name WHERE {_OWN_NAMED} AND ended_at IS NULL LIMIT 3"
+)
+_LATEST = f"SELECT id FROM actions INDEXED BY actions_by_name WHERE {_OWN_NAMED} ORDER BY seq DESC LIMIT 1"
 
 
 def own_first(store: Store, reference: str, user: str | None) -> str:
@@ -27,6 +31,6 @@ def own_first(store: Store, reference: str, user: str | None) -> str:
 
 def _own_named(store: Store, name: str, user: str | None) -> list[str]:
     """Find the user's live actions of this name, or else their latest one."""
-    live = store.rows(f"{_OWN_NAMED} AND ended_at IS NULL LIMIT 3", (name, user))
-    rows = live or store.rows(f"{_OWN_NAMED} ORDER BY seq DESC LIMIT 1", (name, user))
+    live = store.rows(_LIVE, (name, user))
+    rows = live or store.rows(_LATEST, (name, user))
     return [id for (id,) in rows]

@@ -77,6 +77,7 @@ function disarm(operation) {
 function facts(action) {
   const { spec, progress } = action;
   const pairs = (mapping) => Object.entries(mapping ?? {}).map(([key, value]) => `${key}=${value}`).join(", ");
+  const metrics = pairs({ ...action.progress?.not_finite, ...action.progress?.metrics });
   const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
   const command = Array.isArray(spec.command) ? spec.command.map(quoted).join(" ") : spec.command;
   const cards = action.gpus.map((slice) => `card ${slice.index}`).join(", ");
@@ -93,7 +94,7 @@ function facts(action) {
     Owner: joined(action.user, action.project, action.service && `service ${action.service}`),
     Labels: pairs(action.labels),
     Ports: action.ports.map((port) => `${port.port} at ${port.address}`).join(", "),
-    Progress: progress && joined(progress.step != null && `step ${progress.step}`, progress.message, pairs(progress.metrics)),
+    Progress: progress && joined(progress.step != null && `step ${progress.step}`, progress.message, metrics),
     Inputs: Object.entries(spec.inputs ?? {}).map(inputOf).join(", "),
     Saved: action.saved && savedOf(action.saved),
     "Fetch with": action.has_outputs && h("code", {}, `rayfleet get ${action.id} FOLDER`),

@@ -19,7 +19,11 @@ export async function send(path, { query = {}, body, method = "GET" } = {}) {
   const response = await fetch(`v1/${path}?${new URLSearchParams(given)}`, {
     method,
     body: body && JSON.stringify(body),
-    headers: { authorization: `Bearer ${sessionStorage.getItem(TOKEN)}`, "content-type": "application/json" },
+    headers: {
+      authorization: `Bearer ${sessionStorage.getItem(TOKEN)}`,
+      "content-type": "application/json",
+      "rayfleet-prefer": "id", // the page never goes by an action's name
+    },
     cache: "no-store",
     signal: AbortSignal.timeout(LONGEST_WAIT_MS),
   }).catch(() => {

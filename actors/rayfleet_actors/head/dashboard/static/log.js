@@ -4,6 +4,7 @@ import { send } from "./api.js";
 
 const MOST_LINES = 1000;
 const MOST_CHARACTERS = 300_000;
+const BYTES_BEHIND_A_BAR = 2_000_000;
 const ESCAPES = /\x1b\[[0-9;?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[\x00-\x08\x0b\x0c\x0e-\x1f]/g;
 
 export class Log {
@@ -18,11 +19,18 @@ export class Log {
   /** All that is kept, with what has been written since the last call. */
   async read() {
     const wasTail = "tail" in this.#position;
-    const response = await send(`${this.path}/logs`, { query: this.#position });
+    let response = await send(`${this.path}/logs`, { query: this.#position });
     const header = (name) => response.headers.get(`rayfleet-${name}`);
     const attempt = Number(header("attempt"));
+    let bytes = await response.arrayBuffer();
+    const end = Number(header("next-offset"));
+    if (!this.#text && wasTail && bytes.byteLength < Math.min(end, BYTES_BEHIND_A_BAR) && isMostlyRedraws(bytes)) {
+      // The head counts each redraw as a line, but here they all make one. So look further back.
+      response = await send(`${this.path}/logs`, { query: { attempt, offset: Math.max(end - BYTES_BEHIND_A_BAR, 0) } });
+      bytes = await response.arrayBuffer();
+    }
     if (Number(header("skipped"))) this.#text += "\n[some of this log was dropped]\n";
-    this.#text += this.#decoder.decode(await response.arrayBuffer(), { stream: true });
+    this.#text += this.#decoder.decode(bytes, { stream: true });
     this.#position = { attempt, offset: header("next-offset") };
     if (header("next") === "attempt") {
       this.#text += `\n[attempt ${attempt + 1}]\n`;
@@ -31,12 +39,18 @@ export class Log {
       this.#text += "\n[skipping to the end]\n";
       this.#position = { attempt, tail: 50 };
     }
-    this.#text = this.#text.slice(-MOST_CHARACTERS);
-    return this.#text.replace(ESCAPES, "").split("\n").slice(-MOST_LINES - 1).map(lastDrawn).join("\n").replace(/^\n/, "");
+    const lines = this.#text.split("\n").slice(-MOST_LINES - 1);
+    this.#text = lines.map(lastDrawn).join("\n").slice(-MOST_CHARACTERS);
+    return this.#text.replace(ESCAPES, "").replace(/^\n/, "");
   }
 }
 
-/** A progress bar redraws its line after a carriage return. */
+/** A progress bar redraws its line after a carriage return. One at the end stays, for the next redraw. */
 function lastDrawn(line) {
-  return line.split("\r").findLast(Boolean) ?? "";
+  const drawn = line.split("\r").findLast((part) => part.replace(ESCAPES, "")) ?? "";
+  return line.endsWith("\r") ? `${drawn}\r` : drawn;
+}
+
+function isMostlyRedraws(bytes) {
+  return new TextDecoder().decode(bytes).split("\n").length < MOST_LINES / 2;
 }

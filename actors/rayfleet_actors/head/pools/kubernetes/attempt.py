@@ -45,6 +45,7 @@ class Surroundings:
     bookmarks: Bookmarks
     problem: Callable[[], str | None]  # why Kubernetes cannot be used now
     log_size: Callable[[AttemptKey], int]
+    secrets: Callable[[AttemptKey], list[str]]  # the present values of those that its action names
     wake: Callable[["JobAttempt"], None]  # called when an attempt has news
 
 
@@ -69,7 +70,8 @@ class JobAttempt:
         bookmark = AT_THE_START if launch else around.bookmarks.get(self.name)
         self._verdict = bookmark.verdict
         place = Place(bookmark.offset, bookmark.cursor)
-        self.log = Follower(self._api, key, place, around.log_size(key), lambda: around.wake(self))
+        secrets = list(launch.secrets.values()) if launch else around.secrets(key)
+        self.log = Follower(self._api, key, place, around.log_size(key), lambda: around.wake(self), secrets)
 
     @property
     def running_pod(self) -> str | None:

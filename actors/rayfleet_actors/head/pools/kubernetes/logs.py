@@ -8,7 +8,7 @@ bytes since the first line that bore it.
 import asyncio
 import re
 from collections import deque
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing, suppress
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -17,8 +17,10 @@ from typing import NamedTuple
 from tenacity import AsyncRetrying, retry_if_exception_type, wait_fixed
 
 from rayfleet.errors import FleetError
+from rayfleet.protocol.lines import last_lines, whole_lines
 from rayfleet_actors.head.pools.kubernetes.api import POD, Api, Refused, Unreachable
 from rayfleet_actors.head.pools.kubernetes.pods import CONTAINER
+from rayfleet_actors.protocol.masking import Masker
 from rayfleet_actors.protocol.messages import AttemptKey, LogChunk
 from rayfleet_actors.waiting import happened
 
@@ -118,12 +120,19 @@ class Follower:
     """Keeps an attempt's log until the scheduler has stored it, and reads no faster than that."""
 
     def __init__(
-        self, api: Api, key: AttemptKey, place: Place, on_head: int, wake: Callable[[], None]
+        self,
+        api: Api,
+        key: AttemptKey,
+        place: Place,
+        on_head: int,
+        wake: Callable[[], None],
+        secrets: Sequence[str],
     ) -> None:
         self._api = api
         self._key = key
         self._on_head = on_head
         self._wake = wake
+        self._masker = Masker(secrets) if secrets else None
         self._read = place
         self.stored = place
         self.notice: str | None = None
@@ -187,9 +196,10 @@ class Follower:
         query = reading.query | {"follow": str(follow).lower()}
         try:
             async with aclosing(self._api.stream(POD, f"{pod}/log", query, _SILENCE_SECONDS)) as stream:
-                async for data in stream:
+                is_last = self._exited.is_set()
+                async for data in _in_whole_lines(stream, is_last) if self._masker else stream:
                     if text := reading.feed(data):
-                        self._append(text, reading)
+                        self._append(self._masker.by_line(text) if self._masker else text, reading)
                     await self._until_there_is_room()
         except Refused as refusal:
             if refusal.status == 403:
@@ -211,18 +221,30 @@ class Follower:
             await self._has_room.wait()
 
 
-async def read_lines(api: Api, pod: str, cursor: Cursor, tail: int | None) -> tuple[bytes, Cursor]:
+async def _in_whole_lines(stream: AsyncIterator[bytes], is_last: bool = False) -> AsyncIterator[bytes]:
+    """Cut a reply only between lines. An unfinished one is left to the next reply, if there is to be one."""
+    rest = b""
+    async for data in stream:
+        rest += data
+        whole = rest if len(rest) > _MOST_BUFFERED else whole_lines(rest)
+        rest = rest[len(whole) :]
+        yield whole
+    if is_last:
+        yield rest
+
+
+async def read_lines(
+    api: Api, pod: str, cursor: Cursor, tail: int | None, secrets: Sequence[str]
+) -> tuple[bytes, Cursor]:
     """Read whole lines after the cursor, up to about a megabyte."""
     reading = Reading(cursor)
     text = b""
-    rest = b""
     query = reading.query | ({"tailLines": str(tail)} if tail is not None else {})
     async with aclosing(api.stream(POD, f"{pod}/log", query, _GIVE_UP_SECONDS)) as stream:
-        async for data in stream:
-            rest += data
-            whole = len(rest) if len(rest) > _MOST_BUFFERED else rest.rfind(b"\n") + 1
-            text += reading.feed(rest[:whole])
-            rest = rest[whole:]
+        async for data in _in_whole_lines(stream):
+            text += reading.feed(data)
+            if tail is not None:  # to the kubelet, all redraws of a progress bar are one line
+                text = last_lines(text, tail)
             if len(text) > _MOST_BUFFERED:
                 break
-    return text, reading.cursor
+    return Masker(secrets).by_line(text), reading.cursor

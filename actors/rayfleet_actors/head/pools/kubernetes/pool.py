@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 
-from rayfleet.errors import Conflict
+from rayfleet.errors import Conflict, FleetError
 from rayfleet.specs.kubernetes import KubernetesSettings
 from rayfleet_actors.head.pools.kubernetes.api import JOB, POD, Api, Object
 from rayfleet_actors.head.pools.kubernetes.attempt import JobAttempt, Surroundings
@@ -48,6 +48,7 @@ class Pool:
             Bookmarks(self._store.shelf("kubernetes-attempts")),
             self.problem,
             runtime.scheduler.logs.size,
+            self._secrets_of,
             self._note_news,
         )
         selector = f"{owner.selector},{JOB_LABEL}"
@@ -74,6 +75,13 @@ class Pool:
 
     def problem(self) -> str | None:
         return next((mirror.problem for mirror in self._mirrors if mirror.problem), None)
+
+    def _secrets_of(self, key: AttemptKey) -> list[str]:
+        try:
+            spec = self._runtime.scheduler.action(key.action)["spec"]
+        except FleetError:  # a stray, whose log is not kept
+            return []
+        return self._runtime.secrets.readable(spec.get("secrets", {}).values())
 
     @property
     def _has_listed(self) -> bool:

@@ -13,7 +13,7 @@ _MOST_DIGITS = 19
 
 
 async def read_logs(
-    api: Api, pods: Sequence[Object], cursors: Mapping[str, str], tail: int | None
+    api: Api, pods: Sequence[Object], cursors: Mapping[str, str], tail: int | None, secrets: Sequence[str]
 ) -> list[ServiceLogView]:
     by_name = {pod["metadata"]["name"]: pod for pod in pods}
     views = [ServiceLogView(replica=name, text="", cursor="") for name in cursors if name not in by_name]
@@ -22,7 +22,9 @@ async def read_logs(
             continue
         before = cursors.get(name)
         with suppress(Refused):  # it has not started, or has just gone
-            text, cursor = await read_lines(api, name, _parse_cursor(before), None if before else tail)
+            text, cursor = await read_lines(
+                api, name, _parse_cursor(before), None if before else tail, secrets
+            )
             if text:
                 after = f"{cursor.nanoseconds}:{cursor.length}"
                 views.append(ServiceLogView(replica=name, text=text.decode(errors="replace"), cursor=after))

@@ -98,8 +98,15 @@ class Services:
         return self._view(seen)
 
     async def logs(self, name: str, cursors: Mapping[str, str], tail: int | None) -> list[ServiceLogView]:
-        await self._existing(name)
-        return await read_logs(self._api, await self._api.find(POD, _named(name)), cursors, tail)
+        secrets = self._secret_values(await self._existing(name))
+        return await read_logs(self._api, await self._api.find(POD, _named(name)), cursors, tail, secrets)
+
+    def _secret_values(self, workload: _Workload) -> list[str]:
+        try:
+            spec = self._own_version(workload).spec
+        except (Conflict, Unreadable):
+            return []
+        return self._runtime.secrets.readable(spec.secrets.values())
 
     async def manifests(self, spec: ServiceSpec, user: str | None) -> list[Object]:
         kind, version, _ = await self._change_for(spec, user, force=False)

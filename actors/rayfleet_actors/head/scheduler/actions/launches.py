@@ -32,13 +32,16 @@ class Launches:
         spec = action.spec
         inputs = self._inputs.settle(action)
         snapshot = self._inputs.snapshot(action)
+        variables = dict(attempt.env)
+        if action.service is not None:
+            variables["RAYFLEET_PATH_PREFIX"] = f"/{action.service}"
         return Launch(
             action.key,
             sized(spec, attempt.need),
             attempt.slices,
             cpus=attempt.need.milli_cpus / 1000,
             whole_cards=bool(attempt.slices) and attempt.need.gpu_mib is None,
-            env={name: value for name, value in attempt.env.items() if name not in spec.env},
+            env={name: value for name, value in variables.items() if name not in spec.env},
             secrets=self._secret_variables(spec),
             submitter=Submitter(action.folder, action.path),
             restore_outputs=snapshot is not None,
