@@ -6,48 +6,12 @@ import pytest
 from ray.autoscaler import tags as ray_tags
 from ray.autoscaler.node_launch_exception import NodeLaunchException
 
-from rayfleet.protocol.exchange import CloudReport, MachineOrders
+from rayfleet.protocol.exchange import CloudReport
 from rayfleet_provider import FleetProvider, tags
 from rayfleet_provider.cloud import CLUSTER_TAG, State
 from rayfleet_provider.errors import Denied, NoCapacity, Throttled, Unreachable
-from rigs.memory_cloud import MemoryCloud, worker_tags
+from rigs.autoscaler import Head
 from rigs.waiting import until
-
-
-class Head:
-    def __init__(self, state):
-        self.state = state
-        self.cloud = MemoryCloud()
-        self.order()
-        self.start()
-
-    def start(self, **settings):
-        config = {"cloud": "memory", "on_head": True, **settings}
-        self.provider = FleetProvider(config, "demo", cloud=self.cloud, clock=lambda: self.cloud.now)
-
-    def order(self, **lists):
-        MachineOrders(**lists).write(self.state)
-
-    def launch(self, count=1, type="small", launch_config="hash"):
-        self.provider.create_node({}, worker_tags(type, launch_config), count)
-
-    def joined(self, count=1):
-        self.launch(count)
-        for node_id in self.listing():
-            self.provider.set_node_tags(node_id, {tags.STATUS: tags.UP_TO_DATE})
-
-    def listing(self, after=0):
-        self.cloud.now += after
-        listed = self.provider.non_terminated_nodes({})
-        self.provider.upkeep.wait()
-        return sorted(listed)
-
-    def states(self):
-        return {each.id: each.state for each in self.cloud.machines.values()}
-
-    @property
-    def report(self):
-        return CloudReport.read(self.state)
 
 
 @pytest.fixture
@@ -255,7 +219,9 @@ def test_a_new_head_spares_inherited_workers_until_the_scheduler_has_spoken(head
     assert head.states() == {}
 
 
-@pytest.mark.parametrize("content", ['{"format": 99, "busy": []}', ""], ids=["newer", "damaged"])
+@pytest.mark.parametrize(
+    "content", ['{"format": 99, "busy": []}', "", '{"busy": null}'], ids=["newer", "empty", "damaged"]
+)
 def test_no_worker_is_ended_as_idle_while_the_schedulers_orders_cannot_be_read(head, content):
     head.joined()
     head.launch()  # never joins, so it cannot be busy
@@ -364,3 +330,65 @@ def test_a_full_disk_does_not_stop_the_listing(head, monkeypatch):
 
     monkeypatch.setattr(CloudReport, "write", fail)
     assert head.listing() == ["m1"]
+
+
+def between_listings(head, after=0):
+    head.cloud.now += after
+    head.provider.upkeep.between_listings()
+    head.provider.upkeep.wait()
+
+
+@pytest.mark.parametrize("status", ["uninitialized", "setting-up", tags.UP_TO_DATE])
+def test_an_order_to_terminate_waits_neither_for_ray_nor_for_a_listing(head, status):
+    head.launch(2)
+    head.provider.set_node_tags("m1", {tags.STATUS: status})
+    head.cloud.faults["list"] = Throttled("slow down")
+
+    head.order(terminate=["m1"], busy=["m1", "m2"])
+    between_listings(head)
+    between_listings(head, after=1)
+
+    assert head.states() == {"m2": State.RUNNING}
+    assert head.cloud.calls["terminate"] == 1
+
+
+def test_while_ray_is_stuck_a_termination_is_repeated_and_confirmed_even_from_damaged_orders(head):
+    head.joined()
+    head.order(terminate=["m1"])
+    head.cloud.faults["terminate"] = Unreachable("down for now")
+    between_listings(head)
+    head.cloud.faults.clear()
+    (head.state / "holds.json").write_text("\0\0")
+
+    between_listings(head, after=21)
+    between_listings(head, after=21)
+
+    assert head.states() == {} and head.report.machines == []
+
+
+def test_a_stop_that_hangs_does_not_hold_back_the_order_to_terminate(head):
+    head.joined()
+    released = threading.Event()
+    head.cloud.faults["stop"] = released.wait
+    head.cloud.change = lambda *_, **__: None
+    head.order(stop=["m1"])
+    head.provider.non_terminated_nodes({})
+
+    head.order(terminate=["m1"])
+    head.provider.upkeep.between_listings()
+
+    until(lambda: not head.cloud.machines, "the termination")
+    released.set()
+
+
+def test_the_report_is_read_on_the_readers_clock_however_far_the_two_differ(head):
+    head.listing()
+    head.cloud.room = {"a": 0}
+    head.cloud.now += 10
+    with pytest.raises(NodeLaunchException):
+        head.launch()
+
+    report = CloudReport.read(head.state, now=50_000)
+
+    assert 49_990 - 60 < report.listed_at <= 49_990  # less the real time since it was written
+    assert report.shortages["small"].until - report.listed_at == pytest.approx(190)

@@ -130,3 +130,16 @@ def test_without_the_bucket_one_of_two_heads_changes_nothing_until_it_answers_ag
     head.cloud.now += 11
     assert head.list_for_autoscaler()
     assert head.worker not in head.cloud.machines
+
+
+def test_a_damaged_record_of_the_epoch_keeps_no_machine_from_ending_and_lifts_no_fence(head):
+    head.take_charge()
+    head.list_for_autoscaler()
+    (head.state / epochs.TENURE_FILE).write_text("")
+    MachineOrders(terminate=[head.worker]).write(head.state)
+
+    head.list_for_autoscaler()
+    assert head.worker not in head.cloud.machines
+
+    head.record_epoch(2)
+    assert head.list_for_autoscaler() is None

@@ -89,9 +89,8 @@ class Host(Namespaces):
             mount --bind {folder}/mounts /tmp/ray_tmp_mount
             for file in passwd hosts; do mount --bind {folder}/$file /etc/$file; done
             [ ! -e /etc/resolv.conf ] || mount --bind {folder}/resolv.conf /etc/resolv.conf
-            sshd=$(command -v sshd); $sshd -f {folder}/sshd_config -E {folder}/sshd.log
         """)
-        until(self._answers, f"sshd on {self.address}")
+        self.accept_logins()
 
     def _answers(self):
         with contextlib.suppress(OSError), socket.create_connection((self.address, 22), timeout=5):
@@ -127,6 +126,30 @@ class Host(Namespaces):
     def refuse_logins(self):
         self.run("kill $(cat /run/sshd.pid)")
         until(lambda: not self._answers(), "sshd to end")
+
+    def accept_logins(self):
+        self.run(f"sshd=$(command -v sshd); $sshd -f {self.folder}/sshd_config -E {self.folder}/sshd.log")
+        until(self._answers, f"sshd on {self.address}")
+
+    @contextlib.contextmanager
+    def cut_off_from(self, other):
+        """Each drops the other's packets on arrival, in its own namespace, so no sender gets an error."""
+        need(shutil.which("nft", path=_SYSTEM_PATH), "apt-get install nftables")
+        with contextlib.ExitStack() as stack:
+            for host, sender in ((self, other), (other, self)):
+                chain = f"type filter hook input priority 0; ip saddr {sender.address} drop;"
+                host.run("nft -f -", input=f"table ip cut {{ chain input {{ {chain} }}; }}\n".encode())
+                stack.callback(host.run, "nft delete table ip cut")
+            yield
+
+    def find(self, title=""):
+        """As psutil's, sshd included; only those whose command line contains `title`."""
+        found = []
+        for process in psutil.Process(self.pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if title in " ".join(process.cmdline()):
+                    found.append(process)
+        return found
 
 
 class Network:

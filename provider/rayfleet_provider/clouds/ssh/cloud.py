@@ -14,7 +14,7 @@ from rayfleet_provider.cloud import Cloud, Config, Instance, Offering, State, Ta
 from rayfleet_provider.clouds.ssh import claims, hosts
 from rayfleet_provider.clouds.ssh.claims import Claim, UnreadableClaim
 from rayfleet_provider.errors import CloudError, InstanceNotFound, NoCapacity, Unreachable
-from rayfleet_provider.node.shell import ACCESS, NodeShell, execute, ssh_access
+from rayfleet_provider.node.shell import ACCESS, ON_HEAD, NodeShell, execute, ssh_access
 from rayfleet_provider.notices import warn
 
 _RESCAN_SECONDS = 30
@@ -39,6 +39,8 @@ class SshCloud(Cloud):
         self._lock = threading.Lock()  # guards the fields below; never locked during a call
         self._sightings: dict[str, _Sighting] = {}  # by host
         self._scanned_at: float | None = None
+        self._in_service: set[str] = set()  # the claims of the first listing, and those taken since
+        self._has_listed = False
 
     @classmethod
     def check(cls, cluster: Config) -> None:
@@ -76,7 +78,9 @@ class SshCloud(Cloud):
         ours = self._our_claims()
         in_use = {claim.host for claim in ours}
         taken = [self._instance(claim) for claim in ours if claim.key == key]
-        causes = []
+        causes = [
+            _being_released(claim) for claim in ours if claim.host in candidates and self._is_stale(claim)
+        ]
         for host in candidates:
             if len(taken) < count and host not in in_use:
                 try:
@@ -93,16 +97,45 @@ class SshCloud(Cloud):
     def _take(self, host: str, tags: Tags, key: str) -> Instance:
         node_id = f"{host[:50]}-{secrets.token_hex(3)}"
         wanted = Claim(id=node_id, host=host, key=key, at=time.time(), tags=dict(tags))
-        reply = self._run("launch", host, claims.take_script(wanted))
-        claim = self._note_reply(host, reply, time.time())
-        if claim is None or claim.id != node_id:
-            owner = claim.cluster if claim else None
-            raise NoCapacity(f"{host} is in use by cluster {owner!r}")
-        return self._instance(claim)
+        with self._lock:
+            self._in_service.add(node_id)  # before a scan can see it
+        try:
+            return self._instance(self._store(wanted))
+        except CloudError:
+            self._give_up(node_id)  # the claim may have been stored all the same
+            raise
+
+    def _store(self, wanted: Claim) -> Claim:
+        reply = self._run("launch", wanted.host, claims.take_script(wanted))
+        claim = self._note_reply(wanted.host, reply, time.monotonic())
+        if claim and claim.id == wanted.id:
+            return claim
+        owner = claim.cluster if claim else None
+        if claim and owner == self.cluster_name and self._is_stale(claim):
+            raise NoCapacity(_being_released(claim))
+        raise NoCapacity(f"{wanted.host} is in use by cluster {owner!r}")
+
+    def _give_up(self, claim_id: str) -> None:
+        with self._lock:
+            self._in_service.discard(claim_id)
+
+    def _is_stale(self, claim: Claim) -> bool:
+        """Tell whether a worker has been reported gone, so that its actions may be running elsewhere.
+
+        Only the head can know. It lists such a machine as dead, which has it released and never set up.
+        """
+        is_worker = claim.tags.get(tag.KIND) == tag.WORKER
+        with self._lock:
+            was_left_out = self._has_listed and claim.id not in self._in_service
+        return was_left_out and is_worker and bool(self.provider.get(ON_HEAD))
 
     def instances(self) -> list[Instance]:
         ours = self._our_claims()
         self._refuse_doubts()
+        with self._lock:
+            if not self._has_listed:
+                self._in_service.update(claim.id for claim in ours)
+                self._has_listed = True
         return [self._instance(claim) for claim in ours]
 
     def _our_claims(self) -> list[Claim]:
@@ -112,8 +145,8 @@ class SshCloud(Cloud):
         """
         if self._scanned_at is None:
             self._scan()
-        elif time.time() - self._scanned_at > _RESCAN_SECONDS:
-            self._scanned_at = time.time()
+        elif time.monotonic() - self._scanned_at > _RESCAN_SECONDS:
+            self._scanned_at = time.monotonic()
             threading.Thread(target=self._scan, daemon=True).start()
         with self._lock:
             return [claim for host in self._sightings if (claim := self._our_claim_on(host))]
@@ -134,10 +167,10 @@ class SshCloud(Cloud):
     def _scan(self) -> None:
         with ThreadPoolExecutor(_THREADS) as pool:
             list(pool.map(self._look_at, self.provider[ACCESS]["hosts"]))
-        self._scanned_at = time.time()
+        self._scanned_at = time.monotonic()
 
     def _look_at(self, host: str) -> None:
-        began = time.time()
+        began = time.monotonic()
         try:
             self._note_reply(host, self._run("list", host, claims.READ_SCRIPT), began)
         except CloudError as error:  # it stays as it was last seen
@@ -174,7 +207,7 @@ class SshCloud(Cloud):
             raise InstanceNotFound(f"{instance_id} is no longer claimed")
         tagged = claim.model_copy(update={"tags": {**claim.tags, **tags}})
         self._run("tag", claim.host, claims.update_script(tagged))
-        self._note(claim.host, _Sighting(time.time(), tagged))
+        self._note(claim.host, _Sighting(time.monotonic(), tagged))
 
     def terminate(self, instance_ids: Sequence[str]) -> None:
         self._our_claims()  # so that the threads share one first scan
@@ -195,7 +228,9 @@ class SshCloud(Cloud):
             # Should it come back while the cluster is up, its claim is listed again and given back then.
             warn(f"{claim.host} could not be reached, so it keeps its claim and its processes: {error}")
             reply = ""
-        self._note_reply(claim.host, reply, time.time())
+        finally:
+            self._give_up(claim.id)
+        self._note_reply(claim.host, reply, time.monotonic())
 
     def _find(self, instance_id: str) -> Claim | None:
         for claim in self._our_claims():
@@ -207,7 +242,7 @@ class SshCloud(Cloud):
     def _instance(self, claim: Claim) -> Instance:
         return Instance(
             id=claim.id,
-            state=State.RUNNING,
+            state=State.DEAD if self._is_stale(claim) else State.RUNNING,
             tags=claim.tags,
             private_ip=claim.host,
             public_ip=hosts.outside_address(self.provider, claim.host),
@@ -227,6 +262,10 @@ class SshCloud(Cloud):
         except CloudError as error:
             self.errors[error.kind] += 1
             raise
+
+
+def _being_released(claim: Claim) -> str:
+    return f"{claim.host} was given up, and is being released"
 
 
 def _end_processes(shell: NodeShell) -> None:
