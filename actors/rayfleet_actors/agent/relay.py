@@ -2,13 +2,12 @@
 
 import json
 import logging
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 from rayfleet.errors import FleetError, Unauthorized, Unavailable
 from rayfleet.protocol.wire import describe_error
-from rayfleet_actors.agent.launchers.launcher import Job
-from rayfleet_actors.protocol.messages import Head
+from rayfleet_actors.protocol.messages import Head, Launch
 
 _log = logging.getLogger(__name__)
 MOST_RELAYED_BYTES = 128 * 2**20  # a request passes whole through the memory of the agent and the head
@@ -24,8 +23,16 @@ class ApiRequest(NamedTuple):
     body: bytes
 
 
+class _Job(Protocol):
+    name: str
+    launch: Launch
+
+    @property
+    def known_as(self) -> str: ...
+
+
 class Relay:
-    def __init__(self, head: Head, live_jobs: Callable[[], list[Job]]) -> None:
+    def __init__(self, head: Head, live_jobs: Callable[[], Sequence[_Job]]) -> None:
         self._head = head
         self._live_jobs = live_jobs
 

@@ -1,8 +1,6 @@
 """Submitting, reading, waiting for, stopping, restarting and deleting actions."""
 
-import asyncio
 import time
-from collections.abc import Collection
 from typing import Annotated, Any, Literal, NotRequired
 
 from fastapi import Query, Request, Response
@@ -11,13 +9,14 @@ from typing_extensions import TypedDict
 
 from rayfleet.errors import InvalidInput, NotFound
 from rayfleet.protocol.views import ENDED_STATES, ActionView, DryRunView, SampleView, State
-from rayfleet.protocol.wire import MOST_BATCH, MOST_PAGE
+from rayfleet.protocol.wire import MOST_BATCH, MOST_PAGE, has_reached
 from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.fields import Text
 from rayfleet_actors.head.api.context import (
     Body,
     Wait,
     caller_of,
+    find_action,
     look_up_for_dry_run,
     own_action,
     reply,
@@ -25,12 +24,17 @@ from rayfleet_actors.head.api.context import (
     scheduler_of,
 )
 from rayfleet_actors.head.api.guard import guarded_router, needs
+from rayfleet_actors.head.api.listings import Listing, Turns
+from rayfleet_actors.head.api.long_replies import reply_in_turns
 from rayfleet_actors.head.api.trees import Digest, Size
+from rayfleet_actors.head.artifacts.log_reading import last_words
 from rayfleet_actors.head.runtime import Runtime
-from rayfleet_actors.protocol.messages import Submitter
+from rayfleet_actors.head.store.naming import WHOLE_ID
+from rayfleet_actors.protocol.messages import AttemptKey, Submitter
+from rayfleet_actors.waiting import in_turns
 
 router = guarded_router(tags=["actions"])
-_VIEWS_AT_A_TIME = 100  # then others get a turn on the loop
+_VIEWS_AT_A_TIME = 50
 _MOST_FILTERS = 32
 
 
@@ -82,6 +86,7 @@ class Deleted(TypedDict):
 
 class Why(TypedDict):
     why: str
+    log: list[str]  # its last lines, if the action has failed
 
 
 def accept(request: Request, body: Submission, *, lease: bool) -> Response:
@@ -105,40 +110,41 @@ async def wait(request: Request, body: Awaited, wait: Wait = 0) -> Response:
     """These actions, in this order, as soon as all have ended (or run), or else after `wait` seconds."""
     runtime = runtime_of(request)
     deadline = time.monotonic() + wait
-    reached = ENDED_STATES if body.until == "ended" else (*ENDED_STATES, "running")
-    views: list[ActionView] = []
-    for name in body.ids:  # first, so that an unknown one is refused at once
-        views.append(runtime.scheduler.action(name))
-        await _take_turns(len(views))
-    if not wait:
-        return reply(views)
-    unfinished = [index for index, view in enumerate(views) if view["state"] not in reached]
-    for count, index in enumerate(unfinished, 1):
-        id = views[index]["id"]
-        await _until_state(runtime, id, reached, deadline)
-        views[index] = runtime.scheduler.action(id)
-        await _take_turns(count)
-    return reply(views)
+    listing = Listing()
+    turns = Turns()
+    id_of: dict[str, str] = {}
+    unfinished = []
+    for name in dict.fromkeys(body.ids):  # first, so that an unknown one is refused at once
+        view = find_action(request, name)
+        id_of[name] = view["id"]
+        listing.add(view)
+        if wait and not has_reached(view, body.until):
+            unfinished.append(view["id"])
+        await turns.give_way()
+    for id in dict.fromkeys(unfinished):
+        listing.add(await _awaited(runtime, id, body.until, deadline))
+        await turns.give_way()
+    return listing.reply(id_of[name] for name in body.ids)
 
 
-async def _until_state(runtime: Runtime, id: str, states: Collection[str], deadline: float) -> None:
-    while runtime.scheduler.state(id)[0] not in states:
-        left = deadline - time.monotonic()
-        if left <= 0:
-            return
+async def _awaited(runtime: Runtime, id: str, until: str, deadline: float) -> ActionView:
+    """Give an action's view once it has come that far, or at the deadline."""
+    scheduler = runtime.scheduler
+    while (left := deadline - time.monotonic()) > 0:
+        state, _ = scheduler.state(id)  # which costs far less than a view
+        if state in ENDED_STATES or state == until:
+            view = scheduler.action(id)
+            if has_reached(view, until):
+                return view
         await runtime.changed(id, left)
-
-
-async def _take_turns(count: int) -> None:
-    if count % _VIEWS_AT_A_TIME == 0:
-        await asyncio.sleep(0)
+    return scheduler.action(id)
 
 
 @router.get("/v1/actions/{id}", response_model=ActionView)
 @needs("read-only")
 async def show(request: Request, id: str) -> Response:
-    """Wherever a path has `id`, a unique start of it or a unique name serves too."""
-    return reply(scheduler_of(request).action(id))
+    """Wherever a path has `id`, a unique start of it or a name serves too. The caller's own come first."""
+    return reply(find_action(request, id))
 
 
 @router.get("/v1/actions", response_model=list[ActionView])
@@ -157,7 +163,20 @@ async def list_actions(
     if not all("=" in pair for pair in label):
         raise InvalidInput("label: write it as KEY=VALUE")
     labels = dict(pair.split("=", 1) for pair in label)
-    return reply(scheduler_of(request).actions(state, labels, name, project, service, limit, after))
+    scheduler = scheduler_of(request)
+    listing = Listing()
+    turns = Turns()
+    while wanted := min(limit - len(listing.texts), _VIEWS_AT_A_TIME):
+        views = await in_turns(
+            scheduler.actions_in_steps(state, labels, name, project, service, wanted, after)
+        )
+        for view in views:
+            listing.add(view)
+            await turns.give_way()
+        if len(views) < wanted:
+            break
+        after = views[-1]["id"]
+    return listing.reply(listing.texts)
 
 
 @router.post("/v1/actions/{id}/stop", response_model=ActionView)
@@ -207,24 +226,33 @@ async def delete_action(request: Request, id: str) -> Response:
 
 async def _delete(request: Request, ids: list[str]) -> list[str]:
     """Take no name and no start of an id, or deleting `run-1` a second time would delete `run-10`."""
-    for count, id in enumerate(ids, 1):
-        if own_action(request, id)["id"] != id:
+    turns = Turns()
+    for id in dict.fromkeys(ids):
+        if scheduler_of(request).action(id)["id"] != id:
             raise NotFound(f"No action has the id {id!r}. Deleting takes a whole id: see `rayfleet ps -a`.")
-        await _take_turns(count)
+        own_action(request, WHOLE_ID + id)
+        await turns.give_way()
     return await runtime_of(request).remove(ids, caller_of(request).user)
 
 
 @router.get("/v1/actions/{id}/why", response_model=Why)
 @needs("read-only")
 async def why(request: Request, id: str) -> Response:
-    return reply(Why(why=scheduler_of(request).why(id)))
+    runtime = runtime_of(request)
+    view = find_action(request, id)
+    sentence = runtime.scheduler.why(view["id"])
+    if view["state"] != "failed":
+        return reply(Why(why=sentence, log=[]))
+    await runtime.log_fetched(view["id"])
+    key = AttemptKey(view["id"], view["attempt"])
+    return reply(Why(why=sentence, log=last_words(runtime.scheduler.logs, key)))
 
 
 @router.get("/v1/actions/{id}/samples", response_model=list[SampleView])
 @needs("read-only")
 async def samples(request: Request, id: str) -> Response:
     """Its use of CPU, memory and cards over time."""
-    return reply(scheduler_of(request).samples(id))
+    return reply(scheduler_of(request).samples(find_action(request, id)["id"]))
 
 
 @router.post("/v1/dry-run", response_model=DryRunView)
@@ -232,7 +260,8 @@ async def samples(request: Request, id: str) -> Response:
 async def dry_run(request: Request, body: Trial) -> Response:
     """What submitting these would launch and cost."""
     await look_up_for_dry_run(request, body.actions)
-    return reply(scheduler_of(request).dry_run(body.actions, body.tree_sizes))
+    user = caller_of(request).user
+    return await reply_in_turns(scheduler_of(request).dry_run_in_steps(body.actions, body.tree_sizes, user))
 
 
 @router.get("/v1/counts", response_model=dict[State, int])
