@@ -12,7 +12,7 @@ from functools import cache
 
 from pydantic import TypeAdapter
 
-from rayfleet_actors.head.claims import Claims, agent_name
+from rayfleet_actors.head.claims import agent_name
 from rayfleet_actors.head.scheduler.cluster import ClaimWish, RayNode
 from rayfleet_actors.protocol.plain import plain
 
@@ -46,13 +46,6 @@ class RayModel:
         self._claims = {}  # by id
         self._agents = {}  # by name: the id of its claim
         self._nodes = {}  # by Ray's id: each that has joined this head, as it goes on listing the dead
-        self._own = Claims(self)
-
-    def reconcile(self, wishes):
-        return self._own.reconcile(wishes)
-
-    def note_death(self, machine):
-        pass
 
     # What the head asks.
 
