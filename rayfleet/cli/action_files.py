@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rayfleet.cli.action_flags import flag_of, overlaid
+from rayfleet.client.environment import complete_env
 from rayfleet.client.inputs import local_path, named_inputs
 from rayfleet.errors import InvalidInput
-from rayfleet.specs.spelling import field_name, is_remote
+from rayfleet.specs.spelling import is_remote, respelt
 
 if TYPE_CHECKING:
     from rayfleet.formats.documents import Document
@@ -21,6 +22,8 @@ class Batch:
 
     def __init__(self, files: Sequence[str], flags: Mapping[str, Any]) -> None:
         self._flags = _anchored(flags, Path()) if "volumes" in flags else dict(flags)
+        if not files:  # a restart then lays the variables of --env-file over the action's own
+            complete_env(self._flags)
         self._entries = [entry for file in files for entry in read_entries(file, _fields_of, self._flags)]
         self.specs = [entry.fields for entry in self._entries] if files else [self._flags]
 
@@ -107,28 +110,24 @@ def _fields_of(data: object) -> dict[str, Any]:
         raise InvalidInput(f"an action is fields such as `command: python train.py`, not {data!r:.40}")
     if "cluster_name" in data:
         raise InvalidInput("this is a cluster file, not an action; give it to `rayfleet up` or --cluster")
-    if "autoscaling" in data or "readiness" in data:
+    if data.keys() & {"autoscaling", "readiness", "keep_prefix"}:
         raise InvalidInput("this is a service, not an action; give it to `rayfleet service deploy -f`")
     return data
 
 
-def _respelt(data: Mapping[str, Any]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for key, value in data.items():
-        name = field_name(key)
-        fields[key if name in data or name in fields else name] = value
-    return fields
-
-
 def _anchored(data: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Copy an action's fields, with the paths on this machine made absolute from `folder`."""
-    fields = _respelt(data)
+    fields = respelt(data)
 
     def absolute(path: str) -> str:
         return os.path.abspath(folder / os.path.expanduser(path))
 
     def requirement(text: str) -> str:
-        is_file = text.endswith(".txt") or os.path.isfile(absolute(text))
+        from rayfleet.client.requirements import is_a_list
+
+        if text.startswith("-r "):
+            return f"-r {requirement(text.removeprefix('-r ').strip())}"
+        is_file = is_a_list(text, Path(absolute(text))) or ("." in text and os.path.isfile(absolute(text)))
         in_code = "code" in fields and not os.path.exists(absolute(text))
         return absolute(text) if is_file and not in_code and not is_remote(text) else text
 
@@ -143,7 +142,8 @@ def _anchored(data: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         fields["inputs"] = named_inputs(fields["inputs"], folder)
     if isinstance(fields.get("code"), int | float):
         fields["code"] = str(fields["code"])
-    for name, anchor in (("code", code), ("requirements", requirement), ("volumes", volume)):
+    anchors = {"code": code, "requirements": requirement, "volumes": volume, "env_file": absolute}
+    for name, anchor in anchors.items():
         value = fields.get(name)
         if isinstance(value, list):
             fields[name] = [anchor(item) if _is_path(item) else item for item in value]
@@ -153,4 +153,6 @@ def _anchored(data: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _is_path(value: object) -> bool:
-    return isinstance(value, str) and value != "" and value.isprintable() and not value.startswith("-")
+    if not isinstance(value, str) or not value or not value.isprintable():
+        return False
+    return not value.removeprefix("-r ").startswith("-")

@@ -18,6 +18,7 @@ from rayfleet.cli.output import dollars, duration, print_fields, print_json, say
 from rayfleet.cli.progress import Progress
 from rayfleet.cli.wording import extent_of, place_of, seconds_of
 from rayfleet.protocol.views import ActionView, DryRunView
+from rayfleet.specs.cautions import cautions
 from rayfleet.specs.units import counted
 
 # All that follows the command's first word is its own.
@@ -153,8 +154,10 @@ def _follow(fleet: Fleet, action: Action) -> ActionView:
     [view] = await_actions(fleet, [action.id], until="running")
     if view["node"] and view["started_at"]:
         say(f"Running on {place_of(view)}.")
+    warned_of = cautions(view["spec"], is_service=False)
     for notice in view["notices"]:
-        say(notice)
+        if notice not in warned_of:
+            say(notice)
     with noting_requeues(action):
         print_log(action.log_bytes(follow=True))
     return await_actions(fleet, [action.id])[0]

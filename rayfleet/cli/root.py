@@ -4,12 +4,16 @@ import difflib
 import importlib
 import io
 import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
 
 from rayfleet import errors
 from rayfleet.cli.output import clean_lines
+from rayfleet.specs.cautions import Caution
 
 INTERRUPTED = 130
 TIMED_OUT = 124
@@ -92,7 +96,8 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with _cautions_as_notes():
+                return super().invoke(ctx)
         except KeyboardInterrupt:
             click.echo(err=True)
             ctx.exit(INTERRUPTED)
@@ -101,6 +106,22 @@ class _Commands(click.Group):
         except (errors.FleetError, OSError) as error:
             click.echo(f"{click.style('Error:', fg='red', bold=True)} {clean_lines(str(error))}", err=True)
             ctx.exit(_exit_code(error))
+
+
+@contextmanager
+def _cautions_as_notes() -> Iterator[None]:
+    """Show each of the SDK's cautions once, without the line of Python that gave it."""
+    show_other = warnings.showwarning
+
+    def show(message: Warning | str, *details: Any, **more: Any) -> None:
+        if isinstance(message, Caution):
+            click.echo(f"Warning: {clean_lines(str(message))}.", err=True)
+        else:
+            show_other(message, *details, **more)
+
+    with warnings.catch_warnings(action="default", category=Caution):
+        warnings.showwarning = show
+        yield
 
 
 def _exit_code(error: Exception) -> int:

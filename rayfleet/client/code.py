@@ -7,20 +7,17 @@ import os
 import stat
 import tarfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from pathspec import GitIgnoreSpec
-
+from rayfleet.client.ignoring import Rules
 from rayfleet.client.session import Session
 from rayfleet.errors import InvalidInput, LimitExceeded
-from rayfleet.formats.text import decode
 from rayfleet.protocol.wire import MOST_CODE_BYTES
 from rayfleet.specs.units import MIB
 
 MOST_FILES = 100_000
-_IGNORE_FILES = (".gitignore", ".rayfleetignore")  # the later one wins
 _NEVER_SENT = (".git", "__pycache__")
 _FIXED_TIME = 946_684_800  # the year 2000: tools that write a zip refuse 1970
 _SETTLED_NS = 2 * 10**9  # a file changed more recently could change again within its clock's step
@@ -37,13 +34,18 @@ class _Entry(NamedTuple):
     link: str = ""
 
 
-def send_code(session: Session | None, folder: Path) -> str:
-    """Upload the folder unless the head has it, and return its digest. With no session, only pack it."""
+def send_code(session: Session | None, folder: Path, check: Callable[[set[str]], None] | None = None) -> str:
+    """Upload the folder unless the head has it, and return its digest. With no session, only pack it.
+
+    `check` is first given the paths that will be sent.
+    """
     if not os.path.isdir(folder):
         raise InvalidInput(f"code: {folder} is not a folder; give one, or the URL of an archive")
     try:
         root = folder.resolve()
         entries = _listing(root)
+        if check:
+            check({entry.name for entry in entries})
         key = hash(tuple(entries))
         digest = _digests.get(key)
         if digest and _is_there(session, digest):
@@ -69,13 +71,10 @@ def _is_there(session: Session | None, digest: str) -> bool:
     return session is None or bool(session.json("GET", f"/v1/code/{digest}")["present"])
 
 
-_Rules = list[tuple[Path, GitIgnoreSpec]]
-
-
 def _listing(root: Path) -> list[_Entry]:
     entries = []
     size = 0
-    for entry in _walk(root, root, "", _inherited_rules(root), (root,)):
+    for entry in _walk(root, root, "", Rules.above(root), (root,)):
         entries.append(entry)
         size += entry.size
         if size > MOST_CODE_BYTES or len(entries) > MOST_FILES:
@@ -83,66 +82,37 @@ def _listing(root: Path) -> list[_Entry]:
             named = ", ".join(f"{entry.name} ({entry.size // MIB} MiB)" for entry in largest)
             raise LimitExceeded(
                 f"code: {root} holds over {MOST_CODE_BYTES // MIB} MiB or {MOST_FILES} files, among them "
-                f"{named}. List what the action does not need in .gitignore or .rayfleetignore."
+                f"{named}. List what the action does not need in .gitignore or, if it is committed, "
+                "in .rayfleetignore."
             )
     return entries
 
 
-def _inherited_rules(root: Path) -> _Rules:
-    """Read the ignore rules of the repository around the folder, unless they ignore the folder itself."""
-    top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
-    rules = _read_rules(top, (".git/info/exclude",))
-    for folder in reversed([folder for folder in root.parents if folder.is_relative_to(top)]):
-        rules += _read_rules(folder, _IGNORE_FILES)
-    return [] if root != top and _is_ignored(root, True, rules) else rules
-
-
-def _read_rules(folder: Path, names: tuple[str, ...]) -> _Rules:
-    rules = []
-    for file in [folder / name for name in names if os.path.isfile(folder / name)]:
-        text = decode(file.read_bytes())
-        rules.append((folder, GitIgnoreSpec.from_lines(filter(_is_pattern, text.splitlines()))))
-    return rules
-
-
-def _is_pattern(line: str) -> bool:
-    try:
-        GitIgnoreSpec.from_lines([line])
-    except ValueError:  # Git passes over these too
-        return False
-    return True
-
-
-def _is_ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
-    ending = "/" if is_folder else ""
-    for base, patterns in reversed(rules):
-        verdict = patterns.check_file(path.relative_to(base).as_posix() + ending).include
-        if verdict is not None:
-            return verdict
-    return False
-
-
-def _is_left_out(path: Path, is_folder: bool, rules: _Rules) -> bool:
-    if path.name in _NEVER_SENT or _is_ignored(path, is_folder, rules) or not os.path.exists(path):
+def _is_left_out(path: Path, is_folder: bool, rules: Rules) -> bool:
+    if path.name in _NEVER_SENT or rules.ignores(path, is_folder) or not os.path.exists(path):
         return True
     return is_folder and os.path.isfile(path / "pyvenv.cfg")  # a virtual environment works only where it is
 
 
-def _walk(root: Path, folder: Path, prefix: str, rules: _Rules, above: tuple[Path, ...]) -> Iterator[_Entry]:
+def _walk(root: Path, folder: Path, prefix: str, rules: Rules, above: tuple[Path, ...]) -> Iterator[_Entry]:
     """Yield what is sent of a folder. `above` has the real paths that led here, so that no link loops."""
-    rules = rules + _read_rules(folder, _IGNORE_FILES)
+    rules = rules.within(folder)
     for path in sorted(folder.iterdir()):
         is_folder = os.path.isdir(path)
         if _is_left_out(path, is_folder, rules):
             continue
         name = prefix + path.name
         status = path.stat()
-        real = path.resolve() if path.is_symlink() else above[-1] / path.name
-        if path.is_symlink() and real.is_relative_to(root):
+        is_link = path.is_symlink()
+        real = path.resolve() if is_link else above[-1] / path.name
+        inner = rules.beyond_git() if is_link else rules
+        if is_link and real.is_relative_to(root):
             yield _Entry(name, path, stat.S_IFLNK, 0, 0, os.path.relpath(real, folder))
+        elif is_link and is_folder and inner.ignores(path, is_folder):
+            continue  # for Git a link is a file, which `data/` does not match, but here it becomes a folder
         elif is_folder and real not in above:  # a link that leaves the folder is sent as what it points to
             yield _Entry(name, path, stat.S_IFDIR, 0, 0)
-            yield from _walk(root, path, f"{name}/", rules, (*above, real))
+            yield from _walk(root, path, f"{name}/", inner, (*above, real))
         elif stat.S_ISREG(status.st_mode):
             yield _Entry(name, path, status.st_mode, status.st_size, status.st_ctime_ns)
 

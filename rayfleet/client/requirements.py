@@ -2,67 +2,126 @@
 
 import os
 import re
+import shlex
+import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 
 from rayfleet.errors import InvalidInput
-from rayfleet.formats.text import decode
+from rayfleet.formats.text import decode, read_bounded
+from rayfleet.specs.requirements import logical_lines, names_a_list, read_line, refuse_other_tools
 
 _MOST_BYTES = 256 * 1024
 _MOST_DEPTH = 8
+_MOST_FILES = 100
 _INCLUDE = re.compile(r"(?:-r\s*|--requirement[=\s]+)(.+)")
-_COMMENT = re.compile(r"(^|\s)#.*")
 
 
-def inline_requirements(given: object, code: Path | None) -> object:
-    """Put each file's lines in its place. A file is looked for here, and then in the `code` folder."""
+def inline_requirements(given: object, code: Path | None, code_is_remote: bool = False) -> object:
+    """Put each file's lines in its place. A file is looked for here, and then in the `code` folder.
+
+    One that is not here may be in an archive that the node fetches, and is then left for the node.
+    """
     entries = [given] if isinstance(given, str | os.PathLike) else given
     if not isinstance(entries, list | tuple):
         return given
     folders = [Path(), code] if code else [Path()]
-    return [line for entry in entries for line in _lines(entry, folders, 0)]
+    reader = _Reader()
+    lines: list[object] = []
+    try:
+        for entry in entries:
+            file = _file_of(entry, folders)
+            if file is None:  # a Path may be a package's, and `pkg` alone would be looked up in the index
+                lines.append(os.path.abspath(entry) if isinstance(entry, os.PathLike) else entry)
+            elif code_is_remote and not os.path.exists(file):
+                lines.append(entry)
+            else:
+                lines += reader.lines(file, 0)
+    except InvalidInput as error:
+        raise InvalidInput(f"requirements: {error}") from None
+    return lines
 
 
-def _lines(entry: object, folders: list[Path], depth: int) -> Iterator[object]:
-    name = _file_name(entry)
-    if name is None:
-        yield entry
-        return
+def is_a_list(name: str, place: Path) -> bool:
+    """Say whether an entry is a file of requirements, by its name or else by what is at its place."""
+    if names_a_list(name):
+        return True
+    if not re.search(r"[./]|^req", name) or not os.path.isfile(place):
+        return False  # a program called `black` is no list
+    return not re.search(r"\.(whl|zip|tar|t[gbx]z|gz|bz2|xz)$", name)
+
+
+def _file_of(entry: object, folders: list[Path]) -> Path | None:
+    if not isinstance(entry, str | os.PathLike):
+        return None
+    text = os.fsdecode(entry).strip()
+    if "://" in text or "\n" in text:
+        return None
+    include = _INCLUDE.fullmatch(text)
+    name = include[1].strip("'\"") if include else text
     places = [folder / os.path.expanduser(name) for folder in folders]
     file = next((place for place in places if os.path.isfile(place)), places[0])
-    if depth > _MOST_DEPTH:
-        raise InvalidInput(f"requirements: {file} includes itself, or is over {_MOST_DEPTH} files deep")
-    for line in _logical_lines(_read(file)):
-        if _INCLUDE.fullmatch(line):
-            yield from _lines(line, [file.parent], depth + 1)
-        else:
-            yield line
-
-
-def _logical_lines(text: str) -> list[str]:
-    """Join continued lines, and drop comments and empty lines, as pip does."""
-    joined = "\n".join(text.splitlines()).replace("\\\n", " ")
-    lines = (_COMMENT.sub("", line).strip() for line in joined.splitlines())
-    return [line for line in lines if line]
-
-
-def _file_name(entry: object) -> str | None:
     if isinstance(entry, os.PathLike):
-        return os.fsdecode(entry)
-    if not isinstance(entry, str) or "://" in entry:
-        return None
-    if include := _INCLUDE.fullmatch(entry.strip()):
-        return include[1].strip("'\"")
-    is_file = entry.lower().endswith((".txt", ".in")) and not entry.startswith("-")
-    return entry if is_file else None
+        return file if not os.path.exists(file) or is_a_list(f"./{name}", file) else None
+    return file if include or is_a_list(name, file) else None
 
 
-def _read(file: Path) -> str:
+class _Reader:
+    """Reads the files of one action, and those that they include."""
+
+    def __init__(self) -> None:
+        self._files_read = 0
+
+    def lines(self, file: Path, depth: int) -> Iterator[str]:
+        self._files_read += 1
+        if depth > _MOST_DEPTH or self._files_read > _MOST_FILES:
+            limit = f"{_MOST_DEPTH} files deep or {_MOST_FILES} in all"
+            raise InvalidInput(f"{file} includes itself, or the files are over {limit}")
+        if file.name == "pyproject.toml":
+            yield from _dependencies(file)
+            return
+        refuse_other_tools(file.name)
+        for number, line in logical_lines(decode(read_bounded(file, _MOST_BYTES))):
+            if _INCLUDE.fullmatch(line) and (included := _file_of(line, [file.parent])):
+                yield from self.lines(included, depth + 1)
+                continue
+            try:
+                yield _anchored(line, file.parent)
+            except InvalidInput as error:
+                raise InvalidInput(f"{file}, line {number}: {error}") from None
+
+
+def _anchored(line: str, folder: Path) -> str:
+    """Check a file's line. pip looks for constraints and links beside the file, which it will not see."""
+    for path, role in read_line(line):
+        beside = os.path.abspath(folder / path)
+        if role in ("constraint", "find_links") and os.path.exists(beside):
+            return with_path(line, path, beside)
+    return line
+
+
+def with_path(line: str, old: str, new: str) -> str:
+    """Replace a path in a line. One that is spelt in another way, as in a `file:` URL, is left alone."""
+    quoted = shlex.quote(new) if line.startswith("-") else new
+    whole = rf"""(?:^|(?<=[\s=])|(?<=^-[cef]))(['"]?){re.escape(old)}\1(?=$|[\s;\[])"""
+    return re.sub(whole, lambda _: quoted, line, count=1)
+
+
+def _dependencies(file: Path) -> list[str]:
+    """Read what a project depends on, without the project itself."""
     try:
-        with file.open("rb") as content:
-            data = content.read(_MOST_BYTES + 1)
-    except OSError as error:
-        raise InvalidInput(f"requirements: cannot read {file}: {error.strerror}") from None
-    if len(data) > _MOST_BYTES:
-        raise InvalidInput(f"requirements: {file} is over {_MOST_BYTES // 1024} KiB; is it the right file?")
-    return decode(data)
+        document = tomllib.loads(decode(read_bounded(file, _MOST_BYTES)))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InvalidInput(f"{file} is not valid TOML: {error}") from None
+    match document:
+        case {"tool": {"uv": {"sources": sources}}} if sources:
+            raise InvalidInput(
+                f"{file} has [tool.uv.sources], without which pip would install other packages; "
+                "run `uv export --no-emit-project -o requirements.txt`, and give that file"
+            )
+        case {"project": {"dependencies": list(dependencies)}}:
+            return [str(dependency) for dependency in dependencies]
+    raise InvalidInput(
+        f"{file} has no list of dependencies under [project]; "
+        "to install the project with all that it needs, give `.` and send its folder as code"
+    )

@@ -10,6 +10,7 @@ from rayfleet.client.locate import local_port
 from rayfleet.client.session import LONG_PATIENCE, PATIENCE, Deadline, Session, segment
 from rayfleet.errors import Conflict, FleetError, InvalidInput, NotFound, WaitTimeout
 from rayfleet.protocol.service_views import ServicePlanView, ServiceView
+from rayfleet.specs.programs import without_other_program
 
 if TYPE_CHECKING:
     from rayfleet.client.action import Duration
@@ -65,7 +66,8 @@ class Services:
 
         if not isinstance(spec, Mapping | None):
             raise InvalidInput(f"A service is a dict of its fields, or keywords, not {spec!r:.60}.")
-        return Draft(self._session, [{**(spec or {}), **fields}], with_ids=False, progress=progress)
+        service = {**without_other_program(spec or {}, fields), **fields}
+        return Draft(self._session, [service], with_ids=False, progress=progress, form="service")
 
     def _plan(self, services: "Actions", _: "TreeSizes", force: bool) -> ServicePlanView:
         plan: ServicePlanView = self._session.json(

@@ -1,20 +1,24 @@
 """Turns what a user wrote into what the scheduler takes, as only this machine can read its files."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
+from rayfleet.client.code_paths import check_in_code, check_without_code, relative_to_code, warn_of_own_paths
+from rayfleet.client.environment import complete_env
 from rayfleet.client.inputs import local_path, named_inputs
-from rayfleet.client.older_heads import require_newer_head
+from rayfleet.client.older_heads import require_head_for
 from rayfleet.client.session import Session
 from rayfleet.client.transfers import OnTransfer
 from rayfleet.errors import Conflict, InvalidInput, LimitExceeded
 from rayfleet.protocol.views import DryRunView
 from rayfleet.protocol.wire import MOST_BATCH
-from rayfleet.specs.spelling import field_name, is_remote, own_variable
+from rayfleet.specs.cautions import Caution, cautions
+from rayfleet.specs.spelling import is_remote, respelt
 
 if TYPE_CHECKING:
     from rayfleet.client.local_inputs import LocalInputs
@@ -23,7 +27,6 @@ Actions = list[dict[str, Any]]
 TreeSizes = dict[str, int]  # the bytes of each local input, by its tree's id
 _Answer = TypeVar("_Answer")
 
-_DATA_FIELDS = {"inputs", "outputs", "sync", "resume_from", "resumes"}
 _ID_LETTERS = "abcdefghjkmnpqrstuvwxyz"
 _ID_SIGNS = _ID_LETTERS + "123456789"
 
@@ -57,24 +60,36 @@ class Draft:
     """Actions with their `requirements` files read, `env` filled in, and local inputs listed.
 
     Nothing is sent until `upload`. With an id chosen here, a request that is repeated is still one action.
+    The `changes` of a restart are only part of an action, so their paths cannot be checked.
     """
 
     def __init__(
-        self, session: Session, specs: Iterable[Any], *, with_ids: bool, progress: OnTransfer | None = None
+        self,
+        session: Session,
+        specs: Iterable[Any],
+        *,
+        with_ids: bool,
+        progress: OnTransfer | None = None,
+        form: Literal["actions", "service", "changes"] = "actions",
     ) -> None:
         if isinstance(specs, Mapping | str) or not isinstance(specs, Iterable):
             raise InvalidInput("Give a list of actions, each a dict of its fields.")
         self._session = session
         self._progress = progress
+        self._is_whole = form != "changes"
         self._actions = [_fields(spec) for spec in specs]
         self._inputs: LocalInputs | None = None
         count = len(self._actions)
         if count > MOST_BATCH:
             raise LimitExceeded(f"A batch takes at most {MOST_BATCH} actions, not {count}; split it.")
-        if newer := _DATA_FIELDS & {field_name(key) for fields in self._actions for key in fields}:
-            require_newer_head(session, f"`{min(newer)}`")
+        for fields in self._actions:
+            _complete(fields, with_ids, is_service=form == "service")
+        require_head_for(session, self._actions)
+        cloud = cache(lambda: str(session.json("GET", "/v1/cluster")["cloud"]))
         for index, fields in enumerate(self._actions):
-            _complete(fields, with_ids)
+            warn_of_own_paths(fields, cloud)
+            if self._is_whole and not fields.get("code"):
+                check_without_code(fields, cloud)
             self._list_inputs(fields, at=(index,) if count > 1 else ())
 
     def preview(self, ask: Callable[[Actions, TreeSizes], _Answer]) -> _Answer:
@@ -114,12 +129,23 @@ class Draft:
 
     def _codes(self, session: Session | None) -> dict[Path, str]:
         """Give the digest of each local `code`. With a session, it is uploaded too."""
-        folders = dict.fromkeys(filter(None, (_local(fields.get("code")) for fields in self._actions)))
-        if not folders:
+        by_folder: dict[Path, Actions] = {}
+        for fields in self._actions:
+            if folder := _local(fields.get("code")):
+                by_folder.setdefault(folder, []).append(fields)
+        if not by_folder:
             return {}
         from rayfleet.client.code import send_code
 
-        return {folder: send_code(session, folder) for folder in folders}
+        return {
+            folder: send_code(session, folder, partial(self._check_paths, actions, folder))
+            for folder, actions in by_folder.items()
+        }
+
+    def _check_paths(self, actions: Actions, folder: Path, sent: set[str]) -> None:
+        if self._is_whole:
+            for fields in actions:
+                check_in_code(fields, folder, sent)
 
     def _filled(self, codes: Mapping[Path, str], trees: Mapping[Path, str]) -> Actions:
         actions = [dict(fields) for fields in self._actions]
@@ -132,18 +158,28 @@ class Draft:
         return actions
 
 
-def _complete(fields: dict[str, Any], with_id: bool) -> None:
+def _complete(fields: dict[str, Any], with_id: bool, is_service: bool) -> None:
     if fields.get("requirements"):
-        from rayfleet.client.requirements import inline_requirements
-
-        fields["requirements"] = inline_requirements(fields["requirements"], _local(fields.get("code")))
+        _complete_requirements(fields)
     if "inputs" in fields:
         fields["inputs"] = named_inputs(fields["inputs"], Path())
-    _resolve_env(fields)
+    complete_env(fields, is_service)
     if hasattr(fields.get("after"), "id"):
         fields["after"] = [fields["after"]]
     if with_id and fields.get("id") is None:
         fields["id"] = _new_id()
+    for caution in cautions(fields, is_service):
+        warnings.warn(caution, Caution, stacklevel=1)
+
+
+def _complete_requirements(fields: dict[str, Any]) -> None:
+    from rayfleet.client.requirements import inline_requirements
+
+    code = _local(fields.get("code"))
+    code_is_remote = bool(fields.get("code")) and code is None
+    fields["requirements"] = inline_requirements(fields["requirements"], code, code_is_remote)
+    if code and isinstance(fields["requirements"], list):
+        relative_to_code(fields, code)
 
 
 def _local_inputs(fields: dict[str, Any]) -> dict[str, Path]:
@@ -153,35 +189,17 @@ def _local_inputs(fields: dict[str, Any]) -> dict[str, Path]:
     return {name: path for name, source in inputs.items() if (path := local_path(source))}
 
 
-def _resolve_env(fields: dict[str, Any]) -> None:
-    """Give each variable that is only named the value that it has here."""
-    if isinstance(fields.get("env"), str):
-        fields["env"] = [fields["env"]]
-    if isinstance(fields.get("env"), list | tuple):
-        fields["env"] = [_variable(entry) for entry in fields["env"]]
-
-
 def _fields(spec: Any) -> dict[str, Any]:
     spec = spec.dump() if hasattr(spec, "dump") else spec
     if not isinstance(spec, Mapping):
         raise InvalidInput(f"An action is a dict of its fields, not {spec!r:.60}.")
-    # The scheduler takes any letter case, so the fields that are handled here must too.
-    fields = {}
-    for key, value in spec.items():
-        tidy = field_name(key)
-        respelt = tidy in ("code", "requirements", "inputs", "env", "id") and tidy not in spec
-        fields[tidy if respelt else key] = value
-    return fields
+    return respelt(spec)
 
 
 def _local(code: object) -> Path | None:
     if isinstance(code, os.PathLike) or (isinstance(code, str) and code and not is_remote(code)):
         return Path(os.path.expanduser(code))
     return None
-
-
-def _variable(entry: object) -> object:
-    return f"{entry}={own_variable(entry)}" if isinstance(entry, str) and "=" not in entry else entry
 
 
 def _new_id() -> str:

@@ -7,12 +7,13 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from rayfleet.errors import InvalidInput
-from rayfleet.formats.cells import plain_number, tidy
+from rayfleet.formats.cells import Numbers, tidy
 from rayfleet.formats.text import decode_document
 from rayfleet.protocol.catalog import CardOffer
 from rayfleet.specs.action import MOST_GPUS, ActionSpec
@@ -26,6 +27,9 @@ _ACTION_COLUMNS = (*_SHARED, *_TIMES, "split", "node", "spot", "project", "prior
 _NUMERIC = {"cpus", "memory", "gpus", "gpu_memory", "priority", *_TIMES}
 _NOTHING = {"-", "\u2013", "\u2014", "n/a", "#n/a", "na", "nan", "none", "null", "\\n"}
 _ZERO = re.compile(r"0+(\.0*)?\s*[a-z]*", re.IGNORECASE)
+_ISO_DATE = "a date in ISO form, such as 2026-03-01 14:30:00"
+_SERIALS = range(36_526, 73_051)  # a spreadsheet's numbers for the days of the years 2000 to 2099
+_DATE_IN_DIGITS = re.compile(r"20[0-9]{2}(0[1-9]|1[0-2])[0-3][0-9]")
 _UNIT_IN_HEADER = re.compile(r"(.*?)_([kmgt]i?b|s|sec|seconds|min|minutes|h|hours)")
 
 T = TypeVar("T")
@@ -60,7 +64,10 @@ def read_nodes(path: Path) -> Table[NodeRow]:
 
 def read_actions(path: Path, *, timed: bool = False) -> Table[ActionRow]:
     """Read a table of actions. With `timed`, each row needs a `submit_at` and a `duration`."""
-    return _read(path, _ACTION_COLUMNS, _ActionReader(timed).action, unused=() if timed else _TIMES)
+    reader = _ActionReader(timed)
+    table = _read(path, _ACTION_COLUMNS, reader.action, unused=() if timed else _TIMES)
+    _refuse_dates_as_numbers(reader.times, path)
+    return table
 
 
 class _ActionReader:
@@ -70,6 +77,7 @@ class _ActionReader:
         self._timed = timed
         self._specs: dict[tuple[tuple[str, str], ...], ActionSpec] = {}  # a long trace repeats a few
         self._has_dates: bool | None = None  # the first row decides
+        self.times: list[str] = []  # each `submit_at` so far
 
     def action(self, row: _Row) -> ActionRow:
         spec = self._spec(row)
@@ -77,7 +85,7 @@ class _ActionReader:
             raise InvalidInput("gpu_memory: auto needs measured runs; give a size")
         if not self._timed:
             return ActionRow(row["name"], spec, None, None)
-        return ActionRow(row["name"], spec, self._submit_at(row), _cell(row, "duration", _seconds))
+        return ActionRow(row["name"], spec, self._submit_at(row), _cell(row, "duration", parse_seconds))
 
     def _spec(self, row: _Row) -> ActionSpec:
         fields = {name: text for name, text in row.items() if name not in ("name", *_TIMES)}
@@ -92,11 +100,13 @@ class _ActionReader:
 
     def _submit_at(self, row: _Row) -> float:
         is_date = bool(re.match(r"[0-9]{4}-", row.get("submit_at", "")))
+        moment = _cell(row, "submit_at", _date if is_date else _time_from_the_start)
+        self.times.append(row["submit_at"])
         if self._has_dates is None:
             self._has_dates = is_date
         if is_date != self._has_dates:
             raise InvalidInput("submit_at: mixes dates with times from the start; keep to one of them")
-        return _cell(row, "submit_at", _date if is_date else _seconds)
+        return moment
 
 
 def _node(row: _Row) -> NodeRow:
@@ -140,25 +150,43 @@ def _cell(row: _Row, column: str, parse: Callable[[str], T]) -> T:
         raise InvalidInput(f"{column}: {error}") from None
 
 
-def _seconds(text: str) -> float:
-    if clock := re.fullmatch(r"([0-9]{1,6}):([0-5][0-9]):([0-5][0-9](?:\.[0-9]{1,9})?)", text):
-        return int(clock[1]) * 3600 + int(clock[2]) * 60 + float(clock[3])
-    return parse_seconds(text)
+def _time_from_the_start(text: str) -> float:
+    try:
+        return parse_seconds(text)
+    except InvalidInput:
+        raise InvalidInput(
+            f"{text[:40]!r} is neither a time from the start, such as 90s or 1:30:00, nor {_ISO_DATE}"
+        ) from None
+
+
+def _refuse_dates_as_numbers(times: list[str], path: Path) -> None:
+    """Refuse a column of which every number is more likely a date than seconds."""
+    if not times or not all(re.fullmatch(r"[0-9.]+", text) for text in times):
+        return
+    are_serials = all(int(float(text)) in _SERIALS for text in times)
+    if are_serials or all(_DATE_IN_DIGITS.fullmatch(text) for text in times):
+        raise InvalidInput(
+            f"{path}: submit_at: {times[0]} is ambiguous: it may be seconds, or a spreadsheet's date serial. "
+            f"Write each as {_ISO_DATE}, or for seconds name the column `submit_at (s)`"
+        )
 
 
 def _date(text: str) -> float:
     try:
         moment = datetime.fromisoformat(text)
     except ValueError:
-        raise InvalidInput(f"{text[:40]!r} is not a date; write it like 2026-03-01 14:30:00") from None
+        raise InvalidInput(f"{text[:40]!r} is not {_ISO_DATE}") from None
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 def _read(
     path: Path, columns: Sequence[str], parse: Callable[[_Row], T], unused: Sequence[str] = ()
 ) -> Table[T]:
-    delimiter, header, records = _from_header(_text(path), path, columns)
+    text = _text(path)
+    delimiter, header, records = _from_header(text, path, columns)
     titles = [_title(cell) for cell in header]
+    numbers = Numbers(delimiter, partial(_numeric_cells, text, path, columns))
+    used = [column for column in columns if column not in unused]
     notes = [f"{path}: {note}" for note in _check_header(header, columns, unused, path)]
     rows = []
     line_by_name: dict[str, int] = {}
@@ -166,7 +194,7 @@ def _read(
         if _is_filler(cells, header):
             continue
         try:
-            row = _row(cells, titles, columns, delimiter)
+            row = _row(cells, titles, used, numbers)
             name = _cell(row, "name", str)
             if name.lower().rstrip(":") in ("total", "grand total"):
                 notes.append(f"{path}, line {line}: left out the row of totals")
@@ -180,6 +208,13 @@ def _read(
     return Table(rows, notes)
 
 
+def _numeric_cells(text: str, path: Path, columns: Sequence[str]) -> Iterator[str]:
+    _, header, records = _from_header(text, path, columns)
+    names = [_title(cell)[0] for cell in header]
+    for _, cells in records:
+        yield from (cell for name, cell in zip(names, cells, strict=False) if name in _NUMERIC)
+
+
 def _is_filler(cells: list[str], header: list[str]) -> bool:
     """Say whether a row is empty, repeats the header, or is a comment or a Markdown fence."""
     if not any(cells) or cells == header:
@@ -187,17 +222,18 @@ def _is_filler(cells: list[str], header: list[str]) -> bool:
     return cells[0].startswith(("#", "```")) and not any(cells[1:])
 
 
-def _row(cells: list[str], titles: list[tuple[str, str]], columns: Sequence[str], delimiter: str) -> _Row:
+def _row(cells: list[str], titles: list[tuple[str, str]], columns: Sequence[str], numbers: Numbers) -> _Row:
     """Give the cells that have a value, by the name of their column."""
     if any(cells[len(titles) :]):
-        raise InvalidInput(f"has more cells than the header; put quotes around one with {delimiter!r} in it")
+        fix = f"put quotes around one with {numbers.delimiter!r} in it"
+        raise InvalidInput(f"has more cells than the header; {fix}")
     row = {}
     for (name, unit), text in zip(titles, cells, strict=False):
         if name not in columns or not text:
             continue
         if text.lower() in _NOTHING and name not in ("name", "project"):
             continue
-        row[name] = plain_number(text, name, unit, delimiter) if name in _NUMERIC else text
+        row[name] = numbers.plain(text, name, unit) if name in _NUMERIC else text
     return row
 
 

@@ -3,10 +3,23 @@
 import codecs
 import json
 import re
+from pathlib import Path
 
 from rayfleet.errors import InvalidInput
 
 _AS_WINDOWS = "rayfleet-windows-1252"
+
+
+def read_bounded(file: Path, most_bytes: int) -> bytes:
+    """Read a small file that the user named. It may be a pipe."""
+    try:
+        with file.open("rb") as opened:
+            content = opened.read(most_bytes + 1)
+    except (OSError, ValueError) as error:
+        raise InvalidInput(f"cannot read {file}: {getattr(error, 'strerror', error)}") from None
+    if len(content) > most_bytes:
+        raise InvalidInput(f"{file} is over {most_bytes // 1024} KiB; is it the right file?")
+    return content
 
 
 def decode(content: bytes, errors: str = "replace") -> str:

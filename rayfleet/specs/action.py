@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -14,15 +15,17 @@ from pydantic import (
     WithJsonSchema,
     model_validator,
 )
+from pydantic_core import PydanticSerializationError, to_json
 
 from rayfleet.errors import InvalidInput
 from rayfleet.specs.container import check_port, check_volume
 from rayfleet.specs.data import DEFAULT_SYNC, Inputs, Outputs, SyncInterval, check_apart, source_problem
 from rayfleet.specs.fields import AnyCase, InvalidFields, Mib, Seconds, Spec, Text, Texts, one_or_many
-from rayfleet.specs.programs import tidy_script
+from rayfleet.specs.programs import MOST_ARGUMENT_BYTES, tidy_script
+from rayfleet.specs.requirements import check_requirements
 from rayfleet.specs.stored import ReadBack
 from rayfleet.specs.units import format_mib, parse_mib, read_mib
-from rayfleet.specs.variables import SET_BY_THE_FLEET, VARIABLE_NAME
+from rayfleet.specs.variables import SET_BY_THE_FLEET, VARIABLE_NAME, named_in, why_unset
 
 DEFAULT_PROJECT = "default"
 MOST_SPEC_BYTES = 256 * 1024
@@ -127,6 +130,10 @@ def _secrets(value: object) -> object:
     return value
 
 
+def _too_large() -> InvalidInput:
+    return InvalidInput(f"the action is over {MOST_SPEC_BYTES // 1024} KiB; give large data as inputs")
+
+
 def _schema(*kinds: str, **more: Any) -> WithJsonSchema:
     return WithJsonSchema({"type": list(kinds), **more})
 
@@ -215,13 +222,22 @@ class ActionSpec(Spec):
 
     priority: int = Field(0, ge=-1_000_000, le=1_000_000)
     preemptible: bool = False
-    after: Annotated[list[Id], _Many] = []
+    after: Annotated[list[Label], _Many] = []
     group: Label | None = None
 
     id: Id | None = None
     name: Label | None = None
     project: Label | None = None
     labels: Annotated[dict[Label, Text], BeforeValidator(_pairs), _schema("object", "array")] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _not_huge(cls, data: Any) -> Any:
+        """Refuse by size first, as checking each field of a huge action takes seconds."""
+        with suppress(PydanticSerializationError):  # a field's own check will name what is no JSON
+            if len(to_json(data, fallback=str, inf_nan_mode="null")) > MOST_SPEC_BYTES:
+                raise _too_large()
+        return data
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -238,7 +254,7 @@ class ActionSpec(Spec):
         if self.inputs:
             check_apart(self.inputs, self.outputs)
         if len(json.dumps(self.dump())) > MOST_SPEC_BYTES:
-            raise InvalidInput(f"the action is over {MOST_SPEC_BYTES // 1024} KiB; give large data as inputs")
+            raise _too_large()
         return self
 
     @property
@@ -247,9 +263,15 @@ class ActionSpec(Spec):
 
     def check_runnable(self) -> None:
         """Check what can only be judged once the action's kind has filled in its part."""
-        problems = self._image_problems() | self._card_problems()
+        problems = (
+            self._image_problems() | self._card_problems() | self._size_problems() | self._word_problems()
+        )
         if self.code and not (UPLOADED_CODE.fullmatch(self.code) or CODE_URL.fullmatch(self.code)):
             problems["code"] = "a folder must be sent by the SDK or CLI; from elsewhere give an archive's URL"
+        try:
+            check_requirements(self.requirements)
+        except InvalidInput as error:
+            problems["requirements"] = str(error)
         if self.env_file:
             problems["env_file"] = "only the SDK and CLI can read your files; give the variables as env"
         if problem := source_problem(self.inputs):
@@ -266,6 +288,31 @@ class ActionSpec(Spec):
         for name in ("pull", "volumes", "network", "shm_size"):
             if getattr(self, name) != type(self).model_fields[name].default:
                 problems[name] = "applies to containers only; give an image too"
+        return problems
+
+    def _size_problems(self) -> dict[str, str]:
+        texts = {
+            "command": [self.command] if isinstance(self.command, str) else self.command or [],
+            "script": [self.script or ""],
+            "env": list(self.env.values()),
+        }
+        message = (
+            f"has a text of over {MOST_ARGUMENT_BYTES // 1024} KiB, which Linux passes to no program; "
+            "send it as a file, in code or inputs"
+        )
+        return {
+            name: message
+            for name, parts in texts.items()
+            if any(len(part.encode()) > MOST_ARGUMENT_BYTES for part in parts)
+        }
+
+    def _word_problems(self) -> dict[str, str]:
+        commands = {"command": self.command, "health_check": self.health_check and self.health_check.command}
+        problems = {}
+        for field, command in commands.items():
+            names = [name for name in named_in(command) if name not in self.env and name not in self.secrets]
+            if why := why_unset(names, in_group=self.group is not None, in_pod=self.pool is not None):
+                problems[field] = why
         return problems
 
     def _card_problems(self) -> dict[str, str]:

@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from rayfleet.errors import InvalidInput
 
@@ -12,6 +14,15 @@ _REMOTE = re.compile(r"[A-Za-z][A-Za-z0-9+]*://|sha256:[0-9a-f]{64}$")
 def field_name(key: object) -> str:
     """Spell a field as the models do. Users may write it in any case, and with `-` for `_`."""
     return str(key).strip().lower().replace("-", "_")
+
+
+def respelt(data: Mapping[Any, Any]) -> dict[str, Any]:
+    """Copy fields under the models' spelling. One that is given twice keeps its own, to be refused."""
+    fields: dict[str, Any] = {}
+    for key, value in data.items():
+        name = field_name(key)
+        fields[key if name in data or name in fields else name] = value
+    return fields
 
 
 def is_remote(text: str) -> bool:

@@ -13,6 +13,7 @@ _LONGEST_SECONDS = 100 * 365 * 86400
 _NUMBER = r"(?:[0-9]{1,18}(?:\.[0-9]{0,18})?|\.[0-9]{1,18})"
 _SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgtp])i?b?|b)", re.IGNORECASE | re.ASCII)
 _DURATION_PART = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")
+_CLOCK = re.compile(r"(?:([0-9]{1,5})(?:-| days?, ))?([0-9]{1,6}):([0-5][0-9]):([0-5][0-9](?:\.[0-9]{1,9})?)")
 _SECONDS = {
     name: seconds
     for names, seconds in (
@@ -68,19 +69,28 @@ def format_bytes(count: float) -> str:
 
 
 def parse_seconds(value: object) -> float:
-    """Read seconds from text such as `1m5s` or a bare number of seconds."""
+    """Read seconds from text such as `1m5s` or `1:30:00`, or a bare number of seconds."""
     text = " ".join(str(value).lower().split())
     if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= _LONGEST_SECONDS:
         return float(value)
-    if re.fullmatch(_NUMBER, text):
-        text += "s"
+    text = _with_units(text)
     parts = _DURATION_PART.findall(text) if len(text) < 100 else []
     if not parts or _DURATION_PART.sub("", text) or any(unit not in _SECONDS for _, unit in parts):
-        raise InvalidInput(f"{text[:40]!r} is not a duration; write it like 30s, 1m5s, 8h or 7d")
+        raise InvalidInput(f"{text[:40]!r} is not a duration; write it like 30s, 1m5s, 8h, 7d or 1:30:00")
     seconds = sum(float(number) * _SECONDS[unit] for number, unit in parts)
     if seconds > _LONGEST_SECONDS:
         raise InvalidInput(f"{text} is over a hundred years; check the unit")
     return seconds
+
+
+def _with_units(text: str) -> str:
+    """Give units to a bare number or a clock's time, before which days may stand as in Slurm or Python."""
+    if clock := _CLOCK.fullmatch(text):
+        return "{}d{}h{}m{}s".format(*clock.groups("0"))
+    if short := re.fullmatch(r"([0-9]{1,6}):([0-5][0-9])", text):
+        first, second = short.groups()
+        raise InvalidInput(f"{text} can be read in two ways; write {first}h{second}m or {first}m{second}s")
+    return f"{text}s" if re.fullmatch(_NUMBER, text) else text
 
 
 def format_seconds(seconds: float) -> str:

@@ -3,6 +3,7 @@
 It loads no model, so the command line stays quick.
 """
 
+import difflib
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -18,6 +19,10 @@ SET_BY_THE_FLEET = {
 }
 VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,254}")
 
+_ON_A_NODE = {"RAYFLEET_OUTPUT_DIR", "RAYFLEET_PROGRESS_SOCKET", "RAYFLEET_PROGRESS_TOKEN"}
+_IN_A_GROUP = {"RAYFLEET_GROUP_RANK", "RAYFLEET_GROUP_SIZE", "RAYFLEET_GROUP_ADDRESS", "RAYFLEET_GROUP_PORT"}
+_KNOWN = {*SET_BY_THE_FLEET, *_ON_A_NODE, *_IN_A_GROUP, "RAYFLEET_CONTAINER_LABEL", "RAYFLEET_PATH_PREFIX"}
+_MOST_NAMES_JUDGED = 20
 # MKL, OpenBLAS, PyTorch and NumExpr follow the first. A variable of their own would beat a user's later one.
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "RAYON_NUM_THREADS", "POLARS_MAX_THREADS", "TF_NUM_INTRAOP_THREADS")
 _IN_A_WORD = re.compile(r"(?<!\$)(\$++)\((PORT|RAYFLEET_\w++)\)", re.ASCII)
@@ -65,6 +70,27 @@ def named_in(command: object) -> list[str]:
         return []
     found = (match for word in command for match in _IN_A_WORD.findall(str(word)))
     return [name for dollars, name in found if len(dollars) % 2]
+
+
+def why_unset(names: list[str], *, in_group: bool, in_pod: bool) -> str | None:
+    """Explain the first of these variables that is misspelt, or is not set for such an action."""
+    for name in list(dict.fromkeys(names))[:_MOST_NAMES_JUDGED]:
+        if name in _IN_A_GROUP and not in_group:
+            return f"$({name}) is set only in a group; give a group, or remove it"
+        if name in _ON_A_NODE and in_pod:
+            return f"$({name}) is not set with pool: kubernetes; remove it"
+        if name != "PORT" and name not in _KNOWN and (meant := _meant_by(name)):
+            return f"$({name}) is not set; did you mean $({meant})? To pass it as typed, write $$({name})"
+    return None
+
+
+def _meant_by(name: str) -> str | None:
+    if name == "RAYFLEET_PORT":
+        return "PORT"
+    # Without the prefix, by which all would seem alike.
+    known = {each.removeprefix("RAYFLEET_"): each for each in sorted(_KNOWN) if each.startswith("RAYFLEET_")}
+    close = difflib.get_close_matches(name.removeprefix("RAYFLEET_")[:60].upper(), known, n=1, cutoff=0.7)
+    return known[close[0]] if close else None
 
 
 def extends_itself(name: str, value: str) -> bool:

@@ -11,22 +11,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rayfleet.formats.text import decode
-from rayfleet.specs.action import UPLOADED_CODE
+from rayfleet.specs.requirements import names_a_list
 from rayfleet.specs.units import MIB
 from rayfleet_actors.agent.errors import LaunchFailed
 from rayfleet_actors.agent.launchers import environment
 from rayfleet_actors.agent.launchers.launcher import Job, Stream
+from rayfleet_actors.agent.launchers.local_packages import local_contents
 from rayfleet_actors.agent.launchers.streams import run_to_end
+from rayfleet_actors.agent.threads import on_own_thread
 from rayfleet_actors.agent.urls.code import read_small
 from rayfleet_actors.agent.workspace.cache import Cache
 
 PIP_INSTALL = ["-m", "pip", "install", "--no-input", "--disable-pip-version-check", "-r"]
 _LISTS_URL = re.compile(
-    r"(?:-r\s*|--requirement[=\s]+)(https?://\S+)|(https?://[^\s?#]+\.(?:txt|in)(?:\?\S*)?)"
+    r"(?:-r\s*|--requirement[=\s]+)(https?://\S+)|(https?://[^\s?#]+\.(?:txt|in|lock)(?:\?\S*)?)"
 )
-_OTHER_FILE = re.compile(r"(-[rc]\s*|--(?:requirement|constraint)[=\s]+|(?=[^-]\S*\.(?:txt|in)$))(\S+)")
-_OF_THE_CODE = re.compile(r"[./-]|.*file:|[^@:]*(/|\.whl$|\.tar\.gz$)")
-_INDEX_OPTION = re.compile(r"-i|--(extra-)?index-url|--no-index|--pre|--trusted-host")
+_OTHER_FILE = re.compile(r"(-[rc]\s*|--(?:requirement|constraint)[=\s]+)(\S+)")
 # The environment sees the packages of the Python that it was made from, so PyTorch is not installed twice.
 _MAKE_ENVIRONMENT = """
 import glob, importlib.util, site, sys, venv
@@ -56,8 +56,7 @@ async def resolve(job: Job, base: str, folder: str) -> Requirements:
     text = "\n".join(lines) + "\n"
     pip_variables = {name: value for name, value in spec.env.items() if name.startswith("PIP_")}
     identity: list[object] = [base, text.replace(folder, "."), pip_variables]
-    if code := _code_used(job, lines):
-        identity.append(code)
+    identity += await on_own_thread(lambda _: local_contents(job, text, folder))
     return Requirements(text, hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32])
 
 
@@ -65,22 +64,13 @@ async def _lines_for(entry: str, folder: str) -> list[str]:
     """Fetch a list that is given by URL, and make the path of one in the code absolute."""
     if url := _LISTS_URL.fullmatch(entry):
         return decode(await read_small(url[1] or url[2], MIB)).splitlines()
-    file = None if "://" in entry else _OTHER_FILE.fullmatch(entry)
-    if file is None:
+    if names_a_list(entry):
+        option, path = "-r ", entry
+    elif "://" not in entry and (file := _OTHER_FILE.fullmatch(entry)):
+        option, path = file[1], file[2].strip("'\"")
+    else:
         return [entry]
-    option = file[1] or "-r "
-    quoted_path = json.dumps(posixpath.join(folder, file[2]), ensure_ascii=False)
-    return [option + quoted_path]
-
-
-def _code_used(job: Job, lines: list[str]) -> str | None:
-    """Name the action's code, if what pip installs depends on it."""
-    if any(line.startswith(("-e", "--editable")) for line in lines):
-        return job.workspace.path  # it will point into this very workspace
-    if any(_OF_THE_CODE.match(line) and not _INDEX_OPTION.match(line) for line in lines):
-        code = job.launch.spec.code or ""
-        return code if UPLOADED_CODE.fullmatch(code) else job.workspace.path
-    return None
+    return [option + json.dumps(posixpath.join(folder, path), ensure_ascii=False)]
 
 
 async def run_step(stream: Stream, given: str = "") -> None:

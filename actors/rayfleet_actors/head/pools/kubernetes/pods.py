@@ -11,6 +11,8 @@ from rayfleet.specs.action import ActionSpec, HealthCheck
 from rayfleet.specs.container import parse_port, parse_volume
 from rayfleet.specs.kubernetes import KubernetesSettings
 from rayfleet.specs.units import format_mib
+from rayfleet.specs.variables import extended, extends_itself, thread_limits
+from rayfleet_actors.head.pools.kubernetes import commands
 from rayfleet_actors.head.pools.kubernetes.api import SECRET, Object
 
 CONTAINER = "main"
@@ -36,13 +38,13 @@ def pod_template(
         name=CONTAINER,
         image=spec.image,
         imagePullPolicy=_PULL_POLICIES[spec.pull],
-        args=spec.command and _words(spec.command),
+        args=commands.arguments(spec),
         workingDir=spec.workdir,
         env=_environment(spec, env, secret, secret_variables),
         resources=_resources(spec, settings),
         ports=_ports(spec),
         volumeMounts=mounts,
-        livenessProbe=spec.health_check and _probe(spec.health_check),
+        livenessProbe=spec.health_check and _probe(spec.health_check, spec),
     )
     kai = settings.gpu_sharing == "kai"
     pod = given(
@@ -119,16 +121,6 @@ def _base64(text: str) -> str:
     return base64.b64encode(text.encode()).decode()
 
 
-def _literal(text: str) -> str:
-    """Escape a text for the kubelet, which would replace $(NAME), and halve $$."""
-    return text.replace("$", "$$")
-
-
-def _words(command: str | list[str]) -> list[str]:
-    words = ["/bin/sh", "-c", command] if isinstance(command, str) else command
-    return [_literal(word) for word in words]
-
-
 def _cards(spec: ActionSpec) -> int:
     return spec.gpus if isinstance(spec.gpus, int) else int(spec.gpu_memory is not None)
 
@@ -141,13 +133,17 @@ def _ports(spec: ActionSpec) -> list[Object]:
 def _environment(
     spec: ActionSpec, added: Mapping[str, str], secret: str, secret_variables: Collection[str]
 ) -> list[Object]:
-    plain = {**spec.env, **added, "RAYFLEET_NODE_ID": "kubernetes"}
+    # One that extends itself is set by the command's shell, over the image's.
+    own = {
+        name: extended(name, text, "") for name, text in spec.env.items() if not extends_itself(name, text)
+    }
+    plain = {**thread_limits(spec.cpus, spec.env), **own, **added, "RAYFLEET_NODE_ID": "kubernetes"}
     if isinstance(spec.gpu_memory, int):
         plain["RAYFLEET_GPU_MEMORY_MIB"] = str(spec.gpu_memory)
     if not _cards(spec):
         plain["CUDA_VISIBLE_DEVICES"] = ""
     variables: list[Object] = [
-        {"name": name, "value": _literal(text)}
+        {"name": name, "value": commands.literal(text)}
         for name, text in plain.items()
         if name not in secret_variables
     ]
@@ -189,10 +185,10 @@ def _volumes(spec: ActionSpec) -> tuple[list[Object], list[Object]]:
     return list(volumes.values()), mounts
 
 
-def _probe(check: HealthCheck) -> Object:
+def _probe(check: HealthCheck, spec: ActionSpec) -> Object:
     way: Object = {"tcpSocket": {"port": check.port}}
     if check.command:
-        way = {"exec": {"command": _words(check.command)}}
+        way = {"exec": {"command": commands.probe_words(check.command, spec)}}
     elif check.path:
         way = {"httpGet": {"port": check.port, "path": check.path}}
     return way | {

@@ -1,0 +1,145 @@
+"""Checks that the files which an action names will be in its working folder."""
+
+import os
+import posixpath
+import re
+import shlex
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rayfleet.errors import InvalidInput
+from rayfleet.specs.cautions import Caution
+
+_INTERPRETER = re.compile(r"python[0-9.]*|bash|sh")
+_PLAIN_LINE = re.compile(r"[\w ./=:,@+-]{1,1000}")
+
+
+class Wanted(NamedTuple):
+    field: str
+    typed: str
+    path: str  # from the top of the code
+
+
+def check_in_code(fields: Mapping[str, Any], code: Path, sent: Collection[str]) -> None:
+    """Refuse an action that needs what is not among the `sent` paths of its code."""
+    root = code.resolve()
+    for field, typed, path in _wanted(fields):
+        place = root / path
+        if path == "." or path in sent or os.path.relpath(os.path.realpath(place), root) in sent:
+            continue
+        if path.split("/")[0] == "..":
+            fix = "is outside the code; send a folder above both as code"
+        elif os.path.lexists(place):
+            fix = f"is left out of the code; to send it, put the line !{path} in .rayfleetignore"
+        else:
+            fix = f"is not in the code, as there is no {place}; check the path"
+        raise InvalidInput(f"{field}: {typed} {fix}")
+
+
+def check_without_code(fields: Mapping[str, Any], cloud: Callable[[], str]) -> None:
+    """Refuse relative paths in an empty folder. On the local cloud, a process runs in its submitter's."""
+    if fields.get("kind"):  # which may bring code
+        return
+    for field, typed, _ in _wanted(fields):
+        if not fields.get("image") and cloud() == "local":
+            return
+        message = f"{field}: {typed} will not be on the node; send its folder as code, such as with --code ."
+        if field in ("workdir", "requirements"):
+            raise InvalidInput(message)
+        warnings.warn(message, Caution, stacklevel=1)  # a dry run is often typed without its code
+
+
+def warn_of_own_paths(fields: Mapping[str, Any], cloud: Callable[[], str]) -> None:
+    """Point out a requirement at an absolute path of this machine. A node has it only on a shared disk."""
+    paths = (path for path in _pips_paths(fields) if os.path.isabs(path) and os.path.exists(path))
+    path = next(paths, None)
+    if path and (fields.get("image") or cloud() != "local"):
+        message = f"requirements: {path} is not sent to the node; unless it is there, put it in the code"
+        warnings.warn(message, Caution, stacklevel=1)
+
+
+def relative_to_code(fields: dict[str, Any], code: Path) -> None:
+    """Respell the requirements' absolute paths into the code, which is elsewhere on the node."""
+    from rayfleet.client.requirements import with_path
+
+    start = _pip_folder(fields)
+    if start is None:
+        return
+    root = os.path.abspath(code)
+    lines = fields["requirements"] = list(fields["requirements"])
+    for index, line in enumerate(lines):
+        for path in _paths_in(line):
+            if Path(path).is_relative_to(root):
+                inside = os.path.relpath(path, os.path.join(root, start))
+                lines[index] = with_path(lines[index], path, inside if inside == "." else f"./{inside}")
+
+
+def _wanted(fields: Mapping[str, Any]) -> Iterator[Wanted]:
+    """List the relative paths without which the action is sure to fail."""
+    workdir = _workdir(fields)
+    # Docker makes a missing folder, and an entry point may go anywhere.
+    is_process = not fields.get("image") and not fields.get("kind") and workdir is not None
+    if is_process and workdir and workdir != ".":
+        yield Wanted("workdir", workdir, workdir)
+    start = _pip_folder(fields)
+    if start is not None:
+        yield from _from(start, "requirements", _pips_paths(fields, needed=True), fields)
+    if is_process and workdir and not fields.get("resume_from"):
+        field = "script" if fields.get("script") else "command"
+        yield from _from(workdir, field, _program_files(fields.get(field)), fields)
+
+
+def _from(start: str, field: str, paths: list[str], fields: Mapping[str, Any]) -> Iterator[Wanted]:
+    inputs = fields.get("inputs")
+    names = [str(name) for name in inputs] if isinstance(inputs, Mapping) else []
+    for path in paths:
+        is_input = any(Path(path).is_relative_to(name) or Path(name).is_relative_to(path) for name in names)
+        if not is_input and not path.startswith(("/", "~")):
+            yield Wanted(field, path, posixpath.normpath(posixpath.join(start, path)))
+
+
+def _workdir(fields: Mapping[str, Any]) -> str | None:
+    """Give the working folder from the top of the code, or None if it is elsewhere on the node."""
+    workdir = str(fields.get("workdir") or ".")
+    return None if workdir.startswith(("/", "~")) else posixpath.normpath(workdir)
+
+
+def _pip_folder(fields: Mapping[str, Any]) -> str | None:
+    """Say where in the code pip runs, if that is known. For an image it is the top."""
+    if fields.get("image"):
+        return "."
+    return None if fields.get("kind") and fields.get("workdir") else _workdir(fields)
+
+
+def _pips_paths(fields: Mapping[str, Any], needed: bool = False) -> list[str]:
+    lines = fields.get("requirements")
+    return [path for line in lines for path in _paths_in(line, needed)] if isinstance(lines, list) else []
+
+
+def _paths_in(line: object, needed: bool = False) -> list[str]:
+    """List a line's local paths. pip only warns of missing links, so those are not `needed`."""
+    from rayfleet.specs.requirements import logical_lines, read_line
+
+    try:
+        found = [local for _, text in logical_lines(str(line)) for local in read_line(text)]
+    except InvalidInput:
+        return []  # the scheduler says where the mistake stands
+    return [path for path, role in found if not (needed and role == "find_links")]
+
+
+def _program_files(command: object) -> list[str]:
+    """Name the file of a command that is plainly `./FILE`, or an interpreter and its file."""
+    if isinstance(command, str) and _PLAIN_LINE.fullmatch(command.strip()):
+        command = shlex.split(command)
+    if not isinstance(command, list | tuple) or not command:
+        return []
+    program, *arguments = map(str, command)
+    if program.startswith("./"):
+        return [program]
+    files = [word for word in arguments[:2] if word != "-u"][:1]
+    if not _INTERPRETER.fullmatch(program):
+        return []
+    # bash also looks on the PATH.
+    return [file for file in files if re.fullmatch(r"\w[\w./-]*\.py|\./[\w./-]+", file)]

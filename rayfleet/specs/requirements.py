@@ -1,0 +1,198 @@
+"""Reads a line of `requirements` as pip will, so that its mistakes are found before a node is rented."""
+
+import argparse
+import posixpath
+import re
+import shlex
+from functools import cache, lru_cache
+from typing import NamedTuple, NoReturn
+from urllib.parse import unquote
+
+from packaging.requirements import InvalidRequirement, Requirement
+
+from rayfleet.errors import InvalidInput
+
+MOST_LINES = 5000
+
+_SWITCHES = ("--no-index", "--pre", "--prefer-binary", "--require-hashes", "--no-require-hashes")
+_WITH_A_VALUE = (
+    *(
+        "--extra-index-url",
+        "--trusted-host",
+        "--no-binary",
+        "--only-binary",
+        "--all-releases",
+        "--only-final",
+    ),
+    *("--use-feature", "--hash", "--global-option", "--install-option", "--pypi-url"),
+)
+_WITH_A_LETTER = {
+    "--index-url": "-i",
+    "--config-settings": "-C",
+    "--requirement": "-r",
+    "--constraint": "-c",
+    "--editable": "-e",
+    "--find-links": "-f",
+}
+_WITH_A_PATH = ("requirement", "constraint", "editable", "find_links")
+
+_COMMENT = re.compile(r"(^|\s)#.*")
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://|(git|hg|svn|bzr)\+")
+_NAME_AT = re.compile(r"[\w.-]+\s*(\[[^\]]*\])?\s*@\s*")
+_CONDAS_BUILD = re.compile(r"@ file:///(croot|opt/conda/conda-bld|home/conda/feedstock_root)/")
+_ARCHIVES = (".whl", ".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz", ".tar.xz", ".txz")
+_LISTS = (".txt", ".in")
+# Packages such as ruamel.yaml have these endings too.
+_FILE_ENDINGS = (".lock", ".toml", ".yml", ".yaml", ".pip", ".cfg")
+_FILE_STEMS = re.compile(
+    r"(?i).*/|.*requirements|(environment|env|conda|pyproject|uv|poetry|pdm|pylock|pixi)\b"
+)
+_OF_OTHER_TOOLS = {
+    r"pyproject\.toml": "is read only by the SDK and CLI; give `.` to install the project",
+    r".*\.ya?ml": "is conda's, and pip installs here; list its packages for pip, or put them in an image",
+    r"uv\.lock": "is uv's; run `uv export --no-emit-project -o requirements.txt`, and give that file",
+    r"poetry\.lock": "is Poetry's; run `poetry export -o requirements.txt`, and give that file",
+    r"pdm\.lock": "is PDM's; run `pdm export -o requirements.txt`, and give that file",
+    r"Pipfile(\.lock)?": "is Pipenv's; run `pipenv requirements > requirements.txt`, and give that file",
+    r"setup\.(py|cfg)": "builds a package; give its folder, such as `.`, and send that as code",
+    r".*\.toml|pixi\.lock": "is not a list for pip; export it as requirements.txt, and give that file",
+}
+
+
+class Local(NamedTuple):
+    """A file or folder that pip reads."""
+
+    path: str
+    role: str  # package, editable, find_links, constraint or requirement
+
+
+def logical_lines(text: str) -> list[tuple[int, str]]:
+    """Join continued lines, and drop comments and empty lines, as pip does. Each has its line's number."""
+    lines = []
+    begun: list[str] = []
+    for number, line in enumerate([*text.splitlines(), ""], start=1):
+        if line.endswith("\\") and not line.lstrip().startswith("#"):
+            begun.append(line[:-1])
+            continue
+        if whole := _COMMENT.sub("", " ".join([*begun, line])).strip():
+            lines.append((number - len(begun), whole))
+        begun = []
+    return lines
+
+
+def names_a_list(entry: str) -> bool:
+    """Say whether an entry is, by its name alone, a file of requirements and not one of them."""
+    if entry.startswith(("-", "#")) or "://" in entry or " #" in entry:
+        return False
+    if entry.lower().endswith(_LISTS) or re.fullmatch(r"(.*/)?(Pipfile(\.lock)?|setup\.(py|cfg))", entry):
+        return True
+    return entry.lower().endswith(_FILE_ENDINGS) and bool(_FILE_STEMS.match(entry))
+
+
+def refuse_other_tools(path: str) -> None:
+    name = posixpath.basename(path)
+    for pattern, why in _OF_OTHER_TOOLS.items():
+        if re.fullmatch(pattern, name):
+            raise InvalidInput(f"{name[:100]} {why}")
+
+
+def check_requirements(entries: list[str]) -> None:
+    lines = [line for entry in entries for _, line in logical_lines(entry)]
+    if len(lines) > MOST_LINES:
+        raise InvalidInput(f"has over {MOST_LINES:,} lines; is it the right file?")
+    for line in lines:
+        read_line(line)
+
+
+@lru_cache(maxsize=MOST_LINES)  # the actions of a sweep have the same lines
+def read_line(line: str) -> tuple[Local, ...]:
+    """Give the local paths that a line names. Raises InvalidInput if pip would refuse the line."""
+    if names_a_list(line):
+        refuse_other_tools(line)
+        return (Local(line, "requirement"),)
+    if re.match(r"(pip3?|conda|uv) +(pip +)?install\b", line):
+        raise InvalidInput(f"{line[:60]!r} is a command; give only its packages, one in each entry")
+    package, *options = re.split(r"(?:^| )(?=-)", line, maxsplit=1)
+    found = _read_options(options[0]) if options else []
+    if path := package and _read_package(package.strip()):
+        found.append(Local(path, "package"))
+    # pip fills in variables on the node.
+    return tuple(local for local in found if "${" not in local.path)
+
+
+def _read_package(text: str) -> str | None:
+    if _CONDAS_BUILD.search(text):
+        raise InvalidInput(
+            f"{text[:40]!r} names the folder in which conda built it; write the list with "
+            "`pip list --format=freeze`"
+        )
+    if named := _NAME_AT.match(text):
+        return _path_of(text[named.end() :].partition(" ")[0]) if "file:" in text else None
+    place = text.partition(";")[0].strip()
+    is_path = place.startswith((".", "file:")) or "/" in place or _without_extras(place).endswith(_ARCHIVES)
+    if is_path or _URL.match(text):
+        return _path_of(place)
+    if "${" not in text:
+        _check_package(text)
+    return None
+
+
+def _check_package(text: str) -> None:
+    try:
+        # Before 24.1, pip took such versions as in `>=1.8.*` and `>=1.8+cu111`, and images still have it.
+        Requirement(re.sub(r"(?<=[0-9])(\.\*|\+[\w.]+)", "", text))
+    except (InvalidRequirement, RecursionError):
+        raise InvalidInput(f"{text[:60]!r} is not a requirement; {_advice_on(text)}") from None
+
+
+def _advice_on(text: str) -> str:
+    if re.match(r"[\w.-]+ ?=[^=]", text):
+        return "pip pins a version with ==, where conda has ="
+    if re.match(r"[\w.-]+[ ,]+[A-Za-z]", text):
+        return "give each package a line, an entry or a flag of its own"
+    return "write it like torch, torch==2.4.0 or torch>=2,<3"
+
+
+def _path_of(place: str) -> str | None:
+    """Give the path of a place for pip, unless it is on another machine."""
+    if place.startswith("file:"):
+        return unquote(re.sub(r"^file:(//(localhost)?)?|#.*", "", _without_extras(place)))
+    return None if _URL.match(place) else _without_extras(place)
+
+
+def _without_extras(place: str) -> str:
+    return re.sub(r"\[[^\[\]]*\]$", "", place)
+
+
+def _read_options(text: str) -> list[Local]:
+    try:
+        given, others = _parser().parse_known_args(shlex.split(text))
+    except ValueError as error:
+        raise InvalidInput(f"{text[:60]!r} cannot be read by pip ({error}); mend it") from None
+    if unknown := [word for word in others if word.startswith("-")]:
+        raise InvalidInput(
+            f"pip takes no {unknown[0][:40]} in a list of requirements; remove it, "
+            "or give it in env, as PIP_NO_DEPS=1 gives --no-deps"
+        )
+    places = {role: getattr(given, role) for role in _WITH_A_PATH}
+    if places["requirement"]:
+        refuse_other_tools(places["requirement"])
+    return [Local(path, role) for role, place in places.items() if place and (path := _path_of(place))]
+
+
+class _Options(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+
+@cache
+def _parser() -> _Options:
+    """Make a parser of the options that pip takes in a file."""
+    parser = _Options(add_help=False)
+    for name in _SWITCHES:
+        parser.add_argument(name, action="store_true")
+    for name in _WITH_A_VALUE:
+        parser.add_argument(name)
+    for name, letter in _WITH_A_LETTER.items():
+        parser.add_argument(name, letter)
+    return parser
