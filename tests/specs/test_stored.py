@@ -110,6 +110,7 @@ SETTINGS = {
     "join_timeout": "5m",
     "orphan_timeout": "1h",
     "lost_node_timeout": 20,
+    "max_losses": 3,
 }
 EVERY_FIELD = {
     ActionSpec: ACTION,
