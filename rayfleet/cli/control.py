@@ -172,6 +172,7 @@ def _report(views: Sequence[ActionView], refused: dict[str, Exception], as_json:
     elif views:
         click.echo("\n".join(view["id"] for view in views))
     if refused:
-        raise InvalidInput("\n".join(f"{id}: {error}" for id, error in refused.items()))
+        kind = Forbidden if any(isinstance(error, Forbidden) for error in refused.values()) else InvalidInput
+        raise kind("\n".join(f"{id}: {error}" for id, error in refused.items()))
     if not views:
         say(NONE_MATCH)

@@ -41,13 +41,13 @@ export class Log {
     }
     const lines = this.#text.split("\n").slice(-MOST_LINES - 1);
     this.#text = lines.map(lastDrawn).join("\n").slice(-MOST_CHARACTERS);
-    return this.#text.replace(ESCAPES, "").replace(/^\n/, "");
+    return this.#text.replace(ESCAPES, "").replaceAll("\r", "").replace(/^\n/, "");
   }
 }
 
 /** A progress bar redraws its line after a carriage return. One at the end stays, for the next redraw. */
 function lastDrawn(line) {
-  const drawn = line.split("\r").findLast((part) => part.replace(ESCAPES, "")) ?? "";
+  const drawn = line.split("\r").findLast(Boolean) ?? "";
   return line.endsWith("\r") ? `${drawn}\r` : drawn;
 }
 
