@@ -186,7 +186,7 @@ class Action(_Fields):
         if downstream:
             require_newer_head(self._session, "restarting downstream")
             body["downstream"] = True
-        draft = Draft(self._session, [changes], with_ids=False, progress=progress)
+        draft = Draft(self._session, [changes], with_ids=False, progress=progress, form="changes")
         [body["changes"]] = draft.upload(check=self._check_changes)
         view = self._session.json("POST", f"{self._path}/restart", body, repeatable=False)
         others = view.pop("downstream", ())

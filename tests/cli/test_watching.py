@@ -29,7 +29,9 @@ def test_a_progress_bar_is_followed_and_tailed_by_its_redraws(cli, fleet, tmp_pa
 
 
 def test_a_wait_after_a_restart_is_for_the_new_attempt(cli, fleet, tmp_path):
-    action = fleet.submit(f"trap '' TERM; echo deaf; {once_there(tmp_path / '$RAYFLEET_ATTEMPT')}", stop_grace=600)
+    action = fleet.submit(
+        f"trap '' TERM; echo deaf; {once_there(tmp_path / '$RAYFLEET_ATTEMPT')}", stop_grace=600
+    )
     next(action.logs(follow=True))
 
     cli("restart", action.id)

@@ -13,7 +13,9 @@ from rayfleet_actors.protocol.messages import AttemptKey
 from rigs.images import image
 from rigs.waiting import until
 
-SAVE_VARIABLES = "env | grep ^RAYFLEET_ > {0}.new; mv {0}.new {0}; echo $RAYFLEET_PROGRESS_TOKEN; exec sleep 600"
+SAVE_VARIABLES = (
+    "env | grep ^RAYFLEET_ > {0}.new; mv {0}.new {0}; echo $RAYFLEET_PROGRESS_TOKEN; exec sleep 600"
+)
 
 
 @pytest.fixture
@@ -141,7 +143,9 @@ def test_the_command_stops_all_of_its_users_actions_but_the_one_that_asks(member
 
 @pytest.mark.slow
 def test_a_container_reaches_the_api_too(member):
-    ask = 'curl -sS --unix-socket $RAYFLEET_PROGRESS_SOCKET -H "Authorization: Bearer $RAYFLEET_PROGRESS_TOKEN"'
+    ask = (
+        'curl -sS --unix-socket $RAYFLEET_PROGRESS_SOCKET -H "Authorization: Bearer $RAYFLEET_PROGRESS_TOKEN"'
+    )
     with image(programs=["curl"]) as name:
         action = member.submit(f"{ask} http://localhost/v1/cluster", image=name)
         assert action.wait(120).state == "succeeded", action.why()

@@ -71,7 +71,9 @@ def test_a_tail_has_the_last_lines_however_it_is_searched(log, count, step, drop
 
 
 def test_a_quoted_log_is_short_and_cannot_command_a_terminal():
-    log = b"early\n" * 50 + b"1%\r2%\r\n\x1b[31mred\x1b[0m\x1b]0;title\x07\x1bc\xff\n" + b"x" * 9000 + b"!\n\n"
+    log = (
+        b"early\n" * 50 + b"1%\r2%\r\n\x1b[31mred\x1b[0m\x1b]0;title\x07\x1bc\xff\n" + b"x" * 9000 + b"!\n\n"
+    )
 
     *_, bar, coloured, long = lines = log_reading.last_words(Kept(log, 0), None)
 

@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 
 from rayfleet.errors import InvalidInput, NotFound
 from rayfleet.protocol.views import ENDED_STATES, ActionView, DryRunView, SampleView, State
-from rayfleet.protocol.wire import MOST_BATCH, MOST_PAGE, has_reached
+from rayfleet.protocol.wire import MOST_BATCH, MOST_PAGE, PREFER_HEADER, has_reached
 from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.fields import Text
 from rayfleet_actors.head.api.context import (
@@ -228,9 +228,10 @@ async def _delete(request: Request, ids: list[str]) -> list[str]:
     """Take no name and no start of an id, or deleting `run-1` a second time would delete `run-10`."""
     turns = Turns()
     for id in dict.fromkeys(ids):
+        whole_id = id if request.headers.get(PREFER_HEADER) == "id" else WHOLE_ID + id
         if scheduler_of(request).action(id)["id"] != id:
             raise NotFound(f"No action has the id {id!r}. Deleting takes a whole id: see `rayfleet ps -a`.")
-        own_action(request, WHOLE_ID + id)
+        own_action(request, whole_id)
         await turns.give_way()
     return await runtime_of(request).remove(ids, caller_of(request).user)
 
