@@ -106,7 +106,9 @@ def progress_of(view: ActionView) -> str:
     progress = view["progress"] or {}
     step = [] if progress.get("step") is None else [f"step {progress['step']}"]
     metrics = [f"{name}={value:g}" for name, value in (progress.get("metrics") or {}).items()]
-    return ", ".join(filter(None, [*step, progress.get("message"), *metrics]))
+    # These come first, as `ps` cuts the line.
+    not_finite = [f"{name}={word}" for name, word in progress.get("not_finite", {}).items()]
+    return ", ".join(filter(None, [*step, progress.get("message"), *not_finite, *metrics]))
 
 
 def input_lines(spec: Mapping[str, Any]) -> list[str]:

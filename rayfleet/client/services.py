@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from rayfleet.client.locate import local_port
 from rayfleet.client.session import LONG_PATIENCE, PATIENCE, Deadline, Session, segment
 from rayfleet.errors import Conflict, FleetError, InvalidInput, NotFound, WaitTimeout
+from rayfleet.protocol.lines import lines_of
 from rayfleet.protocol.service_views import ServicePlanView, ServiceView
 from rayfleet.specs.programs import without_other_program
 
@@ -192,6 +193,4 @@ class Service:
 
 
 def _log_lines(replica: str, text: str) -> Iterator[LogLine]:
-    if text:
-        for line in text.removesuffix("\n").split("\n"):
-            yield LogLine(replica, line.removesuffix("\r"))
+    return (LogLine(replica, line) for line in lines_of([text.encode()]))
