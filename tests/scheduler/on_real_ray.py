@@ -1,7 +1,6 @@
 """Tells the story of `rigs.ray_contract` on the local cluster whose file is given, from outside pytest."""
 
 import asyncio
-import os
 import sys
 import time
 from pathlib import Path
@@ -94,9 +93,6 @@ class RealStory(Story):
 
 def main(file):
     cluster = Cluster(file, Path(file).parent)
-    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=cluster.connection.token)
-    # Ray's one-machine mode: a driver would otherwise aim a socket at a public address to learn its own.
-    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     address = cluster.exec("echo AT $RAY_ADDRESS").split("AT ")[-1].split()[0]
     ray.init(address, namespace="contract", logging_level="ERROR", log_to_driver=False)
     RealStory(RealStage(cluster)).tell()

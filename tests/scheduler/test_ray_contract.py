@@ -101,8 +101,14 @@ def test_the_in_process_ray_keeps_the_contract(tmp_path):
 
 
 def test_ray_itself_keeps_the_contract(shared_cluster):
-    paths = {"PYTHONPATH": os.fspath(HERE.parent)}
-    shared_cluster.run(sys.executable, HERE / "on_real_ray.py", shared_cluster.file, env=paths)
+    environment = {
+        "PYTHONPATH": os.fspath(HERE.parent),
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": shared_cluster.connection.token,
+        # Ray's one-machine mode: a driver would otherwise aim a socket at a public address to learn its own.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+    shared_cluster.run(sys.executable, HERE / "on_real_ray.py", shared_cluster.file, env=environment)
 
 
 def test_a_model_that_ends_an_agent_with_its_claim_breaks_the_contract(monkeypatch):
