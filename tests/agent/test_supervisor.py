@@ -15,7 +15,7 @@ import rayfleet_actors
 from rayfleet_actors.agent import node as node_module
 from rayfleet_actors.agent.supervisor import protocol, supervision
 from rayfleet_actors.agent.supervisor.folders import NodeFolder, short_path
-from rayfleet_actors.agent.supervisor.protocol import ORDERS, PROTOCOL
+from rayfleet_actors.agent.supervisor.protocol import ORDERS, PING, PROTOCOL
 from rayfleet_actors.agent.teardown import supervisor_pid, teardown
 from rayfleet_actors.protocol.messages import AttemptKey
 from rigs import first_release
@@ -103,7 +103,7 @@ def test_the_supervisor_says_what_it_can_do_and_no_order_ends_it_or_its_actions(
     ]
 
     with line_to_supervisor(node.state) as (greeting, ask):
-        assert (greeting["protocol"], tuple(greeting["abilities"])) == (PROTOCOL, ORDERS)
+        assert (greeting["protocol"], tuple(greeting["abilities"])) == (PROTOCOL, (*ORDERS, PING))
         assert ask({"do": "freeze", "name": name}) == {
             "name": name,
             "do": "freeze",

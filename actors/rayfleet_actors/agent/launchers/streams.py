@@ -8,13 +8,14 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from rayfleet.errors import Conflict, LimitExceeded, NotFound
-from rayfleet_actors.agent.launchers.launcher import Stream
+from rayfleet.errors import Conflict, FleetError, LimitExceeded, NotFound
+from rayfleet_actors.agent.launchers.launcher import Running, Stream
 from rayfleet_actors.protocol.messages import StreamData
 
 READ_BYTES = 2**18
 IDLE_SECONDS = 60
 MOST_STREAMS = 256
+_EXEC_SECONDS = 10.0
 
 
 class SocketStream:
@@ -101,7 +102,8 @@ class CommandStream:
             os.killpg(self._process.pid, signal.SIGKILL)
         await asyncio.wait([self._pump])
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._process.communicate(), 1)
+            async with asyncio.timeout(1):
+                await self._process.communicate()
 
 
 async def run_to_end(stream: Stream, given: bytes = b"", keep: int = 4096) -> tuple[int | None, str]:
@@ -118,6 +120,21 @@ async def run_to_end(stream: Stream, given: bytes = b"", keep: int = 4096) -> tu
     finally:
         await stream.close()
     return piece.exit_code, tail.decode(errors="replace").strip()
+
+
+async def run_beside(running: Running, command: list[str]) -> str | None:
+    """Run a command as the attempt's own user. Gives what it printed, or None if it could not be run."""
+    with suppress(FleetError, OSError):  # a time-out is one of the latter
+        async with asyncio.timeout(_EXEC_SECONDS):
+            stream = await running.exec(command)
+            try:
+                printed = bytearray()
+                while not (data := await stream.read()).closed:
+                    printed += data.out
+                return os.fsdecode(bytes(printed + data.out)) if data.exit_code == 0 else None
+            finally:
+                await stream.close()
+    return None
 
 
 class Streams:

@@ -14,13 +14,14 @@ from rayfleet.errors import FleetError
 from rayfleet.storage.scanning import Found, Scan
 from rayfleet.storage.uploading import FileChanged
 from rayfleet_actors.agent.launchers.launcher import Running
+from rayfleet_actors.agent.launchers.streams import run_beside
 from rayfleet_actors.agent.saving import contents
 from rayfleet_actors.agent.saving.capture import Capture, check_folders, expose_mapped_writes
 from rayfleet_actors.agent.saving.listing import is_kept_whole, list_outputs
 from rayfleet_actors.agent.saving.quiet import Changes, Unsettled, Watcher
 from rayfleet_actors.agent.saving.sending import Draft, Sender
 from rayfleet_actors.agent.saving.wording import cause_of, named
-from rayfleet_actors.agent.saving.writers import Writers, run_beside
+from rayfleet_actors.agent.saving.writers import Writers
 from rayfleet_actors.agent.threads import on_own_thread
 from rayfleet_actors.agent.workspace.patterns import Patterns
 from rayfleet_actors.waiting import first_of

@@ -1,6 +1,5 @@
 """Which files an attempt's processes have open for writing, and whether TERM would end them at once."""
 
-import asyncio
 import os
 import posixpath
 import re
@@ -13,9 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from rayfleet.errors import FleetError
 from rayfleet.storage.scanning import Found
 from rayfleet_actors.agent.launchers.launcher import Job, Running
+from rayfleet_actors.agent.launchers.streams import run_beside
 from rayfleet_actors.agent.supervisor.family import Families
 from rayfleet_actors.agent.threads import on_own_thread
 
@@ -23,7 +22,6 @@ _LOOK_INSIDE = "cd /proc && for p in [0-9]*; do [ $p = $$ ] || { cat $p/status; 
 _OPEN_FOR_WRITING = re.compile(r"^l.w.* -> (/.*)$", re.M)
 _SIGNAL_MASKS = re.compile(r"^Sig(?:Cgt|Ign):\s*([0-9a-f]+)$", re.M)
 _INITS = ("docker-init", "tini", "dumb-init")  # they only pass TERM on
-_EXEC_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -78,21 +76,6 @@ async def find_writers(
     for process, outlives in zip(processes + others, outliving + [False] * len(others), strict=True):
         files.update({name: outlives or files.get(name, False) for name in process.files})
     return Writers(at, files, any(outliving))
-
-
-async def run_beside(running: Running, command: list[str]) -> str | None:
-    """Run a command as the attempt's own user. Gives what it printed, or None if it could not be run."""
-    with suppress(FleetError, OSError):  # a time-out is one of the latter
-        async with asyncio.timeout(_EXEC_SECONDS):
-            stream = await running.exec(command)
-            try:
-                printed = bytearray()
-                while not (data := await stream.read()).closed:
-                    printed += data.out
-                return os.fsdecode(bytes(printed + data.out)) if data.exit_code == 0 else None
-            finally:
-                await stream.close()
-    return None
 
 
 def _pids_in(containers: Collection[str]) -> list[int]:

@@ -5,9 +5,11 @@ the agent that connected last, and leaves once it has neither an agent nor an at
 """
 
 import ctypes
+import errno
 import fcntl
 import json
 import os
+import resource
 import signal
 import socket
 import time
@@ -19,11 +21,14 @@ from rayfleet_actors.agent.supervisor.family import Families
 from rayfleet_actors.agent.supervisor.folders import NodeFolder, add_to_record, begin_record, listen_at
 from rayfleet_actors.agent.supervisor.jobs import ContainerJob, Job, ProcessJob
 from rayfleet_actors.agent.supervisor.line import READ_BYTES, AgentLine, Poller
-from rayfleet_actors.agent.supervisor.protocol import Greeting, Message
+from rayfleet_actors.agent.supervisor.processes import set_oom_score
+from rayfleet_actors.agent.supervisor.protocol import PING, Greeting, Message
 
 _PR_SET_CHILD_SUBREAPER = 36
 _SWEEP_SECONDS = 0.05
 _FIRST_AGENT_SECONDS = 30
+_DESCRIPTORS_A_JOB = 2  # its output and its log
+_SPARE_DESCRIPTORS = 32  # without any, it could neither see processes nor greet an agent
 _LAST_READS = 64  # more than a pipe's content, yet so few that a survivor cannot keep the supervisor reading
 
 
@@ -41,6 +46,7 @@ class _Supervisor:
             "spawn": self._on_spawn,
             "attach": self._on_attach,
             "end": self._on_end,
+            PING: self._on_ping,
         }
         self._poller = Poller()
         self._agent = AgentLine(self._poller, self._obey)
@@ -101,6 +107,8 @@ class _Supervisor:
         step = "record"
         try:
             begin_record(job.folder, order["record"] | {"started_at": started_at})
+            step = "descriptors"
+            self._check_descriptors()
             step = "workdir"
             os.chdir(order["workdir"])
             step = "command"
@@ -115,6 +123,14 @@ class _Supervisor:
         self._leaders[job.pid] = job
         self._follow(job)
         self._agent.send({"name": job.name, "started_at": started_at, "pid": job.pid})
+
+    def _check_descriptors(self) -> None:
+        needed = (len(self._jobs) + 1) * _DESCRIPTORS_A_JOB + _SPARE_DESCRIPTORS
+        if needed > resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    def _on_ping(self, order: Message) -> None:
+        self._agent.send({"name": order["name"]})
 
     def _on_attach(self, order: Message) -> None:
         request = order["request"].encode()
@@ -207,10 +223,11 @@ class _Supervisor:
         families = self._families.scan()
         self._sweep_at = now + _SWEEP_SECONDS
         for job in list(self._ending):
-            survivors = job.signal_family(families.get(job.tag, []), now)
-            if survivors is not None:
+            if facts := job.signal_family(families.get(job.tag, []), now):
                 self._ending.remove(job)
-                self._finish(job, exit_code=job.exit_code, survivors=survivors)
+                if job.exit_code is None:
+                    del self._leaders[job.pid]  # it is stuck, and must not end the job again
+                self._finish(job, **facts)
 
     def _close(self, job: Job) -> None:
         with suppress(BlockingIOError):
@@ -224,7 +241,7 @@ class _Supervisor:
 
     def _finish(self, job: Job, **facts: Any) -> None:
         self._close(job)
-        facts |= {"at": time.time(), "dropped": job.log.dropped}
+        facts |= {"at": time.time(), "monotonic": time.monotonic(), "dropped": job.log.dropped}
         if isinstance(job, ProcessJob):
             add_to_record(job.folder, exit=facts)
         self._agent.send({"name": job.name, "log_size": job.log.size, "exit": facts})
@@ -261,7 +278,6 @@ def _reset_what_actions_inherit() -> None:
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE, signal.SIGXFSZ}:
         signal.signal(number, signal.SIG_DFL)
     # Ray marks its workers as the first to kill and the last to run.
-    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
-        score.write("0")
+    set_oom_score(os.getpid(), 0)
     with suppress(OSError):
         os.setpriority(os.PRIO_PROCESS, 0, min(0, os.getpriority(os.PRIO_PROCESS, 0)))

@@ -128,15 +128,6 @@ class Families:
         return 0
 
 
-def groups_of(pids: Iterable[int]) -> set[int]:
-    """Return their process groups. An attempt begins in a session of its own, so nobody else is in them."""
-    groups = set()
-    for pid in pids:
-        with suppress(ProcessLookupError):
-            groups.add(os.getpgid(pid))
-    return groups - {0, 1, os.getpgrp()}
-
-
 def signal_all(pids: Iterable[int], number: int) -> list[int]:
     """Signal each process that is still there. Returns those that we are not allowed to signal."""
     refused = []

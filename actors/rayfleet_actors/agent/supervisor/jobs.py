@@ -5,11 +5,15 @@ import resource
 import signal
 import time
 
-from rayfleet_actors.agent.supervisor.family import TAG_LIMIT, groups_of, signal_all
+from rayfleet_actors.agent.supervisor.family import TAG_LIMIT, signal_all
 from rayfleet_actors.agent.supervisor.folders import NodeFolder
 from rayfleet_actors.agent.supervisor.frames import Frames
 from rayfleet_actors.agent.supervisor.logs import LogWriter
-from rayfleet_actors.agent.supervisor.protocol import Message
+from rayfleet_actors.agent.supervisor.processes import look_at
+from rayfleet_actors.agent.supervisor.protocol import KILL_PATIENCE, Message
+from rayfleet_actors.agent.supervisor.stopping import Stop
+
+_KILLED = 128 + signal.SIGKILL.value
 
 
 class Job:
@@ -34,8 +38,10 @@ class ProcessJob(Job):
         self.tag = int(order["tag"])
         self.leftover_grace = float(order["leftover_grace"])
         self.exit_code: int | None = None
-        self._told_to_end = False
+        self._stop = Stop()
         self._kill_at = float("inf")
+        self._killed_at = float("inf")
+        self._kill_patience = float(order.get("kill_patience", KILL_PATIENCE))
 
     def spawn(self, argv: list[str]) -> None:
         """Start the command in a session of its own, with its tag, writing to a new pipe."""
@@ -63,25 +69,35 @@ class ProcessJob(Job):
     def end_within(self, grace: float) -> None:
         self._kill_at = min(self._kill_at, time.monotonic() + grace)
 
-    def signal_family(self, family: list[int], now: float) -> list[int] | None:
-        """Send TERM once, and KILL after the grace.
+    def signal_family(self, family: list[int], now: float) -> Message | None:
+        """Send TERM to each process in its turn, and KILL after the grace.
 
-        Returns None while there is something to wait for, and then the processes that may not be signalled.
+        Returns None while there is something to wait for, and then the facts of the end.
         """
         pids = set(family)
         if self.exit_code is None:
             pids.add(self.pid)
-        survivors = []
-        if now >= self._kill_at:
-            survivors = signal_all(pids, signal.SIGKILL)
-        elif not self._told_to_end:
-            self._told_to_end = True
-            # By group, which also reaches a child that was forked since the scan.
-            groups = [-group for group in groups_of(pids)]
-            signal_all(groups, signal.SIGTERM)
-            signal_all(groups, signal.SIGCONT)
-        is_over = self.exit_code is not None and len(pids) == len(survivors)
-        return survivors if is_over else None
+        if not pids:
+            return {"exit_code": self.exit_code, "survivors": []}
+        if now < self._kill_at:
+            self._tell(pids, now)
+            return None
+        self._killed_at = min(self._killed_at, now)
+        survivors = signal_all(pids, signal.SIGKILL)  # those of another user
+        if self.exit_code is not None and len(pids) == len(survivors):
+            return {"exit_code": self.exit_code, "survivors": survivors}
+        if now - self._killed_at < self._kill_patience:
+            return None
+        code = _KILLED if self.exit_code is None else self.exit_code
+        return {"exit_code": code, "survivors": survivors, "stuck": sorted(pids)}
+
+    def _tell(self, pids: set[int], now: float) -> None:
+        if self._stop.is_waiting(pids, now):
+            return
+        signals = self._stop.next_signals(look_at(pids))
+        signal_all(signals.pause, signal.SIGSTOP)
+        signal_all(signals.tell, signal.SIGTERM)
+        signal_all(signals.tell, signal.SIGCONT)
 
 
 class ContainerJob(Job):

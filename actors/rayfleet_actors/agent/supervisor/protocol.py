@@ -12,8 +12,12 @@ from typing import Any, NamedTuple
 
 Message = dict[str, Any]
 
-PROTOCOL = 2  # 1 was the first release's, which declares nothing and crashes on an unknown order
-ORDERS = ("spawn", "attach", "end")
+# 1 was the first release's, which declares nothing and crashes on an unknown order.
+# 2 tells all of an attempt's processes at once, and waits for ever for one that survives KILL.
+PROTOCOL = 3
+ORDERS = ("spawn", "attach", "end")  # an agent cannot work without these
+PING = "ping"  # answered with news of no attempt
+KILL_PATIENCE = 120.0  # a process that has much memory pinned can take a minute to die
 _FIRST_RELEASE_ORDERS = ("spawn", "attach", "end")
 
 
@@ -21,7 +25,7 @@ class Greeting(NamedTuple):
     pid: int
     live: dict[str, Message]  # by attempt, its `pid` and `env`
     protocol: int = PROTOCOL
-    abilities: tuple[str, ...] = ORDERS
+    abilities: tuple[str, ...] = (*ORDERS, PING)
 
     @classmethod
     def from_message(cls, message: Message) -> "Greeting":

@@ -17,11 +17,12 @@ from rayfleet_actors.agent.launchers.containers.commands import ContainerCommand
 from rayfleet_actors.agent.launchers.containers.copying import rescue_new_files
 from rayfleet_actors.agent.launchers.containers.engine import Engine, EngineError, upgrade_request
 from rayfleet_actors.agent.launchers.containers.labels import NODE
+from rayfleet_actors.agent.launchers.containers.stopping import tell_in_turn
 from rayfleet_actors.agent.launchers.launcher import Exit, Job, Stream
 from rayfleet_actors.agent.launchers.ports import LOOPBACK
 from rayfleet_actors.agent.supervisor.supervision import Supervision
 from rayfleet_actors.agent.tracker import Container
-from rayfleet_actors.waiting import happened
+from rayfleet_actors.waiting import first_of, happened
 
 NEVER = "0001-01-01T00:00:00Z"  # the StartedAt of a new container
 _LOOK_SECONDS = 5.0
@@ -192,10 +193,14 @@ class RunningContainer:
             with suppress(EngineError):  # it has just ended, or Docker is restarting
                 await self._engine.call("kill", self._id, name)
 
+        async def tell() -> None:
+            await tell_in_turn(self)
+            await signal("SIGTERM")
+            await asyncio.sleep(grace)
+
         async def end() -> None:
             if grace > 0:
-                await signal("SIGTERM")
-                await asyncio.sleep(grace)
+                await first_of(tell(), asyncio.sleep(grace))
             while True:
                 await signal("SIGKILL")
                 await asyncio.sleep(1)
