@@ -1,6 +1,7 @@
 """The page in a real browser, served by the real scheduler."""
 
 import re
+import sys
 
 import pytest
 from playwright.sync_api import expect
@@ -201,3 +202,15 @@ def test_an_outage_is_shown_and_ridden_out(page, rig):
 
     expect(page.get_by_role("status")).to_have_text("Live")
     expect(page.locator("a.slice")).to_have_count(1)
+
+
+def test_a_long_progress_bar_is_one_line_and_a_metric_may_be_nan(page, rig, fleet):
+    report = f"{sys.executable} -c \"import rayfleet; rayfleet.report(loss=float('nan'))\""
+    fleet.submit(rf"{report}; printf 'start\r\n'; seq 20000 | tr '\n' '\r'", name="with-a-bar").wait(60)
+    enter(page, rig)
+
+    page.get_by_role("link", name="Actions").click()
+    page.get_by_role("link", name="with-a-bar").click()
+
+    expect(page.locator("#log")).to_have_js_property("textContent", "start\n20000")
+    expect(page.get_by_text("loss=NaN")).to_be_visible()
