@@ -53,7 +53,8 @@ CODE = {
     "train.py": TRAIN,
     "run.sh": f"#!/bin/bash\n{RUN}\n{NEXT}\n",
     "launch.py": f"import os, subprocess; subprocess.run({RUN.split()}); os.system({NEXT!r})",
-    "relay.py": f"from subprocess import *\nfor line in Popen({RUN.split()}, stdout=PIPE).stdout: print(line)",
+    "relay.py": "from subprocess import PIPE, Popen\n"
+    f"for line in Popen({RUN.split()}, stdout=PIPE).stdout: print(line)",
     "elastic.py": "import os, signal, subprocess, sys\n"
     "signal.signal(signal.SIGTERM, lambda *_: os.killpg(child.pid, signal.SIGTERM))\n"
     "child = subprocess.Popen([sys.executable, '-S', sys.argv[-1]], start_new_session=True); child.wait()",
@@ -74,7 +75,7 @@ LAUNCHERS = [
     ["bash", "-c", f"trap '[ -e $RAYFLEET_OUTPUT_DIR/checkpoint ] || {NEXT}' EXIT; {RUN}; {NEXT}"],
     ["bash", "-c", f"exec > >(tee log); {RUN}; {NEXT}"],
     f"env A=1 nice {RUN}".split(),
-    "timeout 1h ./run.sh".split(),
+    ["timeout", "1h", "./run.sh"],
     f"echo train.py | xargs python -S; {NEXT}",
     ["python", "-S", "launch.py"],
     ["python", "-S", "relay.py"],

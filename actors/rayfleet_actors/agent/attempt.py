@@ -24,8 +24,9 @@ from rayfleet_actors.agent.records import AttemptRecord, Ending
 from rayfleet_actors.agent.saving.saver import Saver
 from rayfleet_actors.agent.saving.sending import Uplink
 from rayfleet_actors.agent.supervisor.folders import NodeFolder, add_to_record, attempt_name
-from rayfleet_actors.agent.supervisor.logs import log_size, masked
+from rayfleet_actors.agent.supervisor.logs import log_size
 from rayfleet_actors.agent.workspace.workspaces import Workspace, Workspaces
+from rayfleet_actors.protocol.masking import masked
 from rayfleet_actors.protocol.messages import AgentConfig, AttemptKey, AttemptStatus, Head, Launch, Outcome
 
 _log = logging.getLogger(__name__)
@@ -177,7 +178,7 @@ class Attempt:
         def say(text: str) -> None:
             self.update(reason=masked(text, launch.secrets.values()))
 
-        facts = {"secrets": list(launch.secrets)}
+        facts = {"secrets": [*launch.secrets, "RAYFLEET_PROGRESS_TOKEN"]}
         job = Job(self.name, launch, workspace, self._on_log, say, self.notice, facts=facts)
         node = self._node
         keep_for = node.config.settings.retention.unsaved

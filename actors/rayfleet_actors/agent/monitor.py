@@ -9,11 +9,11 @@ from rayfleet.protocol.views import Progress
 from rayfleet.specs.settings import FleetSettings
 from rayfleet_actors.agent.attempt import Attempt
 from rayfleet_actors.agent.inputs.cache import InputCache
-from rayfleet_actors.agent.progress import merged
+from rayfleet_actors.agent.news import merged
 from rayfleet_actors.agent.reports import Reports
-from rayfleet_actors.agent.supervisor.logs import masked
 from rayfleet_actors.agent.supervisor.supervision import Supervision
 from rayfleet_actors.agent.tracker import Container, Reading, Tracker, Verdict, Watch, judge
+from rayfleet_actors.protocol.masking import masked
 from rayfleet_actors.protocol.messages import AttemptKey, NodeStatus
 
 _OVER = "over its slice: "

@@ -22,6 +22,7 @@ from rayfleet_actors.agent.monitor import Monitor
 from rayfleet_actors.agent.node_launchers import NodeLaunchers
 from rayfleet_actors.agent.preparation import Preparation
 from rayfleet_actors.agent.progress import ProgressServer
+from rayfleet_actors.agent.relay import Relay
 from rayfleet_actors.agent.reports import Reports
 from rayfleet_actors.agent.saving.sending import Uplink
 from rayfleet_actors.agent.supervisor.folders import NodeFolder, attempt_name
@@ -83,7 +84,8 @@ class NodeAgent:
             self._launchers.children,
             preparation.inputs,
         )
-        self._progress = ProgressServer(self._folder, self._monitor.accept_progress, self._checkpoint)
+        relay = Relay(head, self._live_jobs)
+        self._progress = ProgressServer(self._folder, self._monitor.accept_progress, self._checkpoint, relay)
         self._closed = False
         self._shared = Surroundings(
             config=config,
