@@ -15,6 +15,7 @@ provider:
   cache_stopped_nodes: false
   fleet:
     max_hourly_cost: 10
+    ports: {open: true}  # so that the servers below may listen on every address of their nodes
     kinds:
       # What the others build on. The redis, kafka, mongodb and qdrant kinds are built in.
       batch: {retries: 1, timeout: 12h, memory: 4GiB, labels: {tier: batch}}

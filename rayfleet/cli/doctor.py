@@ -84,6 +84,7 @@ def _examine(target: str, timeout: float) -> Iterator[tuple[str, _Check]]:
     else:
         yield _HERE, finding("cluster file", "skip", "none is known; name one to have it checked")
     if config:
+        yield from ((_HERE, check) for check in _kinds(config))
         yield from ((_HERE, check) for check in _access(config))
         yield from ((_HERE, check) for check in _storage(config))
     yield from ((_HERE, check) for check in _this_machine(config, runs_actions="://" not in target))
@@ -129,6 +130,22 @@ def _mistake(line: str) -> _Check:
     if cause:
         return finding("cluster file", "fail", cause, rest)
     return finding("cluster file", "fail", rest, "mend this, and run doctor again")
+
+
+def _kinds(config: _Config) -> Iterator[_Check]:
+    """Warn of each of the file's kinds that would be refused as it is written."""
+    from rayfleet.specs.container_rules import check_for_nodes
+    from rayfleet.specs.kinds import resolve_kind
+
+    settings = _settings(config)
+    for name in settings.kinds:
+        kind = resolve_kind(name, settings.kinds)
+        try:
+            if kind.image and not kind.pool:  # one without an image may be only a base for others
+                check_for_nodes(kind, settings)
+        except InvalidInput as error:
+            cause, _, fix = str(error).splitlines()[0].partition("; ")
+            yield finding("kind", "warn", f"{name}: {cause}", fix)
 
 
 def _access(config: _Config) -> Iterator[_Check]:

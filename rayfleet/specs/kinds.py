@@ -13,6 +13,7 @@ from rayfleet.errors import InvalidInput
 from rayfleet.specs.action import ActionSpec, Id, Variable
 from rayfleet.specs.container import parse_port, parse_volume
 from rayfleet.specs.fields import InvalidFields, Text, one_or_many, suggestion
+from rayfleet.specs.programs import without_other_program
 
 # These only make sense together, so whoever gives one of the first two decides them all.
 _GPU_REQUEST = ("gpu_memory", "gpus", "split", "gpu_memory_guess")
@@ -46,6 +47,10 @@ class Kind(ActionSpec):
         for name in ("id", "after", "resume_from"):
             if getattr(self, name):
                 raise InvalidInput(f"{name} belongs to one action, not to a kind; remove it")
+        if self.env_file:
+            raise InvalidInput(
+                "env_file is read where an action is submitted; give a kind its variables as env"
+            )
         return self
 
 
@@ -127,6 +132,8 @@ def _is_given(action: ActionSpec, name: str) -> bool:
     field, _, variable = name.partition(".")
     if variable:
         return bool(action.env.get(variable) or action.secrets.get(variable))
+    if field == "command" and action.script:
+        return True
     return getattr(action, field) not in (None, [], {})
 
 
@@ -144,7 +151,8 @@ def _merge(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_rivals(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    """Drop from `under` what would contradict `over`: its request for cards, or a variable's other source."""
+    """Drop from `under` what would contradict `over`: its program, its cards, or a variable's source."""
+    under = without_other_program(under, over)
     dropped: set[str] = set()
     if "gpu_memory" in over or "gpus" in over:
         dropped.update(_GPU_REQUEST)

@@ -12,7 +12,7 @@ import pytest
 from docker import APIClient
 
 from rayfleet_actors.agent import cleanup
-from rayfleet_actors.agent.launchers.containers import engine, kept, launcher
+from rayfleet_actors.agent.launchers.containers import engine, kept, launcher, pulls
 from rayfleet_actors.agent.supervisor.folders import NodeFolder
 from rayfleet_actors.agent.teardown import teardown
 from rayfleet_actors.protocol.messages import AttemptKey
@@ -256,6 +256,7 @@ def test_a_private_image_is_pulled_with_secrets_and_low_disk_removes_only_what_t
         pulled = containers.run("true", image=name, secrets=login)
         assert pulled.exit_code == 0
         assert any((status.reason or "").startswith("pulling") for status in containers.history[pulled.key])
+    monkeypatch.setattr(pulls, "PATIENCE", 0)
     assert containers.run("true", image=name, pull="always").outcome == "launch_failed"
 
     live = containers.running(containers.launch("sleep 600", code=containers.head.upload({"a": "b"})))

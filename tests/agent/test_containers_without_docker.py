@@ -136,4 +136,4 @@ def test_a_pull_shows_its_progress_and_one_that_fails_after_answering_200_gives_
                 server.shutdown()
             Path(short, "docker.sock").unlink()
 
-    assert status.outcome == "launch_failed" and status.reason.endswith("no space left on device")
+    assert status.outcome == "node_fault" and status.reason.endswith("no space left on device")

@@ -101,7 +101,7 @@ def test_an_operation_from_kafka_is_refused_in_its_result(rig, s3_bucket):
     message = {"cluster": rig.config.cluster, "operation": "submit", "action": action}
     received = Received("operations", 0, 0, json.dumps(message).encode())
 
-    refusal = rig.call(look_up, rig.runtime.sources, rig.config.cluster, received)
+    refusal = rig.call(look_up, rig.runtime, received)
     rig.call(carry_out, rig.scheduler, received, refusal)
 
     [result] = [each for each in rig.call(rig.scheduler.events, 0) if each["type"] == "operation.result"]

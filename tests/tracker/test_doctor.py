@@ -10,6 +10,7 @@ import pynvml
 import pytest
 import yaml
 from click.testing import CliRunner
+from docker import APIClient
 
 from rayfleet.cli.root import root
 from rayfleet.formats.connection import Connection
@@ -125,8 +126,8 @@ def test_a_cluster_that_is_recorded_but_does_not_answer_fails(doctor, cluster_fi
 def test_cards_without_dockers_nvidia_runtime_fail(driver, config, tmp_path, monkeypatch):
     need_docker()
     driver(FakeCard())
-    real = checks.docker.DockerClient.info
-    monkeypatch.setattr(checks.docker.DockerClient, "info", lambda client: real(client) | {"Runtimes": {}})
+    real = APIClient.info
+    monkeypatch.setattr(APIClient, "info", lambda client: real(client) | {"Runtimes": {}})
     monkeypatch.setenv("PATH", str(tmp_path))
 
     found = checks.check_node(config(1), tmp_path)

@@ -8,11 +8,11 @@ from contextlib import closing
 from pathlib import Path
 from shutil import which
 
-import docker
-import requests
-
 from rayfleet.specs.settings import FleetSettings
 from rayfleet.specs.units import format_mib
+from rayfleet_actors.agent.errors import LaunchFailed
+from rayfleet_actors.agent.launchers.containers.engine import Engine, is_rootless
+from rayfleet_actors.agent.launchers.containers.user_settings import chosen_socket
 from rayfleet_actors.agent.tracker.cards import Cards
 from rayfleet_actors.agent.tracker.machine import disk_problem, read_disks
 from rayfleet_actors.agent.tracker.nvml import DriverProblem
@@ -64,18 +64,15 @@ def _cards(cards: Cards, *, expected: bool) -> Iterator[Check]:
 def _docker(has_driver: bool) -> tuple[list[Check], list[Path]]:
     """Check Docker. Returns the findings, and the folder of its images where that can be seen."""
     try:
-        with closing(docker.from_env(timeout=_DOCKER_TIMEOUT)) as client:
-            info = client.info()
-    except (docker.errors.DockerException, requests.RequestException) as error:
-        if "Permission denied" in str(error):
-            cause = "this user may not use Docker"
-            fix = "run `sudo usermod -aG docker $USER`; log in again"
-        else:
-            cause = "Docker does not answer"
-            fix = "install and start Docker Engine, or correct DOCKER_HOST"
-        return [finding("docker", "warn", f"{cause}, so actions with an image cannot run", fix)], []
+        with closing(Engine(chosen_socket(), _DOCKER_TIMEOUT)) as engine:
+            info = engine.using(lambda client: client.info())
+    except LaunchFailed as error:
+        cause, _, fix = str(error).partition("; ")
+        detail = f"{cause}, so actions with an image cannot run"
+        return [finding("docker", "warn", detail, fix or "restart Docker")], []
+    facts = f"version {info['ServerVersion']}, cgroup v{info.get('CgroupVersion', 1)}"
     found = [
-        finding("docker", "ok", f"version {info['ServerVersion']}, cgroup v{info.get('CgroupVersion', 1)}")
+        finding("docker", "ok", f"{facts}, {'rootless ' if is_rootless(info) else ''}at {engine.socket}")
     ]
     if not has_driver:
         found.append(finding("nvidia runtime", "skip", "there is no real card to pass to a container"))

@@ -73,7 +73,7 @@ class Consumer:
     async def _handle_batch(self) -> None:
         try:
             for received in await self._next_batch():
-                refusal = await look_up(self._runtime.sources, self._runtime.config.cluster, received)
+                refusal = await look_up(self._runtime, received)
                 carry_out(self._runtime.scheduler, received, refusal)
                 await asyncio.sleep(0)
             # A new head must find in the topic what the copy lacks. A later batch's commit covers this one.

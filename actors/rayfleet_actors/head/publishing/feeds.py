@@ -12,6 +12,7 @@ from rayfleet_actors.head.publishing.outbox import Outbox
 from rayfleet_actors.head.publishing.producer import Message, Producer
 from rayfleet_actors.head.runtime import Runtime
 from rayfleet_actors.head.store.history import EVENT_VERSION
+from rayfleet_actors.waiting import in_turns
 
 _PAGE = 200
 _ACTION_FIELDS = ("name", "project", "attempt", "node", "gpus", "usage", "peak", "progress")
@@ -39,7 +40,7 @@ async def node_resources(runtime: Runtime, producer: Producer) -> None:
     topic = producer.settings.topics.node_resources
     while True:
         await asyncio.sleep(producer.settings.node_interval)
-        nodes = runtime.scheduler.nodes()
+        nodes = await in_turns(runtime.scheduler.nodes_in_steps())
         samples = [message_about(runtime, topic, "node.resources", node["id"], node) for node in nodes]
         await producer.offer(samples)
 
@@ -49,7 +50,9 @@ async def action_resources(runtime: Runtime, producer: Producer) -> None:
     while True:
         await asyncio.sleep(producer.settings.action_interval)
         after = None
-        while page := runtime.scheduler.actions(["running"], limit=_PAGE, after=after):
+        while page := await in_turns(
+            runtime.scheduler.actions_in_steps(["running"], limit=_PAGE, after=after)
+        ):
             await producer.offer([_action_sample(runtime, topic, view) for view in page])
             after = page[-1]["id"]
             await asyncio.sleep(0)

@@ -11,8 +11,9 @@ from rayfleet.errors import FleetError, InvalidInput, Unavailable
 from rayfleet.protocol.wire import MOST_BODY_BYTES
 from rayfleet.specs.action import Id, Label
 from rayfleet.specs.fields import Seconds, Spec, suggestion
-from rayfleet_actors.head.artifacts.sources import Sources
+from rayfleet_actors.head.runtime import Runtime
 from rayfleet_actors.head.scheduler.core import Scheduler
+from rayfleet_actors.head.store.naming import own_first
 
 DEAD_LETTER = "operation.dead_letter"
 _KEPT_BYTES = 64 * 1024
@@ -35,7 +36,7 @@ class _Operation(Spec):
     def run(self, scheduler: Scheduler) -> dict[str, Any]:
         raise NotImplementedError
 
-    async def look_up(self, sources: Sources) -> None:
+    async def look_up(self, runtime: Runtime) -> None:
         """Check the URLs that it names."""
 
 
@@ -48,34 +49,39 @@ class _Submit(_Operation):
             raise InvalidInput("give either action, with an action's fields, or actions, with a list of them")
         return {"actions": scheduler.submit(self._specs(), user=self.user)}
 
-    async def look_up(self, sources: Sources) -> None:
-        await sources.check(self._specs())
+    async def look_up(self, runtime: Runtime) -> None:
+        await runtime.sources.check(self._specs())
 
     def _specs(self) -> list[dict[str, Any]]:
         return self.actions if self.action is None else [self.action]
 
 
-class _Stop(_Operation):
+class _OnAction(_Operation):
     action: Label
 
+    def find(self, scheduler: Scheduler) -> str:
+        """Give the id of the action that is meant: the user's own, if several answer to the name."""
+        return scheduler.action(own_first(scheduler.store, self.action, self.user))["id"]
+
+
+class _Stop(_OnAction):
     def run(self, scheduler: Scheduler) -> dict[str, Any]:
-        id = scheduler.action(self.action)["id"]
+        id = self.find(scheduler)
         scheduler.stop(id, f"stopped by {self.user}")
         return {"actions": [id]}
 
 
-class _Restart(_Operation):
-    action: Label
+class _Restart(_OnAction):
     changes: dict[str, Any] = {}
     same_container: bool = False
 
     def run(self, scheduler: Scheduler) -> dict[str, Any]:
-        id = scheduler.action(self.action)["id"]
+        id = self.find(scheduler)
         scheduler.restart(id, self.changes, self.same_container)
         return {"actions": [id]}
 
-    async def look_up(self, sources: Sources) -> None:
-        await sources.check_restart(self.action, self.changes)
+    async def look_up(self, runtime: Runtime) -> None:
+        await runtime.sources.check_restart(self.find(runtime.scheduler), self.changes)
 
 
 class _AddNode(_Operation):
@@ -90,9 +96,10 @@ class _AddNode(_Operation):
 
 class _OperateNode(_Operation):
     node: Label
+    force: bool = False
 
     def run(self, scheduler: Scheduler) -> dict[str, Any]:
-        scheduler.operate_node(self.operation.removeprefix("node."), self.node)
+        scheduler.operate_node(self.operation.removeprefix("node."), self.node, self.force)
         return {"node": self.node}
 
 
@@ -105,15 +112,15 @@ _OPERATIONS: dict[str, type[_Operation]] = {
 }
 
 
-async def look_up(sources: Sources, cluster: str, received: Received) -> str | None:
+async def look_up(runtime: Runtime, received: Received) -> str | None:
     """Say why a message's URL inputs are refused, if they are. Its other mistakes are for `carry_out`."""
     try:
         operation = _parse(_decode(received.value))
     except FleetError:
         return None
     try:
-        if operation.cluster == cluster:
-            await operation.look_up(sources)
+        if operation.cluster == runtime.config.cluster:
+            await operation.look_up(runtime)
     except Unavailable:
         raise
     except FleetError as error:

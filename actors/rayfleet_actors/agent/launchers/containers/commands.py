@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rayfleet_actors.agent.launchers.containers.engine import Engine, EngineError, upgrade_request
+from rayfleet_actors.agent.launchers.containers.failures import silence
 from rayfleet_actors.agent.launchers.streams import SocketStream
 from rayfleet_actors.agent.supervisor.frames import Frames
 from rayfleet_actors.protocol.messages import StreamData
@@ -18,6 +19,20 @@ def runs_in(pid: int | None, container: str) -> bool:
     with suppress(OSError):
         return container in Path(f"/proc/{pid}/cgroup").read_text()
     return False
+
+
+async def _open_line(socket: str, path: str) -> SocketStream:
+    reader, writer = await asyncio.open_unix_connection(socket)
+    try:
+        writer.write(upgrade_request(path, "{}").encode())
+        with suppress(EOFError):
+            head = await reader.readuntil(b"\r\n\r\n")
+            if head.startswith(b"HTTP/1.1 101"):
+                return SocketStream(reader, writer)
+        raise EngineError("Docker cannot start the command, as the container is ending")
+    except BaseException:
+        writer.close()
+        raise
 
 
 class ContainerCommand:
@@ -35,17 +50,11 @@ class ContainerCommand:
         created = await engine.call("exec_create", container, argv, stdin=True, **options)
         name = created["Id"]
         # Not by the SDK, whose socket loses the output that arrives together with the answer's head.
-        reader, writer = await asyncio.open_unix_connection(engine.socket)
         try:
-            writer.write(upgrade_request(f"/exec/{name}/start", "{}").encode())
-            with suppress(EOFError):
-                head = await reader.readuntil(b"\r\n\r\n")
-                if head.startswith(b"HTTP/1.1 101"):
-                    return cls(engine, name, SocketStream(reader, writer))
-            raise EngineError("Docker cannot start the command, as the container is ending")
-        except BaseException:
-            writer.close()
-            raise
+            async with engine.deadline():
+                return cls(engine, name, await _open_line(engine.socket, f"/exec/{name}/start"))
+        except OSError as error:
+            raise silence(engine.socket, str(error)) from None
 
     async def write(self, data: bytes) -> None:
         await self._line.write(data)

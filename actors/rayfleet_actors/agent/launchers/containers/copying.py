@@ -23,6 +23,7 @@ _RULES = archives.Rules(links_may_leave=True, left_out=lambda _: None)
 # Docker and its hooks add files to these, and programs keep their scratch there.
 _SYSTEM_FOLDERS = {"bin", "dev", "etc", "lib", "lib64", "proc", "run", "sbin", "sys", "tmp", "usr", "var"}
 _ADDED = 1  # Docker's word for this kind of change
+_PART_BYTES = 2**21
 _MOST_RESCUED_BYTES = 2**30
 _MOST_RESCUED_PATHS = 200  # each takes a call
 
@@ -44,12 +45,17 @@ def copy_out(
     with tempfile.TemporaryFile(dir=folder) as file:
 
         def fetch(client: Any) -> None:
-            for part in client.get_archive(container, source)[0]:
-                if cancelled.is_set():
-                    raise Cancelled("The copy was cancelled.")
-                if file.tell() > most_bytes:
-                    raise TooLarge(f"{source} is too large")
-                file.write(part)
+            # Not the SDK's get_archive, which turns the socket's timeout off.
+            url = client._url("/containers/{0}/archive", container)
+            plain = {"Accept-Encoding": "identity"}
+            with client._get(url, params={"path": source}, headers=plain, stream=True) as answer:
+                client._raise_for_status(answer)
+                for part in answer.iter_content(_PART_BYTES):
+                    if cancelled.is_set():
+                        raise Cancelled("The copy was cancelled.")
+                    if file.tell() > most_bytes:
+                        raise TooLarge(f"{source} is too large")
+                    file.write(part)
 
         try:
             engine.using(fetch)

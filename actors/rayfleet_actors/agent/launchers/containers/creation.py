@@ -10,21 +10,38 @@ import psutil
 
 from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.container import parse_volume
+from rayfleet.specs.container_rules import (
+    CODE_FOLDER,
+    OUTPUT_FOLDER,
+    PROGRESS_FOLDER,
+    USUAL_SOCKET,
+    socket_refusal,
+)
 from rayfleet.specs.units import MIB
 from rayfleet_actors.agent.errors import LaunchFailed
 from rayfleet_actors.agent.launchers.command import command_of
-from rayfleet_actors.agent.launchers.containers.engine import USUAL_SOCKET
 from rayfleet_actors.agent.launchers.launcher import Job
+from rayfleet_actors.agent.launchers.ports import LOOPBACK
 from rayfleet_actors.protocol.messages import AgentConfig, Launch
 
-CODE_FOLDER = "/rayfleet/code"
-OUTPUT_FOLDER = "/rayfleet/outputs"
-PROGRESS_FOLDER = "/rayfleet/progress"
 _LEAST_SHARED_MIB = 1024
 _LEAST_MEMORY_MIB = 6  # Docker's
 _SHARES_A_CPU = 1024
 _LEAST_SHARES = 2
 _MOST_SHARES = 262144
+_OOM_SCORE = 500  # so that the kernel kills an action before the agent, the supervisor or Ray
+_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"  # Docker's
+
+
+def variables(config: dict[str, Any]) -> dict[str, str]:
+    """Return the environment in the Config of an image or a container."""
+    lines = (line.partition("=") for line in config.get("Env") or ())
+    return {name: value for name, _, value in lines}
+
+
+def variables_of_image(config: dict[str, Any]) -> dict[str, str]:
+    """Return the environment with which a container of an image begins."""
+    return {"PATH": _DEFAULT_PATH} | variables(config)
 
 
 def volume_binds(job: Job, config: AgentConfig, socket: str) -> list[str]:
@@ -34,10 +51,7 @@ def volume_binds(job: Job, config: AgentConfig, socket: str) -> list[str]:
         if source is None:
             continue
         if _exposes(source, socket) and not config.settings.docker_socket:
-            raise LaunchFailed(
-                f"volumes: {source} would give the action the Docker socket, and so the whole node; "
-                "set provider.fleet.docker_socket: true in the cluster file to allow that"
-            )
+            raise LaunchFailed(f"volumes: {socket_refusal(source)}")
         bind = f"{socket if source == USUAL_SOCKET else source}:{target}"
         binds.append(f"{bind}:{','.join(options)}" if options else bind)
     return binds
@@ -73,8 +87,9 @@ def container_config(
     env = job.env | {
         # CUDA's images ask for all cards, which a node whose default runtime is NVIDIA's would grant.
         "NVIDIA_VISIBLE_DEVICES": ",".join(cards) or "void",
-        "TINI_KILL_PROCESS_GROUP": "1",
     }
+    if spec.script is not None or isinstance(spec.command, str):
+        env["TINI_KILL_PROCESS_GROUP"] = "1"  # for a stop by Docker itself, as the shell passes nothing on
     return {
         "Image": job.facts["image"],
         "Entrypoint": image.get("Entrypoint") or [""],  # which is how Docker is told "none"
@@ -85,6 +100,7 @@ def container_config(
         "Volumes": {each.target: {} for each in map(parse_volume, spec.volumes) if each.source is None},
         "HostConfig": {
             "Init": True,  # a command that is process 1 would ignore TERM
+            "OomScoreAdj": _OOM_SCORE,
             "Binds": _own_binds(job, progress) + volume_binds(job, config, socket),
             "Mounts": _data_mounts(job, workdir),
             "NetworkMode": spec.network,
@@ -126,6 +142,9 @@ def _published_ports(job: Job) -> dict[str, list[dict[str, str]]]:
         for port in job.ports:
             on_the_node = {"HostIp": port.address, "HostPort": str(port.host_port)}
             published[f"{port.port}/{port.protocol}"].append(on_the_node)
+        check = job.launch.spec.health_check
+        if check and check.port and job.facts.get("rootless"):  # the only way in; Docker picks the port
+            published.setdefault(f"{check.port}/tcp", [{"HostIp": LOOPBACK, "HostPort": ""}])
     return published
 
 

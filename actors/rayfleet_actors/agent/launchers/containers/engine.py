@@ -1,65 +1,95 @@
-"""The node's Docker engine."""
+"""The node's Docker engine. Every call to it has a deadline."""
 
 import asyncio
 import os
-import threading
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import docker
 import requests
 
-from rayfleet_actors.agent.errors import LaunchFailed
+from rayfleet.specs.container_rules import USUAL_SOCKET
+from rayfleet.specs.units import format_seconds
+from rayfleet_actors.agent.launchers.containers import failures
+from rayfleet_actors.agent.launchers.containers.failures import EngineError as EngineError
+from rayfleet_actors.agent.launchers.containers.user_settings import BadSettings, chosen_socket
+from rayfleet_actors.agent.supervisor.folders import NodeFolder
 
-USUAL_SOCKET = "/var/run/docker.sock"
 TIMEOUT = 120.0
 _THREADS = 64
 _T = TypeVar("_T")
 
 
-class EngineError(LaunchFailed):
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
-        self.status = status  # None: no answer
+def socket_in_use(folder: NodeFolder) -> str:
+    """Find the engine that has a node's containers, which the `docker` command may have left since."""
+    try:
+        recorded = Path(folder.used_docker).read_text()
+    except OSError:
+        with suppress(BadSettings):
+            return chosen_socket()
+        return USUAL_SOCKET
+    # Earlier releases left the file empty, and knew no contexts.
+    return recorded or os.environ.get("DOCKER_HOST", "").removeprefix("unix://") or USUAL_SOCKET
+
+
+def is_rootless(info: dict[str, Any]) -> bool:
+    return "name=rootless" in (info.get("SecurityOptions") or ())
 
 
 class Engine:
-    def __init__(self) -> None:
-        self._host = os.environ.get("DOCKER_HOST") or f"unix://{USUAL_SOCKET}"
-        self.socket = self._host.removeprefix("unix://")
+    def __init__(self, socket: str, timeout: float | None = None) -> None:
+        self.socket = socket
+        self._timeout = timeout or TIMEOUT
         self._client: Any = None
-        self._connecting = threading.Lock()
-        self._threads = ThreadPoolExecutor(_THREADS, "docker")  # its own, so that pulls delay no sample
+        self._threads = ThreadPoolExecutor(_THREADS, "docker")  # its own, so that it delays no sample
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         if self._client:
             self._client.close()
 
+    def move_to(self, socket: str) -> None:
+        self.socket = socket
+        self._client = None
+
     def using(self, work: Callable[[Any], _T]) -> _T:
         """Do work with the Docker SDK's low-level client, and turn its errors into ours. Blocks."""
-        if not self._host.startswith("unix://"):
-            raise EngineError("DOCKER_HOST must be a unix:// socket, as containers mount the node's folders")
+        socket = self.socket
         try:
-            with self._connecting:
-                self._client = self._client or docker.APIClient(
-                    self._host, version="auto", timeout=TIMEOUT, max_pool_size=_THREADS
-                )
-            return work(self._client)
+            return work(self._client or self._connect(socket))
         except docker.errors.APIError as error:
-            raise EngineError(f"Docker: {error.explanation or error}", error.status_code) from None
+            raise failures.refusal(str(error.explanation or error), error.status_code) from None
         except (docker.errors.InvalidRepository, docker.errors.InvalidArgument) as error:
             raise EngineError(f"Docker: {error}", 400) from None
         except (docker.errors.DockerException, requests.RequestException) as error:
-            raise EngineError(
-                f"Docker does not answer at {self.socket}; start it on the node and let this user reach it "
-                f"({str(error)[-160:]})"
-            ) from None
+            raise failures.silence(socket, str(error)) from None
 
-    async def run(self, work: Callable[[Any], _T]) -> _T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self.using, work)
+    def _connect(self, socket: str) -> Any:
+        # Under no lock, behind which each caller would wait for a frozen engine in turn.
+        client = docker.APIClient(
+            f"unix://{socket}", version="auto", timeout=self._timeout, max_pool_size=_THREADS
+        )
+        if socket == self.socket:
+            self._client = client
+        return client
+
+    @asynccontextmanager
+    async def deadline(self, seconds: float | None = None) -> AsyncIterator[None]:
+        """Take the engine for frozen unless the block ends in time."""
+        seconds = seconds or self._timeout
+        try:
+            async with asyncio.timeout(seconds):
+                yield
+        except TimeoutError:
+            raise failures.silence(self.socket, f"it was silent for {format_seconds(seconds)}") from None
+
+    async def run(self, work: Callable[[Any], _T], seconds: float | None = None) -> _T:
+        async with self.deadline(seconds):  # which covers the wait for a thread too
+            return await asyncio.get_running_loop().run_in_executor(self._threads, self.using, work)
 
     async def call(self, method: str, *arguments: Any, **options: Any) -> Any:
         return await self.run(lambda client: getattr(client, method)(*arguments, **options))

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rayfleet_actors.agent.launchers.containers.creation import OUTPUT_FOLDER
+from rayfleet.specs.container_rules import OUTPUT_FOLDER
 from rayfleet_actors.agent.launchers.containers.engine import Engine, EngineError
 from rayfleet_actors.agent.launchers.containers.images import Images
 from rayfleet_actors.agent.launchers.containers.labels import ACTION, NODE, Origin
@@ -53,14 +53,12 @@ class Kept:
         self._disk: str | None = None
         self.choosing = asyncio.Lock()  # whether an ended container is restarted or removed
 
-    async def find_disk(self) -> str:
+    def watch_disk(self, info: dict[str, Any]) -> str:
         """Return a path on the disk where Docker keeps its files, and have the tracker measure that disk."""
-        if self._disk is None:
-            info = await self._engine.call("info")
-            root = str(info["DockerRootDir"])
-            self._disk = root if os.path.isdir(root) else self._folder.state
-            if Path(self._disk) not in self._tracker.disks:
-                self._tracker.disks.append(Path(self._disk))
+        root = str(info["DockerRootDir"])
+        self._disk = root if os.path.isdir(root) else self._folder.state
+        if Path(self._disk) not in self._tracker.disks:
+            self._tracker.disks.append(Path(self._disk))
         return self._disk
 
     async def workspaces(self) -> set[str] | None:
@@ -72,7 +70,7 @@ class Kept:
 
     async def leftovers(self, in_use: _InUse) -> list[Leftover]:
         try:
-            disk = await self.find_disk()
+            disk = self._disk or self.watch_disk(await self._engine.call("info"))
             containers = await self._engine.labelled(self._own_label)
         except EngineError:
             return []

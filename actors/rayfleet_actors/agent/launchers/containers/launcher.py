@@ -1,5 +1,6 @@
 """Starts attempts as containers beside the agent, even where the agent is in one itself."""
 
+import asyncio
 import hmac
 import itertools
 import json
@@ -9,22 +10,25 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from rayfleet.specs.container_rules import OUTPUT_FOLDER, PROGRESS_FOLDER
 from rayfleet.specs.units import MIB
+from rayfleet.storage.files import replace_file
 from rayfleet_actors.agent.launchers import environment
 from rayfleet_actors.agent.launchers.containers import creation
 from rayfleet_actors.agent.launchers.containers.children import Children
-from rayfleet_actors.agent.launchers.containers.engine import Engine, EngineError
+from rayfleet_actors.agent.launchers.containers.engine import Engine, EngineError, is_rootless, socket_in_use
 from rayfleet_actors.agent.launchers.containers.images import Images
 from rayfleet_actors.agent.launchers.containers.kept import Kept, workspace_of
 from rayfleet_actors.agent.launchers.containers.labels import ACTION, ATTEMPT, FACTS, NODE, Origin
+from rayfleet_actors.agent.launchers.containers.leftovers import remove_everything
 from rayfleet_actors.agent.launchers.containers.running import (
     NEVER,
     RunningContainer,
     boot_id,
     take_files_back,
-    variables,
     while_docker_restarts,
 )
+from rayfleet_actors.agent.launchers.containers.user_settings import chosen_socket
 from rayfleet_actors.agent.launchers.containers.working_folder import WorkingFolders
 from rayfleet_actors.agent.launchers.launcher import Job, Running
 from rayfleet_actors.agent.launchers.ports import Ports
@@ -85,20 +89,46 @@ class DockerLauncher:
         self._ports = ports
         self._folder = supervision.folder
         self._mark = self._folder.mark
-        self._engine = Engine()
+        self._engine = Engine(socket_in_use(self._folder))
+        self._attempts: set[asyncio.Task[Any]] = set()  # those that use the engine
         self._images = Images(self._engine, self._folder, cache)
         self._working_folders = WorkingFolders(self._engine, self._mark)
         self.kept = Kept(self._engine, self._images, self._folder, tracker)
         self.children = Children(self._engine, self._mark)
-        Path(self._folder.used_docker).touch()
+        if not os.path.exists(self._folder.used_docker):
+            self._record(self._engine.socket)
 
     async def close(self) -> None:
         self.children.close()
         self._engine.close()
 
+    def _record(self, socket: str) -> None:
+        replace_file(Path(self._folder.used_docker), socket.encode())
+
+    def _keep_engine(self) -> None:
+        """Stay with the present engine until the calling attempt has ended."""
+        attempt = asyncio.current_task()
+        assert attempt
+        self._attempts.add(attempt)
+        attempt.add_done_callback(self._attempts.discard)
+
+    async def _follow_the_command(self) -> None:
+        """Move to the engine that the `docker` command uses now, unless an attempt needs the present one."""
+        present = self._engine.socket
+        chosen = present if self._attempts else chosen_socket()
+        self._keep_engine()
+        if os.path.realpath(chosen) != os.path.realpath(present):
+            self._record(chosen)
+            self._engine.move_to(chosen)
+            await asyncio.to_thread(remove_everything, self._folder, present)
+
     async def choose_working_folder(self, job: Job) -> None:
+        await self._follow_the_command()
         volumes = creation.volume_binds(job, self._config, self._engine.socket)  # refuse before a long pull
-        await self.kept.find_disk()
+        info = await self._engine.call("info")
+        self.kept.watch_disk(info)
+        if is_rootless(info):
+            job.facts["rootless"] = True
         named, _ = await self._images.for_job(job)
         job.facts["image_config"] = named["Config"] or {}
         await self._working_folders.choose(job, job.facts["image_config"], volumes)
@@ -110,9 +140,9 @@ class DockerLauncher:
             "fingerprint": self._fingerprint(job, job.facts["image"]),
             "progress": os.path.dirname(job.env["RAYFLEET_PROGRESS_SOCKET"]),
         }
-        job.env["RAYFLEET_PROGRESS_SOCKET"] = f"{creation.PROGRESS_FOLDER}/{SOCKET_NAME}"
-        job.env = environment.of_attempt(job, self._config, creation.OUTPUT_FOLDER)
-        image_env = variables(image_config)
+        job.env["RAYFLEET_PROGRESS_SOCKET"] = f"{PROGRESS_FOLDER}/{SOCKET_NAME}"
+        image_env = creation.variables_of_image(image_config)
+        job.env = environment.of_attempt(job, self._config, OUTPUT_FOLDER, image_env)
         torch = None if job.launch.spec.requirements else image_env.get("PYTORCH_VERSION")
         job.env |= self._tracker.caps(job.launch, image_env | job.env, torch)
         writable = [job.workspace.outputs]  # even for root, which an entry point may drop
@@ -133,6 +163,7 @@ class DockerLauncher:
         return await self.find(job, None)
 
     async def find(self, job: Job, started_at: float | None) -> Running:
+        self._keep_engine()
         log_bytes = self._config.settings.retention.log_size * MIB
         running = RunningContainer(job, self._engine, self._supervision, log_bytes)
         await running.start_once()
@@ -140,6 +171,7 @@ class DockerLauncher:
 
     async def end_unrecorded(self, job: Job, in_use: Callable[[], set[str]]) -> None:
         """Stop the container, if any, of an attempt of which only the name is known."""
+        self._keep_engine()
         try:
             await while_docker_restarts()(self._stop_unrecorded, job, in_use())
         except EngineError as error:
@@ -169,9 +201,11 @@ class DockerLauncher:
         launch = job.launch
         spec = launch.spec.model_dump(mode="json", include=_SHAPES_A_CONTAINER)
         shape = [image, spec, launch.slices, launch.cpus, launch.env, launch.secrets, launch.replica]
-        # Only where there is data, so that the first release's containers can still be restarted.
+        # Only where they are given, so that earlier releases' containers can still be restarted.
         if "inputs" in job.facts or "mounts_workdir" in job.facts:
             shape += [job.input_contents, job.facts.get("mounts_workdir")]
+        if launch.spec.script is not None:
+            shape.append(launch.spec.script)
         text = json.dumps(shape, sort_keys=True)
         return hmac.digest(self._folder.signing_key, text.encode(), "sha256").hex()
 

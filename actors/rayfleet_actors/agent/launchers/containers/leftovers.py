@@ -7,7 +7,13 @@ from functools import partial
 from typing import Any
 
 from rayfleet_actors.agent.launchers.containers.children import children_of_node
-from rayfleet_actors.agent.launchers.containers.engine import Engine, EngineError, labelled, remove_container
+from rayfleet_actors.agent.launchers.containers.engine import (
+    Engine,
+    EngineError,
+    labelled,
+    remove_container,
+    socket_in_use,
+)
 from rayfleet_actors.agent.launchers.containers.labels import NODE
 from rayfleet_actors.agent.supervisor.folders import NodeFolder
 
@@ -18,12 +24,12 @@ def _own(client: Any, mark: str, running: bool = False) -> list[str]:
 
 
 def any_running(folder: NodeFolder) -> bool:
-    with closing(Engine()) as engine, suppress(EngineError):
+    with closing(Engine(socket_in_use(folder))) as engine, suppress(EngineError):
         return bool(engine.using(lambda client: _own(client, folder.mark, running=True)))
     return False
 
 
-def remove_everything(folder: NodeFolder) -> list[str]:
+def remove_everything(folder: NodeFolder, socket: str | None = None) -> list[str]:
     """Remove the node's containers and built images, and return what went wrong.
 
     Pulled images stay, as they serve the next cluster too.
@@ -36,7 +42,7 @@ def remove_everything(folder: NodeFolder) -> list[str]:
         for image in client.images(f"rayfleet-requirements-{folder.mark}", quiet=True):
             client.remove_image(image, force=True)
 
-    with closing(Engine()) as engine:
+    with closing(Engine(socket or socket_in_use(folder))) as engine:
         try:
             if os.access(engine.socket, os.W_OK):
                 engine.using(remove)

@@ -15,10 +15,12 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from rayfleet.specs.container import parse_volume
+from rayfleet.specs.container_rules import CODE_FOLDER
 from rayfleet_actors.agent.errors import LaunchFailed
 from rayfleet_actors.agent.launchers.containers import creation
 from rayfleet_actors.agent.launchers.containers.copying import TooLarge, copy_out
-from rayfleet_actors.agent.launchers.containers.engine import Engine, EngineError
+from rayfleet_actors.agent.launchers.containers.engine import TIMEOUT, Engine, EngineError
+from rayfleet_actors.agent.launchers.containers.failures import EngineFault
 from rayfleet_actors.agent.launchers.containers.labels import NODE
 from rayfleet_actors.agent.launchers.launcher import Job
 from rayfleet_actors.agent.launchers.reserved import keeps_work, reserved_by
@@ -41,8 +43,8 @@ class WorkingFolders:
         path = PurePosixPath(workdir)
         targets = [PurePosixPath(volume.target) for volume in map(parse_volume, spec.volumes)]
         is_in_volume = any(map(path.is_relative_to, targets))
-        if spec.code and path.is_relative_to(creation.CODE_FOLDER) and not is_in_volume:
-            self._choose_in_code(job, str(path.relative_to(creation.CODE_FOLDER)))
+        if spec.code and path.is_relative_to(CODE_FOLDER) and not is_in_volume:
+            self._choose_in_code(job, str(path.relative_to(CODE_FOLDER)))
         elif keeps_work(spec):
             job.facts |= {"working_folder": layout.PRIVATE if spec.code else ".", "mounts_workdir": True}
             assert job.working_folder
@@ -85,8 +87,10 @@ class WorkingFolders:
         spec = job.launch.spec
         try:
             await self._engine.call("start", helper)
-            await self._engine.call("wait", helper)
+            await self._engine.call("wait", helper, timeout=TIMEOUT)
             listing: bytes = await self._engine.call("logs", helper, stderr=False)
+        except EngineFault:
+            raise
         except EngineError:
             job.notice(f"its image has no ls, so the entries of {workdir} are only at their absolute paths")
             return
