@@ -11,7 +11,7 @@ from pydantic import ConfigDict
 
 from rayfleet.errors import FleetError, Unauthorized
 from rayfleet.protocol.views import ActionView
-from rayfleet.protocol.wire import LONGEST_POLL, Forbidden, describe_error
+from rayfleet.protocol.wire import LONGEST_POLL, PREFER_HEADER, Forbidden, describe_error
 from rayfleet.specs.fields import Spec
 from rayfleet_actors.admission import failed_logins
 from rayfleet_actors.head.access.tokens import Caller
@@ -57,14 +57,17 @@ def caller_of(request: Request) -> Caller:
 def find_action(request: Request, reference: str) -> ActionView:
     """Find the action that the caller means: their own first, unless they say that they hold its id."""
     scheduler = scheduler_of(request)
-    if request.headers.get("rayfleet-prefer") != "id":
+    if request.headers.get(PREFER_HEADER) != "id":
         reference = own_first(scheduler.store, reference, caller_of(request).user)
     return scheduler.action(reference)
 
 
 def own_action(request: Request, id: str) -> ActionView:
     """Find an action that the caller may change or enter, or raise Forbidden."""
-    view = find_action(request, id)
+    return require_own(request, find_action(request, id))
+
+
+def require_own(request: Request, view: ActionView) -> ActionView:
     caller = caller_of(request)
     if caller.role != "admin" and view["user"] != caller.user:
         owner = view["user"] or "the cluster's owner"

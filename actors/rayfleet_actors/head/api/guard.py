@@ -106,7 +106,8 @@ async def admit(request: Request, role: LeastRole) -> None:
     caller = await _identify(request)
     let_in(request.scope, caller.user)
     if _RANK[caller.role] < _RANK[role]:
-        raise Forbidden(f"This takes a token with the role {role}, and {caller.user}'s is {caller.role}.")
+        holder = caller.user or "an action"
+        raise Forbidden(f"This takes a token with the role {role}, and {holder}'s is {caller.role}.")
     request.scope["rayfleet.caller"] = caller
 
 

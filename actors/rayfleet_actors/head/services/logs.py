@@ -5,14 +5,17 @@ import re
 from collections.abc import Mapping, Sequence
 
 from rayfleet.errors import InvalidInput, NotFound
+from rayfleet.protocol.lines import whole_lines
 from rayfleet.protocol.service_views import ServiceLogView
 from rayfleet.protocol.views import ENDED_STATES, ActionView
+from rayfleet_actors.head.artifacts.log_reading import start_of_tail
 from rayfleet_actors.head.artifacts.logs import Logs
 from rayfleet_actors.head.scheduler.core import Scheduler
 from rayfleet_actors.protocol.messages import AttemptKey
 
 _PAGE_BYTES = 2 * 2**20
 _SMALLEST_SHARE = 4096
+_MOST_LAST_WORDS = 200  # characters
 _CURSOR = re.compile(r"([0-9]{1,9}):([0-9]{1,18})")  # an attempt, and an offset in its log
 
 
@@ -32,6 +35,14 @@ def read_logs(
     return parts + [ServiceLogView(replica=id, text="", cursor="") for id in forgotten]
 
 
+def last_words(logs: Logs, action: ActionView) -> str:
+    """Give the last line of an ended replica's log, which mostly says what it died of."""
+    key = AttemptKey(action["id"], action["attempt"])
+    _, data = logs.read(key, max(logs.size(key) - _SMALLEST_SHARE, 0), _SMALLEST_SHARE)
+    lines = data.decode(errors="replace").strip().splitlines()
+    return lines[-1].strip()[:_MOST_LAST_WORDS] if lines else ""
+
+
 def _position(
     logs: Logs, action: ActionView, cursor: str | None, tail: int | None, most: int
 ) -> tuple[AttemptKey, int]:
@@ -44,10 +55,7 @@ def _position(
     if tail is None:
         return AttemptKey(action["id"], 1), 0
     key = AttemptKey(action["id"], action["attempt"])
-    start, data = logs.read(key, max(logs.size(key) - most, 0), most)
-    lines = data.removesuffix(b"\n").split(b"\n")
-    skipped = lines[:-tail] if tail else lines
-    return key, start + min(sum(len(line) + 1 for line in skipped), len(data))
+    return key, max(start_of_tail(logs, key, tail), logs.size(key) - most)
 
 
 def _read(logs: Logs, action: ActionView, key: AttemptKey, offset: int, most: int) -> tuple[str, str]:
@@ -58,6 +66,7 @@ def _read(logs: Logs, action: ActionView, key: AttemptKey, offset: int, most: in
         return "", f"{key.number + 1}:0"
     has_ended = superseded or action["state"] in ENDED_STATES
     half_line_can_wait = not has_ended and start + len(data) >= logs.size(key)
-    if b"\n" in data or half_line_can_wait:
-        data = data[: data.rfind(b"\n") + 1]
+    lines = whole_lines(data)
+    if lines or half_line_can_wait:
+        data = lines
     return data.decode(errors="replace"), f"{key.number}:{start + len(data)}"
