@@ -48,6 +48,9 @@ def service(cluster: str | None) -> None:
 @click.option("--timeout", type=DURATION, help="Wait, for this long at most.")
 @click.option("--force", is_flag=True, help="Roll out a new version even if nothing changed.")
 @click.option("--new-token", is_flag=True, help="Replace the service's token.")
+@click.option(
+    "--keep-prefix/--no-keep-prefix", default=None, help="Pass paths to the replicas with /NAME on, or not."
+)
 @click.option("--dry-run", is_flag=True, help="Say what would change; for Kubernetes, print the manifests.")
 @json_option
 @cluster_option
@@ -57,12 +60,14 @@ def deploy(
     timeout: float | None,
     force: bool,
     new_token: bool,
+    keep_prefix: bool | None,
     dry_run: bool,
     as_json: bool,
     cluster: str | None,
 ) -> None:
     """Create a service or roll out a new version, and print its address."""
-    entries = [entry for file in files for entry in _read(file)]
+    flags = {} if keep_prefix is None else {"keep_prefix": keep_prefix}
+    entries = [entry for file in files for entry in _read(file, flags)]
     _check(entries)
     services = connect(cluster).services
     if dry_run:
@@ -161,8 +166,8 @@ def delete(names: tuple[str, ...], cluster: str | None) -> None:
         say(f"Deleted {found.name}.")
 
 
-def _read(file: str) -> list[Entry]:
-    if entries := list(read_entries(file, _fields_of, {})):
+def _read(file: str, flags: dict[str, Any]) -> list[Entry]:
+    if entries := list(read_entries(file, _fields_of, flags)):
         return entries
     raise InvalidInput(f"{file} lists no service.")
 

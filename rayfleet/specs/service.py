@@ -18,7 +18,7 @@ _UNEXPANDED_PORT = re.compile(r"(\S*[=:])?\$(PORT|\{PORT\})")
 _DEFAULT_TARGETS = {"concurrency": 100, "rps": 200, "cpu": 80}
 _KNATIVE_CLASSES = ".autoscaling.knative.dev"
 _GATEWAY_FIELDS = ("queue_size", "queue_timeout", "drain_timeout")
-_SERVICE_FIELDS = {"autoscaling", "readiness", "auth", "annotations", *_GATEWAY_FIELDS}
+_SERVICE_FIELDS = {"autoscaling", "readiness", "keep_prefix", "auth", "annotations", *_GATEWAY_FIELDS}
 _NOT_FOR_REPLICAS = {
     "id": "each replica gets its own",
     "retries": "a replica that ends is always replaced",
@@ -37,6 +37,12 @@ def check_service_name(name: str) -> str:
             "from a letter to a letter or digit"
         )
     return name
+
+
+def below(prefix: str, path: str) -> str:
+    """Put a prefix before a path, unless the path has it already."""
+    has_it = f"{path.partition('?')[0]}/".startswith(f"{prefix}/")
+    return path if has_it else prefix + path
 
 
 def _percent(value: object) -> object:
@@ -163,7 +169,8 @@ class Autoscaling(Spec):
 class ServiceSpec(ActionSpec):
     name: Annotated[Text, AfterValidator(check_service_name)]
     autoscaling: Autoscaling = Field(default_factory=Autoscaling)
-    readiness: Annotated[Text, AfterValidator(_path)] | None = None  # without it, an open port is ready
+    readiness: Annotated[Text, AfterValidator(_path)] | None = None  # without it, any answer will do
+    keep_prefix: bool = False
     auth: Annotated[Literal["token", "none"], AnyCase] = "token"
 
     queue_size: int = Field(1000, ge=1, le=10_000)
@@ -198,13 +205,18 @@ class ServiceSpec(ActionSpec):
             if seconds % 1 or not least <= seconds <= _LONGEST_WINDOW:
                 raise InvalidInput(f"on Kubernetes, autoscaling.{name} is whole seconds from {least}s to 1h")
 
+    @property
+    def kept_prefix(self) -> str:
+        """What every path that a replica sees begins with."""
+        return f"/{self.name}" if self.keep_prefix else ""
+
     def action(self) -> dict[str, Any]:
         """Give the fields of the action that each replica runs."""
         return {name: value for name, value in self.dump().items() if name not in _SERVICE_FIELDS}
 
     def same_replicas(self, other: "ServiceSpec") -> bool:
         """Say whether one can take the other's place without a new version."""
-        settings = _SERVICE_FIELDS - {"readiness", "annotations"}
+        settings = _SERVICE_FIELDS - {"readiness", "keep_prefix", "annotations"}
         return self.model_dump(exclude=settings) == other.model_dump(exclude=settings)
 
     def rescaled(self, min_scale: int | None, max_scale: int | None) -> "ServiceSpec":

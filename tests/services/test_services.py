@@ -31,7 +31,7 @@ from rayfleet.specs.listen import ListenSettings
 from rayfleet.specs.service import ServiceSpec
 from rayfleet_actors.gateway.server import Gateway
 from rayfleet_actors.head.access.tls import certificate
-from rayfleet_actors.head.services import driver
+from rayfleet_actors.head.services import driver, rollout
 from rayfleet_actors.head.services.address import Address
 from rayfleet_actors.protocol.messages import Submitter
 from rigs.catalog import HEAD, worker_type
@@ -55,6 +55,7 @@ def settings():
 @pytest.fixture
 def rig(tmp_path, monkeypatch, settings):
     monkeypatch.setattr(driver, "_TICK_SECONDS", 0.05)
+    monkeypatch.setattr(rollout, "PROVING_SECONDS", 0.1)
     gateway = Gateway(0, tmp_path, sample_seconds=0.05)
     with InProcessFleet(tmp_path, types=ONE_CARD, fleet=settings, gateway=gateway) as rig:
         yield rig

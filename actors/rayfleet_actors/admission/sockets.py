@@ -1,11 +1,13 @@
 """Listening sockets, whose connections end when their peer has vanished or has stopped reading."""
 
 import asyncio
+import itertools
 import socket
 from collections.abc import Callable
 
 STALL_SECONDS = 60
 _BACKLOG = 4096
+_ACCEPTS_IN_A_TURN = 16
 _PAUSE_AFTER_FAILED_ACCEPT = 0.1
 # A peer whose machine vanishes sends no FIN. These notice within a minute.
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 4}
@@ -36,7 +38,7 @@ def _set_tcp_option(connection: socket.socket, name: str, value: int) -> None:
 
 async def accept_forever(listener: socket.socket, take: Callable[[socket.socket, str], object]) -> None:
     """Give each of a port's connections to `take`, with its peer's address."""
-    while True:
+    for count in itertools.count():
         try:
             connection, peer = listener.accept()
         except BlockingIOError:
@@ -46,7 +48,8 @@ async def accept_forever(listener: socket.socket, take: Callable[[socket.socket,
         else:
             connection.setblocking(False)
             take(connection, peer[0])
-            await asyncio.sleep(0)
+            if count % _ACCEPTS_IN_A_TURN == 0:
+                await asyncio.sleep(0)
 
 
 async def until_readable(source: socket.socket) -> None:

@@ -3,12 +3,15 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import takewhile
 
 from rayfleet.specs.units import format_seconds
 from rayfleet_actors.gateway.replica import Replica
 from rayfleet_actors.protocol.gateway import Load, Route, Traffic
+
+_MOST_SPARED = 8
 
 
 class Refusal(Exception):
@@ -24,7 +27,7 @@ class Meter:
 
     def __init__(self) -> None:
         self.active = 0
-        self.idle_since = time.time()
+        self.idle_since = time.monotonic()
         self._history: deque[Load] = deque(maxlen=600)  # until the controller fetches them
         self._began = time.monotonic()
         self._counted = self._began
@@ -39,14 +42,14 @@ class Meter:
     def leave(self) -> None:
         self._count()
         self.active -= 1
-        self.idle_since = time.time()
+        self.idle_since = time.monotonic()
 
     def sample(self) -> None:
         self._count()
         seconds = self._counted - self._began
         if seconds > 0:
             concurrency = self._request_seconds / seconds
-            self._history.append(Load(time.time(), seconds, concurrency, self._arrivals / seconds))
+            self._history.append(Load(self._counted, seconds, concurrency, self._arrivals / seconds))
             self._began = self._counted
             self._request_seconds = 0.0
             self._arrivals = 0
@@ -70,13 +73,14 @@ class Balancer:
         self._replicas: dict[str, Replica] = {}
         self._usable: deque[Replica] = deque()
         self._queue: dict[asyncio.Future[Replica], None] = {}  # in order of arrival
+        self._spared = 0
 
     def follow(self, route: Route | None) -> None:
         self.route = route
         listed = {endpoint.id: endpoint for endpoint in route.endpoints} if route else {}
         for id, endpoint in listed.items():
             if id not in self._replicas:
-                self._replicas[id] = Replica(endpoint, self._readiness_changed)
+                self._replicas[id] = Replica(endpoint, self.name, self._readiness_changed)
             self._replicas[id].endpoint = endpoint
         for id, replica in list(self._replicas.items()):
             replica.listed = id in listed
@@ -117,6 +121,20 @@ class Balancer:
         finally:
             self._queue.pop(waiter, None)
 
+    @contextmanager
+    def spare_replica(self) -> Iterator[Replica | None]:
+        """Lend a replica that no request is waiting for. The service neither wakes nor stays up for it."""
+        replica = None if self._queue or self._spared >= _MOST_SPARED else self._pick()
+        if replica is None:
+            yield None
+            return
+        self._spared += 1
+        try:
+            yield replica
+        finally:
+            self._spared -= 1
+            self.release(replica)
+
     def release(self, replica: Replica) -> None:
         replica.in_flight -= 1
         if self._forget_if_drained(replica):
@@ -130,8 +148,8 @@ class Balancer:
 
     def traffic(self, load_after: float) -> Traffic:
         endpoints = {id: replica.status() for id, replica in self._replicas.items()}
-        in_flight = sum(status.in_flight for status in endpoints.values())
-        idle_since = time.time() if self.meter.active else self.meter.idle_since
+        in_flight = sum(status.in_flight for status in endpoints.values()) - self._spared
+        idle_since = time.monotonic() if self.meter.active else self.meter.idle_since
         return Traffic(endpoints, in_flight, len(self._queue), idle_since, self.meter.after(load_after))
 
     def _pick(self) -> Replica | None:

@@ -6,15 +6,17 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from urllib.parse import unquote_to_bytes
 
+from rayfleet_actors.admission.failed_logins import WINDOW_SECONDS
 from rayfleet_actors.gateway.wire import Head, Headers
 from rayfleet_actors.protocol.gateway import token_digest
 
-_TARGET = re.compile(rb"(?:https?://[^/]*)?/([^/?]*)/?([^?]*)\??(.*)", re.DOTALL)
+_TARGET = re.compile(rb"(?:https?://[^/]*)?/([^/?]*)([^?]*)\??(.*)", re.DOTALL)
 _OF_ONE_HOP = frozenset(
     b"connection keep-alive proxy-connection proxy-authorization te trailer transfer-encoding upgrade "
     b"content-length".split()
 )
 _TOKEN_HEADERS = (b"x-rayfleet-token", b"x-ray-authorization")
+_SHARED_TOKEN_HEADERS = (b"authorization", b"x-api-key")  # which may hold the replica's own token instead
 _NOT_FORWARDED = _OF_ONE_HOP | {
     b"expect",
     b"forwarded",
@@ -29,6 +31,11 @@ _TOKEN_PARAMETER = b"rayfleet_token="
 _DASHBOARD_COOKIES = (b"ray-authentication-token", b"rayfleet")
 _UPGRADE = b"connection: upgrade\r\nupgrade: websocket\r\n"
 _CHUNKED = b"transfer-encoding: chunked\r\n"
+_ADVICE = {
+    401: b"www-authenticate: Bearer\r\n",
+    429: b"retry-after: %d\r\n" % WINDOW_SECONDS,
+    503: b"retry-after: 1\r\n",
+}
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 
 
@@ -36,7 +43,8 @@ _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 class Request:
     head: Head
     service: str
-    target: bytes  # as the replica sees it
+    path: bytes  # what follows /NAME
+    query: bytes  # without the fleet's tokens
     headers: Headers  # without the fleet's tokens
     tokens: list[str]  # the digests of those
     host: bytes
@@ -60,7 +68,7 @@ def read_request(head: Head, our_tokens: frozenset[str]) -> Request:
             continue
         if name == b"host":
             host = value
-        elif name in (b"authorization", b"x-api-key") and (digest := _digest_of(value)) in our_tokens:
+        elif name in _SHARED_TOKEN_HEADERS and (digest := _digest_of(value)) in our_tokens:
             tokens.append(digest)
             continue
         elif name == b"cookie":
@@ -68,8 +76,12 @@ def read_request(head: Head, our_tokens: frozenset[str]) -> Request:
         elif name == b"referer" and _TOKEN_PARAMETER in value:
             value = value.partition(b"?")[0]
         headers.append((name, value))
-    target = b"/%s?%s" % (path, query) if query else b"/" + path
-    return Request(head, service.decode("latin-1"), target, headers, tokens, host, expects)
+    return Request(head, service.decode("latin-1"), path, query, headers, tokens, host, expects)
+
+
+def credentials_of(request: Request) -> tuple[str | bytes, ...]:
+    """Give all that a request has offered as a token, known or not."""
+    return (*request.tokens, *(value for name, value in request.headers if name in _SHARED_TOKEN_HEADERS))
 
 
 def _take_tokens_from(query: bytes) -> tuple[bytes, list[str]]:
@@ -89,7 +101,7 @@ def _without_dashboard_cookies(header: bytes) -> bytes:
     return b";".join(kept).lstrip()
 
 
-def request_head(request: Request, peer: bytes, scheme: bytes) -> bytes:
+def request_head(request: Request, peer: bytes, scheme: bytes, keep_prefix: bool) -> bytes:
     head = request.head
     lines = [b"%s: %s\r\n" % header for header in request.headers]
     if not request.host:
@@ -100,15 +112,29 @@ def request_head(request: Request, peer: bytes, scheme: bytes) -> bytes:
         lines.append(_CHUNKED)
     elif head.length is not None:
         lines.append(b"content-length: %d\r\n" % head.length)
-    return (
-        b"%s %s HTTP/1.1\r\n%sx-forwarded-for: %s\r\nx-forwarded-proto: %s\r\nx-forwarded-prefix: /%s\r\n\r\n"
-        % (head.method, request.target, b"".join(lines), peer, scheme, request.service.encode())
+    prefix = b"/" + request.service.encode()
+    if keep_prefix:
+        path = prefix + request.path
+    else:
+        path = request.path or b"/"
+        # Only for a prefix that was taken off: frameworks add it to the path that they see.
+        lines.append(b"x-forwarded-prefix: %s\r\n" % prefix)
+    target = b"%s?%s" % (path, request.query) if request.query else path
+    return b"%s %s HTTP/1.1\r\n%sx-forwarded-for: %s\r\nx-forwarded-proto: %s\r\n\r\n" % (
+        head.method,
+        target,
+        b"".join(lines),
+        peer,
+        scheme,
     )
 
 
-def response_head(response: Head, request: Request, scheme: bytes, *, chunked: bool, close: bool) -> bytes:
+def response_head(
+    response: Head, request: Request, scheme: bytes, *, keep_prefix: bool, chunked: bool, close: bool
+) -> bytes:
     lines = [
-        b"%s: %s\r\n" % (name, _relocated(value, request, scheme) if name == b"location" else value)
+        b"%s: %s\r\n"
+        % (name, _relocated(value, request, scheme, keep_prefix) if name == b"location" else value)
         for name, value in response.headers
         if name not in _OF_ONE_HOP
     ]
@@ -121,20 +147,19 @@ def response_head(response: Head, request: Request, scheme: bytes, *, chunked: b
             lines.append(b"content-length: %d\r\n" % response.length)
         if close or request.head.version == "1.0":
             lines.append(b"connection: close\r\n" if close else b"connection: keep-alive\r\n")
-    return b"HTTP/1.1 %d %s\r\n%s\r\n" % (
-        response.status,
-        _PHRASES.get(response.status, b""),
-        b"".join(lines),
-    )
+    return b"%s%s\r\n" % (status_line(response.status), b"".join(lines))
+
+
+def status_line(status: int) -> bytes:
+    return b"HTTP/1.1 %d %s\r\n" % (status, _PHRASES.get(status, b""))
 
 
 def own_response(status: int, message: str, *, with_body: bool = True) -> bytes:
     body = json.dumps({"error": message}).encode() + b"\n"
-    advice = {401: b"www-authenticate: Bearer\r\n", 503: b"retry-after: 1\r\n"}.get(status, b"")
     return (
-        b"HTTP/1.1 %d %s\r\ncontent-type: application/json\r\ncontent-length: %d\r\n%s"
+        b"%scontent-type: application/json\r\ncontent-length: %d\r\n%s"
         b"x-content-type-options: nosniff\r\nconnection: close\r\n\r\n%s"
-        % (status, _PHRASES[status], len(body), advice, body if with_body else b"")
+        % (status_line(status), len(body), _ADVICE.get(status, b""), body if with_body else b"")
     )
 
 
@@ -142,12 +167,12 @@ def _digest_of(credentials: bytes) -> str:
     return token_digest(credentials.strip().rpartition(b" ")[2])
 
 
-def _relocated(location: bytes, request: Request, scheme: bytes) -> bytes:
-    """Put the service's prefix into a redirect, which would otherwise lead to another service."""
+def _relocated(location: bytes, request: Request, scheme: bytes, keep_prefix: bool) -> bytes:
+    """Put back into a redirect the prefix that was taken off, or it would lead to another service."""
     origin, prefix = b"", b"/%s/" % request.service.encode()
     for own in (b"http://%s/" % request.host, b"https://%s/" % request.host):
         if location.startswith(own):
             origin, location = b"%s://%s" % (scheme, request.host), location[len(own) - 1 :]
-    if location.startswith(b"/") and not location.startswith((b"//", prefix)):
+    if location.startswith(b"/") and not keep_prefix and not location.startswith((b"//", prefix)):
         location = prefix + location[1:]
     return origin + location

@@ -9,32 +9,51 @@ import ssl
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import httptools
 
 from rayfleet.errors import Unavailable
+from rayfleet_actors.admission import failed_logins
+from rayfleet_actors.admission.door import Door
+from rayfleet_actors.admission.seats import Visitor
+from rayfleet_actors.admission.sockets import listening
 from rayfleet_actors.gateway.balancer import Balancer, Refusal
-from rayfleet_actors.gateway.headers import Request, own_response, read_request
+from rayfleet_actors.gateway.headers import Request, credentials_of, own_response, read_request
+from rayfleet_actors.gateway.preflight import answer_preflight, is_preflight
 from rayfleet_actors.gateway.proxy import Exchange
 from rayfleet_actors.gateway.wire import Broken, Wire
-from rayfleet_actors.protocol.gateway import PublicListener, Routes, Traffic
+from rayfleet_actors.protocol.gateway import PublicListener, Route, Routes, Traffic
 from rayfleet_actors.waiting import cancel_all, happened
 
 MOST_CONNECTIONS = 20_000
 IDLE_SECONDS = 75
-_BACKLOG = 4096
 
 log = logging.getLogger(__name__)
 
 
 class _Client(Wire):
-    def __init__(self, accept: Callable[[Wire], None]) -> None:
+    def __init__(self, visitor: Visitor, accept: Callable[["_Client"], None]) -> None:
         super().__init__(httptools.HttpRequestParser)
+        self.visitor = visitor
         self._accept = accept
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self._accept(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.visitor.leave()
+        super().connection_lost(exc)
+
+
+class _Port(NamedTuple):
+    listener: socket.socket
+    accepting: asyncio.Task[None]
+
+    async def close(self) -> None:
+        await cancel_all([self.accepting])
+        self.listener.close()
 
 
 class Gateway:
@@ -48,15 +67,17 @@ class Gateway:
         self._tokens: frozenset[str] = frozenset()
         self._balancers: dict[str, Balancer] = {}
         self._clients: dict[Wire, asyncio.Task[None]] = {}
-        self._loopback: asyncio.Server | None = None
-        self._public: tuple[PublicListener, asyncio.Server] | None = None
+        self._door = Door(lambda visitor: _Client(visitor, self._accept), MOST_CONNECTIONS)
+        self._failed_logins = failed_logins.FailedLogins()
+        self._loopback: _Port | None = None
+        self._public: tuple[PublicListener, _Port] | None = None
         self._ticker: asyncio.Task[None] | None = None
         self._news = asyncio.Event()
         self._syncing = asyncio.Lock()
 
     async def start(self) -> None:
         with contextlib.suppress(Unavailable):  # the next sync tries again, and says why
-            await self.sync(Routes.read(self._file), time.time())
+            await self.sync(Routes.read(self._file), time.monotonic())
 
     async def sync(self, routes: Routes, load_after: float) -> dict[str, Traffic]:
         async with self._syncing:
@@ -74,9 +95,10 @@ class Gateway:
         return any_news
 
     async def close(self) -> None:
-        for server in (self._loopback, self._public and self._public[1]):
-            if server:
-                server.close()
+        for port in (self._loopback, self._public and self._public[1]):
+            if port:
+                await port.close()
+        await self._door.close()
         for balancer in self._balancers.values():
             balancer.follow(None)
         tasks = [*self._clients.values(), *filter(None, [self._ticker])]
@@ -100,26 +122,25 @@ class Gateway:
 
     async def _listen(self, public: PublicListener | None) -> None:
         if self._loopback is None:
-            self._loopback = await self._open("127.0.0.1", self.port)
-            self.port = self._loopback.sockets[0].getsockname()[1]
+            self._loopback = self._open("127.0.0.1", self.port)
+            self.port = self._loopback.listener.getsockname()[1]
         if self._public and self._public[0] != public:
-            self._public[1].close()
+            await self._public[1].close()
             self._public = None
         if public and not self._public:
-            self._public = public, await self._open(public.host, public.port, public)
+            self._public = public, self._open(public.host, public.port, public)
 
-    async def _open(self, host: str, port: int, public: PublicListener | None = None) -> asyncio.Server:
+    def _open(self, host: str, port: int, public: PublicListener | None = None) -> _Port:
         try:
             tls = None
             if public:
                 tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
                 tls.load_cert_chain(public.certificate, public.key)
-            return await asyncio.get_running_loop().create_server(
-                lambda: _Client(self._accept), host, port, ssl=tls, backlog=_BACKLOG
-            )
+            listener = listening(host, port)
         except OSError as error:
             cause = error if isinstance(error, ssl.SSLError) or not error.errno else os.strerror(error.errno)
             raise Unavailable(f"The gateway cannot listen on {host}:{port}: {cause}") from None
+        return _Port(listener, self._door.accept_from(listener, tls))
 
     async def _tick(self) -> None:
         while True:
@@ -133,13 +154,7 @@ class Gateway:
                 if client.waiting_since is not None and client.waiting_since < stale:
                     client.close()
 
-    def _accept(self, client: Wire) -> None:
-        if len(self._clients) >= MOST_CONNECTIONS:
-            client.transport.write(own_response(503, f"The gateway has {MOST_CONNECTIONS} connections."))
-            client.close()
-            return
-        # A client that vanishes without a word would keep a stream, and so a replica, for ever.
-        client.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    def _accept(self, client: _Client) -> None:
         task = asyncio.create_task(self._converse(client))
         self._clients[client] = task
         client.on_close = task.cancel
@@ -151,15 +166,15 @@ class Gateway:
         if not task.cancelled() and task.exception():
             log.error("A connection failed", exc_info=task.exception())
 
-    async def _converse(self, client: Wire) -> None:
-        peer = (client.transport.get_extra_info("peername") or ["unknown"])[0].encode()
+    async def _converse(self, client: _Client) -> None:
+        peer = client.visitor.address.encode()
         scheme = b"https" if client.transport.get_extra_info("sslcontext") else b"http"
         with contextlib.suppress(Broken):
             while await self._answer(client, peer, scheme):
                 pass
             await client.linger()
 
-    async def _answer(self, client: Wire, peer: bytes, scheme: bytes) -> bool:
+    async def _answer(self, client: _Client, peer: bytes, scheme: bytes) -> bool:
         try:
             request = read_request(await client.head(), self._tokens)
         except Broken as error:
@@ -167,7 +182,16 @@ class Gateway:
                 await client.send(own_response(error.status, f"Cannot read the request: {error}."))
             return False
         try:
-            balancer = self._admit(request)
+            route, balancer = self._service_of(request)
+            if not self._opens(request, route):
+                if not is_preflight(request):
+                    raise await self._refusal_of(request, client.visitor)
+                await client.send(await answer_preflight(request, balancer, peer, scheme))
+                return False
+            if not client.visitor.take_seat(request.service):
+                raise Refusal(
+                    503, f"The gateway is full, and {request.service} has its share of connections."
+                )
             balancer.meter.enter()
             try:
                 return await Exchange(client, request, peer, scheme).run(balancer)
@@ -178,18 +202,26 @@ class Gateway:
             await client.send(own_response(refusal.status, str(refusal), with_body=with_body))
             return False
 
-    def _admit(self, request: Request) -> Balancer:
+    def _service_of(self, request: Request) -> tuple[Route, Balancer]:
         name = request.service
         route = self._routes.services.get(name)
         if route is None:
             raise Refusal(404, f"There is no service {name[:70]!r}. A service's address ends in /NAME.")
+        return route, self._balancers[name]
+
+    def _opens(self, request: Request, route: Route) -> bool:
         fleet = self._routes.tokens
-        if route.guarded and not any(token == route.token or fleet.get(token) for token in request.tokens):
-            if any(token in self._tokens for token in request.tokens):
-                raise Refusal(403, f"This token does not open {name}.")
-            raise Refusal(
-                401,
-                f"{name} needs a token. Send 'Authorization: Bearer TOKEN', "
-                f"with the one from: rayfleet service show {name} --token",
-            )
-        return self._balancers[name]
+        return not route.guarded or any(token == route.token or fleet.get(token) for token in request.tokens)
+
+    async def _refusal_of(self, request: Request, visitor: Visitor) -> Refusal:
+        name = request.service
+        if any(token in self._tokens for token in request.tokens):
+            return Refusal(403, f"This token does not open {name}.")
+        advice = (
+            f"{name} needs a token. Send 'Authorization: Bearer TOKEN', "
+            f"with the one from: rayfleet service show {name} --token"
+        )
+        if not self._failed_logins.is_one_too_many(visitor.address, credentials_of(request)):
+            return Refusal(401, advice)
+        await asyncio.sleep(failed_logins.PAUSE_SECONDS)
+        return Refusal(429, f"{failed_logins.TOO_MANY} {advice}")

@@ -1,6 +1,7 @@
 """What the services' controller and the gateway say to each other.
 
-Each message states the whole present situation, so either side may restart at any time.
+Each message states the whole present situation, so either side may restart at any time. Both run on
+the head, and a time is that machine's `time.monotonic()`.
 """
 
 import hashlib
@@ -29,6 +30,7 @@ class Endpoint:
     address: str  # host:port
     readiness: str | None = None
     serving: bool = True  # otherwise it is only watched until it is ready
+    keep_prefix: bool = False
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,7 @@ class EndpointStatus:
     ready: bool
     in_flight: int
     problem: str | None = None  # why it is not ready
+    ready_for: float = 0  # seconds, without a break
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Takes users' questions about, and changes to, the services on the fleet's own nodes."""
 
 import secrets
-import time
 from dataclasses import replace
 from typing import Literal
 
@@ -12,6 +11,7 @@ from rayfleet.specs.fields import InvalidFields
 from rayfleet.specs.service import ServiceSpec
 from rayfleet_actors.head.access.removals import confirm
 from rayfleet_actors.head.runtime import Runtime
+from rayfleet_actors.head.scheduler.clock import Clock
 from rayfleet_actors.head.services.address import Address
 from rayfleet_actors.head.services.deployment import Deployment, News
 from rayfleet_actors.head.services.driver import Driver
@@ -37,11 +37,12 @@ class Controller:
         self._scheduler = runtime.scheduler
         self._gateway = gateway
         self._address = Address(runtime)
+        self._clock = Clock()
         self._services: dict[str, Deployment] = {}
         self._unreadable: dict[str, UnreadableService] = {}
         self._load()
         runtime.library.inventory.keepers += [self._code_digests, self._trees]
-        self._driver = Driver(runtime, gateway, self._address.listener, self._services)
+        self._driver = Driver(runtime, gateway, self._address.listener, self._services, self._clock)
 
     def _load(self) -> None:
         shelf = self._scheduler.store.shelf(SHELF)
@@ -52,7 +53,7 @@ class Controller:
             except Unreadable as error:
                 self._unreadable[name] = UnreadableService(self._scheduler, name, error)
             else:
-                self._services[name] = Deployment(self._scheduler, record, time.time())
+                self._services[name] = Deployment(self._scheduler, record, self._clock.steady())
 
     def start(self) -> None:
         self._driver.start()
@@ -80,7 +81,7 @@ class Controller:
         """Name the uploaded code that a replica may yet need."""
         digests = set()
         for service in self._services.values():
-            for version in service.record.known_versions:
+            for version in service.record.kept_versions:
                 if digest := _uploaded_code(version.spec):
                     digests.add(digest)
         for unreadable in self._unreadable.values():
@@ -91,7 +92,7 @@ class Controller:
         """Name the stored inputs that a replica may yet need, though none is running."""
         trees: set[str] = set()
         for service in self._services.values():
-            for version in service.record.known_versions:
+            for version in service.record.kept_versions:
                 trees.update(trees_of(version.spec).values())
         for unreadable in self._unreadable.values():
             trees |= unreadable.trees()
@@ -147,7 +148,7 @@ class Controller:
         # From here until it is stored nothing is awaited, so collection cannot take what is checked.
         spec = pinned(spec, self._scheduler, user)
         self._check_runnable(spec)
-        now = time.time()
+        now = self._clock.steady()
         if spec.name in self.names():
             record = self._find(spec.name).record.copy()
             if new_token:
@@ -181,7 +182,7 @@ class Controller:
             record.desired = 0
             record.settling = False
         _keep_within_bounds(record)
-        service.change(record, time.time())
+        service.change(record, self._clock.steady())
         await self._driver.until_routed()
         return self.show(name)
 
@@ -193,7 +194,7 @@ class Controller:
         service = self._find(name)
         record = service.record.copy()
         record.deleted = True
-        service.change(record, time.time(), News("deleted", record.current, "on request"))
+        service.change(record, self._clock.steady(), News("deleted", record.current, "on request"))
         await self._driver.until_routed()
 
     def _find(self, name: str) -> Deployment:
@@ -218,7 +219,7 @@ class Controller:
     def _new_record(self, name: str, user: str | None, now: float) -> Record:
         if len(self.names()) >= MOST_SERVICES:
             raise LimitExceeded(f"A cluster has at most {MOST_SERVICES} services; delete one first.")
-        record = Record(name, user, now, *self._new_token(name))
+        record = Record(name, user, self._clock(), *self._new_token(name))
         if namesake := self._services.get(name):  # it was deleted, and its replicas are still draining
             record.versions = namesake.record.versions
             for id, slot in namesake.record.slots.items():
@@ -236,7 +237,7 @@ class Controller:
         runs_in_folder = self._runtime.config.cloud == "local" and not has_own_files
         for version in filter(None, (record.candidate, record.serving)):
             moved = runs_in_folder and version.submitter.folder != submitter.folder
-            if version.spec.same_replicas(spec) and not moved:
+            if version.spec.same_replicas(spec) and not (moved or version.halted):
                 return version
         return None
 

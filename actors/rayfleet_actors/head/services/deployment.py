@@ -3,21 +3,24 @@
 import contextlib
 import logging
 import secrets
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from rayfleet.errors import FleetError, NotFound, StoreError
 from rayfleet.planning.replicas import back_off
-from rayfleet.protocol.views import ENDED_STATES
+from rayfleet.protocol.views import ENDED_STATES, ActionView
 from rayfleet.specs.service import Autoscaling
 from rayfleet.specs.units import format_seconds
 from rayfleet_actors.head.scheduler.core import Scheduler
-from rayfleet_actors.head.services.records import SHELF, Record, Slot, Version
+from rayfleet_actors.head.services.logs import last_words
+from rayfleet_actors.head.services.records import SHELF, Record, Version
 from rayfleet_actors.head.services.replicas import Replicas
+from rayfleet_actors.head.services.rollout import MOST_CRASHES, STEADY_SECONDS, Judge
 from rayfleet_actors.head.services.scaling import Scaler, within_bounds
 from rayfleet_actors.protocol.gateway import Traffic
 
 _ENDED_REMEMBERED = 10
-_CRASHES_FORGOTTEN_AFTER = 600
+_NOT_ITS_FAULT = ("stop_requested", "node_fault", "node_drained", "spot_reclaimed", "preempted")
 
 logger = logging.getLogger(__name__)
 
@@ -32,11 +35,12 @@ class News(NamedTuple):
 
 class Deployment:
     def __init__(self, scheduler: Scheduler, record: Record, now: float) -> None:
+        record.limit_times_to(now)
         self.replicas = Replicas(record)
         self._scheduler = scheduler
         self._shelf = scheduler.store.shelf(SHELF)
         self._stored: dict[str, Any] | None = None
-        self._watched_since = now  # no deadline counts the time when nobody could see the replicas
+        self._judge = Judge(self.replicas, now)
         self._rolled_out_at = 0.0
         self._scaler = Scaler(record.current.spec, record.desired, now)
         self._unready_since: dict[str, float] = {}
@@ -67,7 +71,7 @@ class Deployment:
                 continue
             self.replicas.actions[id] = action
             if action["state"] in ENDED_STATES:
-                self._note_crash(id, f"replica {id} ended: {action['reason']}", now)
+                self._note_ending(action, now)
                 self.record.ended = [*self.record.ended, id][-_ENDED_REMEMBERED:]
                 self._forget(id)
 
@@ -76,8 +80,9 @@ class Deployment:
         self.replicas.traffic = traffic
         drained = [id for id in self.record.slots if self._is_drained(id, now)]
         if traffic is None:
-            self._watched_since = now
+            self._judge.watched_since = now
         elif not self.record.deleted:
+            self._judge_serving(now)
             self._judge_trial(now)
             self._autoscale(traffic, now)
             self._replace_the_stuck(now)
@@ -100,16 +105,31 @@ class Deployment:
         trial = self.record.candidate
         if trial is None:
             return
-        if self.replicas.ready(trial) or self._trial_size(trial) == 0:
+        if self._judge.is_proven(trial):
             self._promote(trial, now)
-        elif self._is_overdue(trial, now):
-            self._give_up(trial)
+        elif failure := self._judge.failure_of_trial(trial, now):
+            record = self.record.copy()
+            record.latest.failure = failure
+            self._adopt(record, News("failed", trial, failure))
+
+    def _judge_serving(self, now: float) -> None:
+        serving = self.record.serving
+        if serving is None:
+            return
+        for id in self.replicas.ready(serving, STEADY_SECONDS):
+            self.record.slots[id].crashes_before = 0
+        if failure := self._judge.failure_of_serving(serving, now):
+            self._go_back(replace(serving, failure=failure), now)
+        elif self._judge.is_established(serving):
+            self.record.previous = None
 
     def _promote(self, trial: Version, now: float) -> None:
         before = self.record.desired
         settings = trial.spec.autoscaling
         record = self.record.copy()
         record.handover = len(self.replicas.ready()) - len(self.replicas.ready(trial))
+        if self._judge.has_working_version():
+            record.previous = record.serving
         record.serving = record.trial
         record.trial = None
         record.settling = True
@@ -118,22 +138,18 @@ class Deployment:
         self._scaler = Scaler(trial.spec, record.desired, now)
         self._log_size(before, f"version {trial.number} begins at that size")
 
-    def _give_up(self, trial: Version) -> None:
-        deadline = format_seconds(trial.spec.autoscaling.progress_deadline)
-        cause = self.replicas.obstacle(trial) or "no replica started"
-        failure = f"version {trial.number} was not ready within its progress_deadline of {deadline}: {cause}"
+    def _go_back(self, failed: Version, now: float) -> None:
+        """Give up the serving version, for the one before it if that is still kept."""
         record = self.record.copy()
-        record.latest.failure = failure
-        self._adopt(record, News("failed", trial, failure))
-
-    def _trial_size(self, trial: Version) -> int:
-        """Count the replicas to try. Beside a serving version, one is proof enough."""
-        settings = trial.spec.autoscaling
-        return 1 if self.record.serving else max(settings.initial_scale, settings.fewest)
-
-    def _is_overdue(self, version: Version, now: float) -> bool:
-        waited = now - max(version.deployed_at, self._watched_since)
-        return waited >= version.spec.autoscaling.progress_deadline
+        record.serving = record.previous
+        record.previous = None
+        record.trial = record.candidate or failed
+        record.settling = False
+        record.desired = (
+            within_bounds(record.desired, record.current.spec.autoscaling) if record.serving else 0
+        )
+        self._adopt(record, News("failed", failed, failed.failure))
+        self._scaler = Scaler(record.current.spec, record.desired, now)
 
     def _autoscale(self, traffic: Traffic, now: float) -> None:
         record = self.record
@@ -156,7 +172,7 @@ class Deployment:
     def _settle(self, serving: Version, desired: int, now: float) -> None:
         """Leave the size to the autoscaler, once the initial scale is reached or overdue."""
         is_reached = len(self.replicas.ready(serving)) >= _initial_size(serving.spec.autoscaling)
-        if is_reached or self._is_overdue(serving, now):
+        if is_reached or self._judge.is_overdue(serving, serving.deployed_at, now):
             self.record.settling = False
             self._scaler = Scaler(serving.spec, desired, now)
 
@@ -170,7 +186,7 @@ class Deployment:
                 self._unready_since.pop(id, None)
                 continue
             unready_since = self._unready_since.setdefault(id, now)
-            if now - max(unready_since, self._watched_since) >= deadline:
+            if self._judge.is_overdue(serving, unready_since, now):
                 cause = f"was not ready for {format_seconds(deadline)}: {self.replicas.problem(id)}"
                 self._note_crash(id, f"replica {id} {cause}", now)
                 self.record.slots[id].retired_at = now
@@ -223,7 +239,7 @@ class Deployment:
         record = self.record
         kept = []
         if record.candidate and not record.deleted:
-            kept += self._resize(record.candidate, self._trial_size(record.candidate), now)
+            kept += self._resize(record.candidate, self._judge.trial_size(record.candidate), now)
         if record.serving and not record.deleted:
             kept += self._resize(record.serving, record.desired, now)
             # An older replica goes for each new one that is ready, which makes room for the next.
@@ -234,10 +250,10 @@ class Deployment:
 
     def _resize(self, version: Version, size: int, now: float) -> list[str]:
         """Add the slots that the version lacks, and give the replicas to keep."""
-        if now >= version.crashed_at + back_off(version.crashes):
+        if not version.halted and now >= version.crashed_at + back_off(version.crashes):
             for _ in range(size - len(self.replicas.active(version))):
                 id = f"{self.record.name}-v{version.number}-{secrets.token_hex(4)}"
-                self.record.slots[id] = Slot(version.number, version.spec.readiness)
+                self.record.slots[id] = version.new_slot(now)
         if len(self.replicas.ready(version)) >= size:
             version.crash = None
         return self.replicas.best(self.replicas.active(version), size)
@@ -259,15 +275,29 @@ class Deployment:
             self._note_crash(id, f"no replica can be submitted: {error}", now)
             self._forget(id)
 
-    def _note_crash(self, id: str, cause: str, now: float) -> None:
-        version = self.replicas.version_of(id)
-        if version is None or self.record.slots[id].retired_at is not None:
+    def _note_ending(self, action: ActionView, now: float) -> None:
+        id = action["id"]
+        if action["reason_code"] in _NOT_ITS_FAULT:
             return
-        if now - version.crashed_at > _CRASHES_FORGOTTEN_AFTER:
-            version.crashes = 0
-        version.crashes += 1
+        cause = f"replica {id} ended: {action['reason']}"
+        if words := last_words(self._scheduler.logs, action):
+            cause += f", after it logged {words!r}"
+        self._note_crash(id, cause, now, kills_nodes=action["reason_code"] == "too_many_losses")
+
+    def _note_crash(self, id: str, cause: str, now: float, kills_nodes: bool = False) -> None:
+        version = self.replicas.version_of(id)
+        slot = self.record.slots[id]
+        if version is None or slot.retired_at is not None:
+            return
+        # Replicas that were started side by side count once, however many of them crash.
+        in_a_row = slot.crashes_before + 1
+        version.crashes = max(version.recent_crashes(now), in_a_row)
         version.crashed_at = now
         version.crash = cause
+        if kills_nodes:
+            version.halted = f"may be what kills its nodes: {cause}"
+        elif in_a_row >= MOST_CRASHES:
+            version.halted = f"lost {in_a_row} replicas in a row: {cause}"
         logger.info("Service %s loses a replica (%s in a row): %r", self.record.name, version.crashes, cause)
 
     def _forget(self, id: str) -> None:

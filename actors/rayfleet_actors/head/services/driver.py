@@ -5,9 +5,11 @@ import contextlib
 import logging
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 from rayfleet.errors import Unavailable
 from rayfleet_actors.head.runtime import Runtime
+from rayfleet_actors.head.scheduler.clock import Clock
 from rayfleet_actors.head.services.deployment import Deployment
 from rayfleet_actors.head.services.records import SHELF
 from rayfleet_actors.protocol.gateway import GatewayLink, PublicListener, Routes, Traffic
@@ -30,14 +32,16 @@ class Driver:
         gateway: GatewayLink,
         listener: PublicListener | None,
         services: dict[str, Deployment],
+        clock: Clock,
     ) -> None:
         self.gateway_problem: str | None = None
         self._runtime = runtime
         self._gateway = gateway
         self._listener = listener
         self._services = services
+        self._clock = clock
         self._shelf = runtime.scheduler.store.shelf(SHELF)
-        self._load_after = time.time()
+        self._load_after = time.monotonic()
         # The names that the gateway may be serving. They include those of records that cannot be read.
         self._routed = set(self._shelf.keys())
         self._caught_up = asyncio.Event()
@@ -81,7 +85,7 @@ class Driver:
         began = time.thread_time()
         for name, service in self._services.items():
             with self._tolerating(f"the replicas of {name}"):
-                service.observe(time.time())
+                service.observe(self._clock.steady())
         routes = self._routes()
         worked = time.thread_time() - began
 
@@ -105,7 +109,7 @@ class Driver:
         else:
             return  # it was deployed while the gateway answered
         with self._tolerating(name):
-            service.reconcile(traffic, time.time())
+            service.reconcile(traffic, self._clock.steady())
             if service.record.deleted and not service.record.slots and name not in self._routed:
                 self._shelf.delete(name)
                 del self._services[name]
@@ -134,7 +138,8 @@ class Driver:
         for traffic in reports.values():
             if traffic.load:
                 self._load_after = max(self._load_after, traffic.load[-1].at)
-        return reports
+        offset = self._clock.steady() - time.monotonic()
+        return {name: _shifted(traffic, offset) for name, traffic in reports.items()}
 
     async def _hear_gateway(self) -> None:
         while await self._in_touch.wait():
@@ -160,3 +165,9 @@ class Driver:
             if self._complaints.get(subject) != repr(error):
                 logger.exception("Services will try again with %s", subject)
             self._complaints[subject] = repr(error)
+
+
+def _shifted(traffic: Traffic, offset: float) -> Traffic:
+    """Turn the gateway's monotonic times into steady ones, which still mean something once stored."""
+    load = [load._replace(at=load.at + offset) for load in traffic.load]
+    return replace(traffic, idle_since=traffic.idle_since + offset, load=load)

@@ -47,7 +47,8 @@ class Replicas:
         action = self.actions[id]
         slot = self.record.slots[id]
         is_proven = slot.version <= self.record.current.number
-        return Endpoint(_endpoint_id(action), action["ports"][0]["address"], slot.readiness, is_proven)
+        address = action["ports"][0]["address"]
+        return Endpoint(_endpoint_id(action), address, slot.readiness, is_proven, slot.keep_prefix)
 
     def is_running(self, id: str) -> bool:
         return id in self.actions and self.actions[id]["state"] == "running"
@@ -74,8 +75,10 @@ class Replicas:
             if slot.retired_at is None and (version is None or slot.version == version.number)
         ]
 
-    def ready(self, version: Version | None = None) -> list[str]:
-        return [id for id in self.active(version) if self.status(id).ready]
+    def ready(self, version: Version | None = None, seconds: float = 0) -> list[str]:
+        """List the replicas that are ready, and have been for this long."""
+        statuses = {id: self.status(id) for id in self.active(version)}
+        return [id for id, status in statuses.items() if status.ready and status.ready_for >= seconds]
 
     def older(self) -> list[str]:
         """List the replicas of earlier versions that still take requests."""
@@ -98,7 +101,8 @@ class Replicas:
         """Say why the version has fewer ready replicas than it should."""
         unready = [id for id in self.active(version) if not self.status(id).ready]
         newest_problem = self.problem(unready[-1]) if unready else None
-        return "; ".join(filter(None, [newest_problem, version.crash])) or None
+        halt = version.halted and f"version {version.number} gets no more replicas, as it {version.halted}"
+        return "; ".join(filter(None, [newest_problem, halt or version.crash])) or None
 
 
 def _endpoint_id(action: ActionView) -> str:

@@ -2,6 +2,7 @@
 
 from rayfleet.protocol.service_views import ReplicaView, ServiceState, ServiceView
 from rayfleet_actors.head.services.replicas import Replicas
+from rayfleet_actors.head.services.rollout import PROVING_SECONDS
 
 
 def service_view(replicas: Replicas, gateway_url: str, gateway_problem: str | None) -> ServiceView:
@@ -36,6 +37,11 @@ def _state(replicas: Replicas, ready: int) -> tuple[ServiceState, str | None]:
     failure = record.latest.failure
     if record.candidate:
         state: ServiceState = "updating" if record.serving else "starting"
+        if replicas.ready(record.candidate):
+            return (
+                state,
+                f"version {record.candidate.number} is ready, and must stay so for {PROVING_SECONDS}s",
+            )
         return state, replicas.obstacle(record.candidate)
     if record.serving is None:
         return "failed", failure

@@ -43,7 +43,7 @@ def service_view(seen: Sighting, settings: KubernetesSettings, earlier_failure: 
         name=seen.name,
         pool="kubernetes",
         user=made.user if made else labels_of(workload).get(USER_LABEL),
-        url=rollout.url,
+        url=rollout.url + made.spec.kept_prefix if rollout.url and made else rollout.url,
         auth="none",
         state=_state(kind, rollout, replicas),
         reason=_joined(_obstacle(rollout, pod_cause), *notices),

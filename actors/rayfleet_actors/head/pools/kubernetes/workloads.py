@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rayfleet.specs.fields import InvalidFields
 from rayfleet.specs.kubernetes import CLUSTER_LABEL, KubernetesSettings, check, label_value
-from rayfleet.specs.service import Autoscaling, ServiceSpec
+from rayfleet.specs.service import Autoscaling, ServiceSpec, below
 from rayfleet.storage.versions import Format
 from rayfleet_actors.head.pools.kubernetes import pods
 from rayfleet_actors.head.pools.kubernetes.api import AUTOSCALER, DEPLOYMENT, KNATIVE, SERVICE, Kind, Object
@@ -120,8 +120,9 @@ def manifests(
 def _template(version: Version, kind: Kind, labels: dict[str, str], settings: KubernetesSettings) -> Object:
     spec = version.spec
     env = {} if kind == KNATIVE else {"PORT": str(_PORT)}  # Knative sets it, and refuses ours
+    env["RAYFLEET_PATH_PREFIX"] = spec.kept_prefix
     template = pods.pod_template(spec, settings, labels, env, version.secret, version.secret_variables)
-    probe = {"httpGet": {"port": _PORT, "path": spec.readiness}} if spec.readiness else None
+    probe = spec.readiness and {"httpGet": {"port": _PORT, "path": below(spec.kept_prefix, spec.readiness)}}
     template["spec"]["containers"][0] |= {
         "ports": [{"containerPort": _PORT}],
         "readinessProbe": probe or {"tcpSocket": {"port": _PORT}},
