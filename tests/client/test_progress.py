@@ -29,7 +29,7 @@ async def main():
     folder = NodeFolder("state")
     folder.create()
     can_save = "checkpoint" in inspect.signature(ProgressServer).parameters
-    server = ProgressServer(folder, accept, checkpoint) if can_save else ProgressServer(folder, accept)
+    server = ProgressServer(folder, accept, checkpoint, None) if can_save else ProgressServer(folder, accept)
     await server.start()
     print(json.dumps(server.environment("a.1")), flush=True)
     await asyncio.to_thread(sys.stdin.read)

@@ -19,7 +19,6 @@ from rayfleet.errors import FleetError, InvalidInput, LimitExceeded, Unauthorize
 from rayfleet.protocol.relay import OWN_TOKEN_HEADER, TOKEN_MARK
 from rayfleet.protocol.views import Progress
 from rayfleet.protocol.wire import PREFER_HEADER
-from rayfleet_actors.agent.news import merged as merged
 from rayfleet_actors.agent.news import parse_progress
 from rayfleet_actors.agent.relay import MOST_RELAYED_BYTES, NOT_LIVE, Answer, ApiRequest, Relay, refusal
 from rayfleet_actors.agent.supervisor.folders import NodeFolder, listen_at
@@ -126,7 +125,7 @@ class ProgressServer:
         folder: NodeFolder,
         accept: Callable[[str, Progress], bool],
         checkpoint: Callable[[str], Awaitable[bool]],
-        relay: Relay | None = None,
+        relay: Relay,
     ) -> None:
         self.folder = f"{folder.root}/progress"  # containers mount this, as the socket is made anew
         self._socket = f"{self.folder}/{SOCKET_NAME}"
@@ -179,8 +178,6 @@ class ProgressServer:
             return await self._checkpoint(name)
 
     async def relay(self, name: str, request: ApiRequest) -> Answer:
-        if self._relay is None:
-            return refusal(Unauthorized(NOT_LIVE))
         with self._until_closed():
             return await self._relay.ask(name, request)
 

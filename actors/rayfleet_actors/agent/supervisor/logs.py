@@ -4,8 +4,7 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
-from rayfleet_actors.protocol.masking import Masker as Masker
-from rayfleet_actors.protocol.masking import masked as masked
+from rayfleet_actors.protocol.masking import Masker
 
 _SEGMENTS = 4
 

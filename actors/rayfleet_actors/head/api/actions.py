@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 
 from rayfleet.errors import InvalidInput, NotFound
 from rayfleet.protocol.views import ENDED_STATES, ActionView, DryRunView, SampleView, State
-from rayfleet.protocol.wire import MOST_BATCH, MOST_PAGE, PREFER_HEADER, has_reached
+from rayfleet.protocol.wire import MOST_BATCH, MOST_PAGE, has_reached
 from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.fields import Text
 from rayfleet_actors.head.api.context import (
@@ -20,6 +20,7 @@ from rayfleet_actors.head.api.context import (
     look_up_for_dry_run,
     own_action,
     reply,
+    require_own,
     runtime_of,
     scheduler_of,
 )
@@ -29,7 +30,6 @@ from rayfleet_actors.head.api.long_replies import reply_in_turns
 from rayfleet_actors.head.api.trees import Digest, Size
 from rayfleet_actors.head.artifacts.log_reading import last_words
 from rayfleet_actors.head.runtime import Runtime
-from rayfleet_actors.head.store.naming import WHOLE_ID
 from rayfleet_actors.protocol.messages import AttemptKey, Submitter
 from rayfleet_actors.waiting import in_turns
 
@@ -228,10 +228,10 @@ async def _delete(request: Request, ids: list[str]) -> list[str]:
     """Take no name and no start of an id, or deleting `run-1` a second time would delete `run-10`."""
     turns = Turns()
     for id in dict.fromkeys(ids):
-        whole_id = id if request.headers.get(PREFER_HEADER) == "id" else WHOLE_ID + id
-        if scheduler_of(request).action(id)["id"] != id:
+        view = scheduler_of(request).action(id)
+        if view["id"] != id:
             raise NotFound(f"No action has the id {id!r}. Deleting takes a whole id: see `rayfleet ps -a`.")
-        own_action(request, whole_id)
+        require_own(request, view)
         await turns.give_way()
     return await runtime_of(request).remove(ids, caller_of(request).user)
 
