@@ -14,6 +14,9 @@ from rayfleet.errors import FleetError
 from rayfleet.protocol.wire import NodeOperation
 from rayfleet.specs.units import counted
 
+_INTERRUPTS = "This interrupts {}. Go ahead?"
+_KILLS = "This kills {} with no time for a checkpoint, and loses any outputs that are not saved. Go ahead?"
+
 
 @click.group(invoke_without_command=True)
 @watching.watch_option
@@ -79,16 +82,24 @@ def _complete_node(context: click.Context, _: click.Parameter, begun: str) -> li
     return []
 
 
+_names_argument = click.argument(
+    "names", metavar="NODE...", nargs=-1, required=True, shell_complete=_complete_node
+)
+
+
+def _actions_on(fleet: "rayfleet.Fleet", names: Sequence[str]) -> int:
+    return sum(view["actions"] for view in fleet.nodes() if view["id"] in names or view["name"] in names)
+
+
 def _add_operation(operation: NodeOperation, doing: str, text: str) -> None:
     @nodes.command(operation, help=text)
-    @click.argument("names", metavar="NODE...", nargs=-1, required=True, shell_complete=_complete_node)
+    @_names_argument
     @yes_option
     @cluster_option
     def operate(names: Sequence[str], yes: bool, cluster: str | None) -> None:
         fleet = connect(cluster)
-        busy = sum(view["actions"] for view in fleet.nodes() if view["id"] in names or view["name"] in names)
-        if busy and operation != "drain":
-            confirm(f"This interrupts {counted(busy, 'action')}. Go ahead?", yes=yes)
+        if operation != "drain" and (busy := _actions_on(fleet, names)):
+            confirm(_INTERRUPTS.format(counted(busy, "action")), yes=yes)
         for name in names:
             fleet.operate_node(operation, name)
             say(f"{doing} {name}.")
@@ -97,4 +108,20 @@ def _add_operation(operation: NodeOperation, doing: str, text: str) -> None:
 _add_operation("stop", "Stopping", "Stop machines, keeping their disks.")
 _add_operation("restart", "Restarting", "Restart machines, or start stopped ones.")
 _add_operation("drain", "Draining", "Place nothing more on nodes, and requeue their actions.")
-_add_operation("delete", "Deleting", "Give machines back to the cloud.")
+
+
+@nodes.command()
+@_names_argument
+@click.option("--force", is_flag=True, help="Terminate them at once. What actions have not saved is lost.")
+@yes_option
+@cluster_option
+def delete(names: Sequence[str], force: bool, yes: bool, cluster: str | None) -> None:
+    """Give machines back to the cloud."""
+    fleet = connect(cluster)
+    if busy := _actions_on(fleet, names):
+        confirm((_KILLS if force else _INTERRUPTS).format(counted(busy, "action")), yes=yes)
+    for name in names:
+        fleet.operate_node("delete", name, force=force)
+        say(f"Deleting {name}.")
+    if force and busy:
+        say("What its actions had not saved is lost. `rayfleet show` gives the lost time of each.")

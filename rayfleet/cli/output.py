@@ -15,6 +15,7 @@ UNKNOWN = "-"
 _COLORS = {
     "pending": "yellow",
     "draining": "yellow",
+    "closed": "yellow",
     "releasing": "yellow",
     "starting": "cyan",
     "updating": "cyan",

@@ -10,6 +10,7 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from rayfleet.protocol import spending
 from rayfleet.protocol.exchange import CloudReport, Machine, MachineOrders, Shortage
 from rayfleet_actors.head.artifacts.logs import Logs
 from rayfleet_actors.head.claims import Claims
@@ -59,6 +60,12 @@ class Vm:
     plain_work: bool = False
     idle_since: float = 0.0
     notice: str | None = None
+    problem: str | None = None
+    fault: str | None = None
+    fails_launches: str | None = None  # the cause that it gives
+    agent_is_frozen: bool = False
+    ignores_orders: bool = False  # as with a frozen supervisor, and an agent that does not notice
+    unkillable: set = field(default_factory=set)  # the attempts that no order ends
     disk_mib: int | None = None
     cached: list = field(default_factory=list)
     session: int | None = None
@@ -77,11 +84,15 @@ class Vm:
     def booting(self):
         return self.ray_id is None and not self.stopped
 
+    def can_end(self, key):
+        return not self.ignores_orders and key not in self.unkillable
+
     def note(self, status):
         self.statuses[status.key] = self.unreported[status.key] = status
 
     def end(self, key, outcome="exited", exit_code=0, **more):
-        self.processes.pop(key, None)
+        if self.processes.pop(key, None):
+            more.setdefault("started_at", self.statuses[key].started_at)
         self.note(AttemptStatus(key, "ended", outcome, exit_code=exit_code, **more))
 
     def report(self, everything=False):
@@ -93,6 +104,8 @@ class Vm:
             self.type.cpus,
             self.type.memory_mib,
             self.cards,
+            problem=self.problem,
+            fault=self.fault,
             spot_notice=self.notice,
             data_room_mib=self.disk_mib,
             cached=list(self.cached),
@@ -114,6 +127,9 @@ class World:
         self.real_card_mib = {}  # by type, where the catalog is wrong
         self.disk_mib = {}  # by type
         self.new_agents_abilities = AGENT_ABILITIES
+        self.bad_types = {}  # by type: why each of its new nodes fails every launch
+        self.plain_demand = Counter()  # by type: the nodes that plain Ray tasks wait for
+        self.capped = {}
         self.cloud_down_until = 0.0
         self.copy = None
         self.report, self.machine_orders = None, MachineOrders()
@@ -174,11 +190,20 @@ class World:
         self.vms[id] = Vm(
             id, type, self.now, cards, self.new_agents_abilities, disk_mib=self.disk_mib.get(type.name)
         )
+        self.vms[id].fails_launches = self.bad_types.get(type.name)
         self.launched[type.name] += not type.head
         return self.vms[id]
 
     def stop(self, vm):
         vm.stopped, vm.ray_id = True, None
+        self.switch_off(vm)
+
+    def switch_off(self, vm):
+        """End all that runs on a machine, and all that a reboot mends."""
+        vm.session = vm.fault = None
+        vm.agent_is_frozen = vm.ignores_orders = False
+        for key in list(vm.processes):
+            vm.end(key, "lost", None)
 
     def destroy(self, vm):
         del self.vms[vm.id]
@@ -189,7 +214,7 @@ class World:
         """Do one round of what Ray and the provider do."""
         for vm in self.workers():
             self._join_if_booted(vm)
-        waiting = self.ray.place_claims()
+        waiting = self.ray.place_claims() + self._place_plain_work()
         if self.now < self.cloud_down_until:
             return
         claimed = self.ray.claimed_nodes()
@@ -199,9 +224,20 @@ class World:
             self._end_or_stop_if_due(vm)
         waiting -= Counter(vm.type.name for vm in self.workers() if vm.booting)
         waiting |= self._short_of_min_workers()
+        self.capped = {}
         for name in waiting.elements():
             self._rent(self.config.catalog[name])
         self.report = self._list_machines()
+
+    def _place_plain_work(self):
+        """Give plain Ray tasks the nodes that no claim has, and count by type those that still wait."""
+        claimed = self.ray.claimed_nodes()
+        for vm in self.workers():
+            is_free = vm.in_ray and vm.ray_id not in claimed and not vm.plain_work
+            if is_free and self.plain_demand[vm.type.name]:
+                vm.plain_work = True
+                self.plain_demand[vm.type.name] -= 1
+        return self.plain_demand
 
     def _spare_workers(self, type):
         """Count the running workers of a type beyond its `min_workers`. Too few give a negative number."""
@@ -232,7 +268,11 @@ class World:
     def _list_machines(self):
         machines = [Machine(vm.id, vm.type.name, vm.type.head, vm.stopped) for vm in self.vms.values()]
         shortages = {type: Shortage(cause, self.now + 180) for type, cause in self.shortages.items()}
-        return CloudReport(self.now, machines, shortages)
+        return CloudReport(self.now, machines, shortages, capped=self.capped)
+
+    def _read_report(self):
+        """Give the provider's report as the head reads it, with its times moved to the head's clock."""
+        return self.report and self.report._later_by(self.clock_is_set_by)
 
     def _rent(self, type):
         running = [vm for vm in self.workers() if not vm.stopped]
@@ -241,6 +281,11 @@ class World:
             or sum(vm.type == type for vm in running) >= type.max_workers
         )
         if full or type.name in self.shortages:
+            return
+        billed = Counter(vm.type.name for vm in running)
+        cap = self.config.settings.max_hourly_cost
+        if refusal := spending.allowance(self.config.catalog, cap, billed, type.name, 1).refusal:
+            self.capped[type.name] = refusal
             return
         for vm in self.workers():
             if vm.stopped and vm.type == type and vm.id in self.machine_orders.resume:
@@ -251,7 +296,7 @@ class World:
     def tick(self):
         wishes = self.scheduler.claim_wishes()
         assert all(wish.machine or wish.type in self.config.catalog for wish in wishes.values())
-        self.scheduler.tick(self.claims.reconcile(wishes), self.report)
+        self.scheduler.tick(self.claims.reconcile(wishes), self._read_report())
         self.machine_orders = self.scheduler.for_provider()
         wanted = self.scheduler.agent_wishes()
         for node in [node for node, (wish, _) in self.links.items() if wanted.get(node) != wish]:
@@ -265,7 +310,7 @@ class World:
 
     def _reach(self, node, session=None):
         vm = self.vms.get(node)
-        if vm is None or vm.cut_off or vm.stopped or session not in (None, vm.session):
+        if vm is None or vm.cut_off or vm.stopped or vm.agent_is_frozen or session not in (None, vm.session):
             raise StaleSession(node)
         return vm
 
@@ -298,7 +343,7 @@ class World:
         vm = self._reach(node, session)
         for launch in orders.launch:
             if launch.key not in vm.statuses and launch.key not in vm.forgotten:
-                self.start_process(vm, launch)
+                self._take_launch(vm, launch)
         for key in orders.stop:
             if key in vm.processes:
                 vm.processes[key].stopping = True
@@ -309,6 +354,13 @@ class World:
             assert key not in vm.processes, f"{key} was forgotten while it ran"
             vm.statuses.pop(key, None)
             vm.forgotten.add(key)
+
+    def _take_launch(self, vm, launch):
+        if vm.fails_launches:
+            vm.keepsakes[launch.key] = launch.keepsake
+            vm.end(launch.key, "node_fault", None, reason=vm.fails_launches)
+        elif not vm.ignores_orders:
+            self.start_process(vm, launch)
 
     def start_process(self, vm, launch):
         self.starts[launch.key] += 1
@@ -336,7 +388,7 @@ class World:
                 self.listen(node)
                 self.send(node)
             for vm, key in self.processes():
-                if vm.processes[key].stopping:
+                if vm.processes[key].stopping and vm.can_end(key):
                     self.exit(vm, key)
 
     def submit(self, *specs, **keywords):

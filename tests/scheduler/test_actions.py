@@ -134,9 +134,10 @@ def test_a_group_knows_its_ranks_and_starts_again_together(world):
     assert [(env["RANK"], env["WORLD_SIZE"]) for env in (first, second)] == [("0", "2"), ("1", "2")]
     assert (first["MASTER_ADDR"], first["MASTER_PORT"]) == ("10.0.0.1", second["MASTER_PORT"])
     world.finish(ids[0], 1)
-    world.run(3)
+    world.run(7)
     assert [world.scheduler.state(id) for id in ids] == [("running", 2)] * 2
     world.finish(ids[0], 1)
+    world.run(4)
     assert world.states(*ids) == ["failed", "stopped"]
 
 

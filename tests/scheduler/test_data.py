@@ -8,6 +8,7 @@ from rayfleet_actors.head.scheduler.core import SHUTDOWN_SECONDS
 from rayfleet_actors.head.store.references import References
 from rayfleet_actors.protocol.data import Input
 from rayfleet_actors.protocol.messages import AttemptStatus
+from rigs.world import World
 
 FIRST, SECOND = "1" * 64, "2" * 64
 
@@ -140,7 +141,8 @@ def test_a_lost_node_costs_the_work_since_the_last_snapshot(world):
 
 
 @pytest.mark.parametrize(("saves", "state"), [(True, "running"), (False, "pending")])
-def test_losses_in_quick_succession_bring_a_pause_unless_each_attempt_saved(world, saves, state):
+def test_losses_in_quick_succession_bring_a_pause_unless_each_attempt_saved(saves, state):
+    world = World(fleet={"max_losses": 10})
     (id,) = world.submit({})
     for _ in range(5):
         world.run(15)
@@ -229,7 +231,7 @@ def test_a_silent_agent_does_not_cost_a_stopped_action_its_unsaved_outputs(world
     world.run()
     ((vm, key),) = world.processes()
     del vm.processes[key]
-    vm.note(AttemptStatus(key, "running", started_at=world.now, unsaved_until=world.now + 5000))
+    vm.note(AttemptStatus(key, "running", started_at=world.now, unsaved_until=world.now + 86400))
     world.scheduler.stop(id)
     world.run(2)
 
@@ -242,7 +244,7 @@ def test_a_silent_agent_does_not_cost_a_stopped_action_its_unsaved_outputs(world
     if given_up_by == "its owner":
         world.scheduler.stop(id, discard_outputs=True)
     else:
-        world.now += 3000
+        world.now += 86400 - 2000
     world.run(5)
     assert vm.id not in world.vms
 

@@ -146,5 +146,5 @@ def test_the_head_is_never_ended_for_its_agent():
     world.run()
 
     (view,) = world.scheduler.nodes()
-    assert (view["state"], world.states(id)) == ("ready", ["pending"])
+    assert (view["state"], world.states(id)) == ("closed", ["pending"])
     assert "run `rayfleet up` again" in view["reason"]

@@ -34,6 +34,7 @@ ENDINGS = [
     ("out_of_memory", 137, "out_of_memory"),
     ("unhealthy", 143, "unhealthy"),
     ("gpu_lost", 143, "gpu_lost"),
+    ("node_fault", None, "node_fault"),
     ("lost", None, "attempt_lost"),
 ]
 
@@ -171,6 +172,7 @@ def test_a_member_that_starts_again_for_its_group_says_so(world):
     first, second = world.submit(*[{"group": "g", "retries": 1}] * 2)
     world.run()
     world.finish(first, 1)
+    world.run(4)
 
     assert attempt_codes(world, second)[0] == "group_restarted"
 

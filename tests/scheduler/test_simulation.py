@@ -12,6 +12,7 @@ from rayfleet_actors.head.scheduler.actions.dispatch import Dispatch
 from rayfleet_actors.head.scheduler.actions.inputs import Inputs
 from rayfleet_actors.head.scheduler.actions.lifecycle import Lifecycle
 from rayfleet_actors.head.scheduler.actions.queue import Queue
+from rayfleet_actors.head.scheduler.nodes.service import Service
 from rayfleet_actors.head.scheduler.nodes.supply import Supply
 from rayfleet_actors.head.store import removal
 from rayfleet_actors.head.store.catalog import Catalog
@@ -56,7 +57,7 @@ def requeues_without_the_clouds_word(self, node, known_dead):
 
 
 def loses_an_attempt_without_a_code(self, action, reason):
-    self._finish(action, reason._replace(code=None), exit_code=None)
+    self._close(action, reason._replace(code=None), exit_code=None)
 
 
 def explains_without_a_code(self, action):
@@ -94,7 +95,7 @@ def removes_silently(self, actions, cause, user):
     return [action.id for action in actions]
 
 
-def releases_a_node_that_only_holds_outputs(self, node, contact, follow=Supply._follow_live):
+def releases_a_node_that_only_holds_outputs(self, node, contact, follow=Service.follow):
     if contact.actions and all(attempt.unsaved_until for _, attempt in contact.attempts()):
         self._nodes.move(node, "agent_silent", "no time")
     else:
@@ -124,7 +125,7 @@ def never_deletes(self, names):
         (Commits, "_require", commits_without_looking, "is torn"),
         (Inputs, "snapshot", starts_afresh, "does not start from the latest"),
         (Removal, "_remove", removes_silently, "unasked and unannounced"),
-        (Supply, "_follow_live", releases_a_node_that_only_holds_outputs, "released with unsaved outputs"),
+        (Service, "follow", releases_a_node_that_only_holds_outputs, "released with unsaved outputs"),
         (Room, "has_disk_for", takes_any_disk_for_large_enough, "the disk of .* is overbooked"),
         (Catalog, "doom", never_deletes, "left in storage"),
     ],

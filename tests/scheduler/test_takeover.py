@@ -219,6 +219,7 @@ def test_a_group_that_is_submitted_again_to_the_new_head_stays_one_group(world, 
     assert world.states(*ids) == ["running", "running"]
 
     world.finish("first", 1)
+    world.run(4)
     assert world.states(*ids) == ["failed", "stopped"]
     world.scheduler.restart("first")
     world.run(40)
@@ -235,6 +236,7 @@ def test_an_adopted_group_stays_one_although_its_ids_were_given_to_lone_actions(
     assert world.states(*ids) == ["running", "running"]
 
     world.finish("first", 1)
+    world.run(4)
     assert world.states(*ids) == ["failed", "stopped"]
 
 

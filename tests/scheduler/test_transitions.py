@@ -30,7 +30,7 @@ ACTION_MOVES = {
 }
 NODE_MOVES = {
     None: {"claiming", "joining", "terminating"},
-    "claiming": {"joining", "terminating", None},
+    "claiming": {"joining", "stopping", "terminating", None},
     "joining": {"ready", "draining", "terminating", None},
     "ready": {"draining", "terminating", None},
     "draining": {"draining", "stopping", "terminating", None},

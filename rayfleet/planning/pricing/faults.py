@@ -22,6 +22,12 @@ def fault_of(node: Node, expected_cards: int) -> str | None:
     return None
 
 
+def pause_after(pauses: int) -> float:
+    """Give the seconds of a type's first, second or later pause in a row."""
+    doublings = min(pauses - 1, 10)
+    return min(FIRST_PAUSE * 2.0**doublings, _LONGEST_PAUSE)
+
+
 @dataclass(slots=True)
 class Streak:
     """A type's faulty nodes since its last sound one. While paused, it is rented only for what they had."""
@@ -29,7 +35,7 @@ class Streak:
     node: Node  # the latest
     fault: str
     paused_until: float | None = None
-    next_pause: float = FIRST_PAUSE
+    pauses: int = 0
     repeated: bool = False
 
     def extend(self, node: Node, fault: str, now: float) -> None:
@@ -37,5 +43,5 @@ class Streak:
         self.fault = fault
         self.repeated = True
         if self.paused_until is None:  # else it was on its way already, or rented for what does work
-            self.paused_until = now + self.next_pause
-            self.next_pause = min(2 * self.next_pause, _LONGEST_PAUSE)
+            self.pauses += 1
+            self.paused_until = now + pause_after(self.pauses)

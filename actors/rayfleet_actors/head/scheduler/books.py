@@ -1,6 +1,7 @@
 """What the parts of the scheduler share. All of it can be rebuilt from the store at any moment."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,7 @@ from rayfleet.protocol.views import WaitingCode
 from rayfleet_actors.head.config import FleetConfig
 from rayfleet_actors.head.scheduler.clock import Clock
 from rayfleet_actors.head.scheduler.decisions import Decisions
+from rayfleet_actors.head.scheduler.health import Health, Role
 from rayfleet_actors.head.store.database import Store
 from rayfleet_actors.head.store.history import History
 from rayfleet_actors.head.store.records import Action, Attempt
@@ -20,13 +22,20 @@ from rayfleet_actors.protocol.messages import AttemptKey, NodeStatus, Orders
 class Contact:
     """What passes between the scheduler and the agent of one node or pool."""
 
+    # Its times are steady ones.
     changed_at: float  # when it was last attached or lost
     busy_at: float  # when it last had an action
+    heard_at: float = -math.inf
     attached: bool = False
     status: NodeStatus | None = None
     orders: Orders = field(default_factory=Orders)  # not yet sent
     actions: dict[str, Action] = field(default_factory=dict)
     strays: set[AttemptKey] = field(default_factory=set)  # live there, but given up here
+    activities: dict[AttemptKey, str | None] = field(default_factory=dict)  # as each was last reported
+    health: Health = field(default_factory=Health)
+    has_proved_its_type: bool = False
+    roles: dict[AttemptKey, Role] = field(default_factory=dict)  # of its attempts, at its latest loss
+    judged_at: float = -math.inf
 
     def attempts(self) -> list[tuple[Action, Attempt]]:
         """List each action that is placed here, with its attempt."""
@@ -48,11 +57,11 @@ class Changes:
 
 
 class Books:
-    def __init__(self, config: FleetConfig, store: Store, clock: Callable[[], float]) -> None:
-        self.clock = clock if isinstance(clock, Clock) else Clock(clock)
+    def __init__(self, config: FleetConfig, store: Store, clock: Clock) -> None:
         self.config = config
         self.store = store
-        self.now = self.clock
+        self.clock = clock
+        self.now = clock  # called, it gives the wall time
         self.history = History(store)
         self.references = References(store)
         self.pauses: dict[WaitingCode, str] = {}  # why nothing is placed or rented at present
@@ -63,7 +72,8 @@ class Books:
 
     def contact(self, node: str) -> Contact:
         if node not in self.contacts:
-            self.contacts[node] = Contact(changed_at=self.now(), busy_at=self.now())
+            now = self.clock.steady()
+            self.contacts[node] = Contact(changed_at=now, busy_at=now)
         return self.contacts[node]
 
     def orders(self, node: str) -> Orders:

@@ -48,7 +48,6 @@ class Takeover:
         self._seen = seen
         self._meta = books.store.shelf("meta")
         self._since = self._meta.number(_KEY)
-        self._loaded_at = books.now()
         self._heard: set[str] = set()  # the machines that have reported
         if self.is_going_on:
             self._pause_for([])
@@ -67,19 +66,21 @@ class Takeover:
         """Claim the workers that the copy has not heard of, and end the takeover once all have reported."""
         if self._since is None:
             return
-        cloud = self._seen.cloud
-        is_listed = cloud is not None and cloud.listed_at >= self._since
+        began_at = self._books.clock.started_at(
+            "taking over"
+        )  # anew after a restart, like a worker's silence
+        is_listed = self._seen.has_listing_since(began_at)
         self._claim_unknown_workers()
         silent = self._silent_workers()
-        if self._is_overdue(self._since) or (is_listed and not silent):
+        if self._is_overdue(began_at) or (is_listed and not silent):
             self._end()
         else:
             self._pause_for(silent)
 
-    def _is_overdue(self, since: float) -> bool:
+    def _is_overdue(self, began_at: float) -> bool:
         """A silent worker is ended after `join_timeout`. Its actions wait for the cloud's word, as always."""
         settings = self._books.config.settings
-        waited = self._books.now() - max(since, self._loaded_at)  # its own time-out begins anew too
+        waited = self._books.clock.steady() - began_at
         return waited > settings.join_timeout + settings.lost_node_timeout
 
     def _claim_unknown_workers(self) -> None:

@@ -116,6 +116,19 @@ class Attempt:
 
 
 @dataclass(frozen=True, slots=True)
+class Setbacks:
+    """What has cut an action's attempts short since one last ended by itself."""
+
+    losses: int = 0  # without notice, since it last made progress
+    all_losses: int = 0
+    lost_at: float = 0.0
+    faults: int = 0  # of its nodes
+
+
+NO_SETBACKS = Setbacks()
+
+
+@dataclass(frozen=True, slots=True)
 class Action:
     id: str
     spec_json: str  # kept as text: a hundred thousand parsed specs would not fit in memory
@@ -136,6 +149,7 @@ class Action:
     retries_used: int = 0
     quick_ends: int = 0  # in a row; sets the pause before the next attempt
     not_before: float = 0.0
+    setbacks: Setbacks = NO_SETBACKS
     grown_mib: int | None = None  # `auto`'s size after running out of memory
     same_container: bool = False
     ended_at: float | None = None
@@ -171,7 +185,10 @@ class Action:
         return self.attempt if self.state in ("starting", "running") else None
 
     def dump(self) -> str:
-        return json.dumps(_fields(self, but=("seq", "spec_json", "attempt")))
+        fields = _fields(self, but=("seq", "spec_json", "attempt", "setbacks"))
+        if self.setbacks != NO_SETBACKS:
+            fields["setbacks"] = _fields(self.setbacks)
+        return json.dumps(fields)
 
     @classmethod
     def load(cls, seq: int, spec_json: str, record: str, attempt: str | None) -> "Action":
@@ -229,6 +246,7 @@ class NodeRecord:
     keep_until: float | None = None
     keep_idle: float | None = None
     leaving: Leaving | None = None  # what happens once it is empty
+    overdue: bool = False  # the cloud has not confirmed its stop or its end in time
 
     @property
     def in_service(self) -> bool:

@@ -14,17 +14,17 @@ class Leases:
         self._actions = actions
         self._lifecycle = lifecycle
         self._deadlines: dict[str, float] = {}
-        self._ticked_at = books.now()
+        self._ticked_at = books.clock.steady()
 
     def grant(self, id: str, seconds: float) -> None:
-        self._deadlines[id] = self._books.now() + seconds
+        self._deadlines[id] = self._books.clock.steady() + seconds
 
     def renew(self, id: str, seconds: float) -> None:
         if id in self._deadlines:
             self.grant(id, seconds)
 
     def tick(self) -> None:
-        now = self._books.now()
+        now = self._books.clock.steady()
         stalled_for = now - self._ticked_at - _TICK_SECONDS
         self._ticked_at = now
         if stalled_for > 0:

@@ -1,31 +1,29 @@
-"""Decides what follows when an action is interrupted or its attempt ends: an end, a retry or a requeue."""
+"""Interrupts actions and ends their attempts, and passes that on to their groups and dependents."""
 
 from collections import deque
 from collections.abc import Collection, Mapping
 
-from rayfleet.planning.placement import sizing
-from rayfleet.protocol.views import EndingCode
-from rayfleet.specs.units import format_mib
+from rayfleet_actors.head.scheduler.actions.held_endings import HeldEndings
 from rayfleet_actors.head.scheduler.actions.inputs import Inputs, describe_no_outputs
+from rayfleet_actors.head.scheduler.actions.losses import Losses
 from rayfleet_actors.head.scheduler.actions.owner import Actions
 from rayfleet_actors.head.scheduler.actions.queue import Queue
 from rayfleet_actors.head.scheduler.actions.reasons import (
     Reason,
     blame_dependency,
     blame_member,
+    is_node_to_blame,
     reason_of,
+    restart_with,
 )
+from rayfleet_actors.head.scheduler.actions.sequels import Sequels
 from rayfleet_actors.head.scheduler.actions.transitions import Trigger
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.store.records import Action, Attempt, Intent
 from rayfleet_actors.protocol.messages import AttemptStatus
 
-_STEADY_SECONDS = 60  # an attempt that lasted this long is followed by the next without a pause
-_LONGEST_PAUSE = 60
 # An interruption replaces an earlier one only if it is at least as strong.
 _STRENGTH: Mapping[Intent | None, int] = {None: 0, "requeue": 1, "fail": 2, "stop": 3, "restart": 3}
-# A stop counts among these only if its aim is not on record, as after the loss of the head that ordered it.
-_LOSSES: Collection[EndingCode] = ("attempt_lost", "node_lost", "gpu_lost", "stop_requested")
 
 
 class Lifecycle:
@@ -34,6 +32,9 @@ class Lifecycle:
         self._actions = actions
         self._inputs = inputs
         self._queue = queue
+        self.losses = Losses(books, actions)
+        self._sequels = Sequels(books, actions, queue, self.losses)
+        self._held = HeldEndings(books, actions)
         self._ended: deque[Action] = deque()  # whose dependents and groups have yet to hear of it
 
     def admit(self, action: Action) -> None:
@@ -65,7 +66,19 @@ class Lifecycle:
             self.interrupt(action, "fail", reason)
 
     def interrupt(self, action: Action, intent: Intent, reason: Reason) -> None:
-        """End a live action, or its attempt. A placed one holds its resources until its agent confirms."""
+        """End a live action, or its attempt. A placed one holds its resources until its agent confirms.
+
+        Its group is interrupted with it, or a peer might fail for want of it while it is still saving.
+        """
+        attempt = action.placed
+        is_news = attempt is not None and _STRENGTH[intent] > _STRENGTH[attempt.intent]
+        self._interrupt_alone(action, intent, reason)
+        if is_news and intent in ("stop", "fail"):
+            self._interrupt_peers(action, "stop", blame_member(action, has_failed=intent == "fail"))
+        elif is_news:
+            self._interrupt_peers(action, "requeue", restart_with(action))
+
+    def _interrupt_alone(self, action: Action, intent: Intent, reason: Reason) -> None:
         attempt = action.placed
         if attempt is None:
             if action.state == "pending" and intent in ("stop", "fail"):
@@ -73,15 +86,34 @@ class Lifecycle:
         elif _STRENGTH[intent] >= _STRENGTH[attempt.intent]:
             self._actions.interrupt(action, intent, reason.code, reason.sentence)
             if action.lease:
-                self.finish(action, AttemptStatus(action.key, "ended", "stopped"))
+                self._finish(action, AttemptStatus(action.key, "ended", "stopped"))
+            elif status := self._held.release(action):
+                self._finish(action, status)
             else:
                 self._books.orders(attempt.node).stop.append(action.key)
+
+    def _interrupt_peers(self, action: Action, intent: Intent, reason: Reason) -> None:
+        for member in self._actions.members(action):
+            is_undisturbed = member.placed is not None and member.placed.intent is None
+            if member is not action and is_undisturbed and not member.lease:
+                self._interrupt_alone(member, intent, reason)
+
+    def excuse_peers(self, action: Action) -> None:
+        """Requeue the group of an attempt that its node has failed, but that has yet to save its outputs."""
+        if action.placed and action.placed.intent is None:
+            self._interrupt_peers(action, "requeue", restart_with(action))
+
+    def give_up_launch(self, action: Action, reason: Reason) -> None:
+        """Take back an attempt that its node does not start."""
+        if action.placed:
+            last_straw = self.losses.note_fault(action, action.placed, reason)
+            self.interrupt(action, "fail" if last_straw else "requeue", last_straw or reason)
 
     def stop_all(self, reason: Reason) -> None:
         """Stop every live action that is not being stopped for good already."""
         for action in list(self._actions.live.values()):
             if not (action.placed and action.placed.intent == "stop"):
-                self.interrupt(action, "stop", reason)
+                self._interrupt_alone(action, "stop", reason)
 
     def give_up_outputs(self, action: Action) -> None:
         """Let a placed action end even if its outputs cannot be saved."""
@@ -95,7 +127,7 @@ class Lifecycle:
         for member in self._actions.members(action):
             self._actions.forget_failures(member)
             if member.placed:
-                self.interrupt(member, "restart", reason)
+                self._interrupt_alone(member, "restart", reason)
             elif member.state == "pending":
                 self.readmit(member)
             else:
@@ -119,105 +151,51 @@ class Lifecycle:
 
     def lose(self, action: Action, reason: Reason) -> None:
         """End an attempt of which its agent will never tell."""
-        self._actions.count_loss(action)
-        self._finish(action, reason, exit_code=None)
+        if action.placed is None:  # its ending was held, and has gone with a peer's loss
+            return
+        status = self._held.release(action)
+        if status is None:
+            self._actions.count_loss(action)
+        self._close(action, reason, status.exit_code if status else None)
 
     def finish(self, action: Action, status: AttemptStatus) -> None:
-        """End an attempt as its agent has reported."""
+        """End an attempt as its agent has reported, unless the loss of a peer may yet explain its failure."""
+        if not self._held.hold(action, status):
+            self._finish(action, status)
+
+    def judge_held_endings(self) -> None:
+        for action, loss in self._held.due():
+            if loss:
+                self.lose(action, loss)
+            elif status := self._held.release(action):
+                self._finish(action, status)
+
+    def _finish(self, action: Action, status: AttemptStatus) -> None:
         if status.outputs_lost:
             self._actions.count_loss(action)
-        self._finish(action, reason_of(status), status.exit_code)
+        self._close(action, reason_of(status), status.exit_code)
 
-    def _finish(self, action: Action, reason: Reason, exit_code: int | None) -> None:
+    def _close(self, action: Action, reason: Reason, exit_code: int | None) -> None:
         attempt = action.placed
         assert attempt is not None
-        intent = attempt.intent
-        if reason.code == "completed" and _success_stands(action, intent):
-            intent = None
+        intent = None if _ending_stands(action, attempt, reason) else attempt.intent
         if intent:
             reason = Reason(attempt.reason_code or "unknown", attempt.reason or "")
         self._actions.close_attempt(action, intent, reason.code, reason.sentence, exit_code)
-        self._after_attempt(action, attempt, reason)
-
-    def _after_attempt(self, action: Action, attempt: Attempt, reason: Reason) -> None:
-        """Choose the action's next state, now that its attempt is closed."""
-        intent = attempt.intent
-        if intent == "stop":
-            self._end(action, "attempt_stopped", reason)
-        elif intent == "fail" or action.lease:
-            self._end(action, "attempt_failed", reason)
-        elif intent:
-            self._retry(action, reason)
-        elif reason.code in _LOSSES:
-            self._after_loss(action, attempt, reason)
+        trigger, reason = self._sequels.choose(action, attempt, reason)
+        if trigger == "requeued":
+            self._queue_again(action, trigger, reason)
+            self.regroup(action)
         else:
-            self._after_own_end(action, attempt, reason)
-
-    def _after_loss(self, action: Action, attempt: Attempt, reason: Reason) -> None:
-        """Requeue an action whose node or card has failed it. That uses none of its retries."""
-        if action.spec.on_node_loss == "fail":
-            self._end(action, "attempt_failed", reason)
-        elif self._saved_while_running(action, attempt):  # it is getting on, however short its attempts are
-            self._actions.pause(action, quick_ends=0, until=0.0)
-            self._retry(action, reason)
-        else:
-            self._retry_after_pause(action, attempt, reason)
-
-    def _saved_while_running(self, action: Action, attempt: Attempt) -> bool:
-        saved = self._books.references.snapshot(action.id)
-        return saved is not None and saved.attempt == attempt.number and not saved.final
-
-    def _after_own_end(self, action: Action, attempt: Attempt, reason: Reason) -> None:
-        """Choose what follows an attempt that ended by itself, or for a fault of its own."""
-        spec = action.spec
-        if larger := self._larger_size(action, attempt, reason):
-            self._actions.grow(action, larger)
-            self._retry(action, Reason(reason.code, f"{reason.sentence}; retrying with {format_mib(larger)}"))
-        elif spec.keep_running and reason.code not in ("launch_failed", "outputs_not_saved", "timeout"):
-            self._retry_after_pause(action, attempt, reason)
-        elif reason.code == "completed":
-            peak_mib = attempt.peak.get("card_memory_mib")
-            if spec.sizing_profile and peak_mib:
-                self._queue.learn_peak(spec.sizing_profile, peak_mib)
-            self._end(action, "completed", reason)
-        elif action.retries_used < spec.retries:
-            self._actions.use_retry(action)
-            self._retry_after_pause(action, attempt, reason)
-        else:
-            self._end(action, "attempt_failed", reason)
-
-    def _larger_size(self, action: Action, attempt: Attempt, reason: Reason) -> int | None:
-        """Give the next size for an `auto` action that has outgrown its slice, if any card has more."""
-        outgrown = reason.code in ("overrun", "gpu_out_of_memory")
-        if not outgrown or action.spec.gpu_memory != "auto" or not attempt.slices:
-            return None
-        held_mib = min(slice["memory_mib"] for slice in attempt.slices)
-        largest = self._queue.largest_slice(action.spec)
-        return sizing.larger_size(held_mib, attempt.peak.get("card_memory_mib"), largest)
-
-    def _retry_after_pause(self, action: Action, attempt: Attempt, reason: Reason) -> None:
-        """Retry at once the first time. The pause then doubles while attempts keep ending quickly."""
-        now = self._books.now()
-        ended_quickly = now - attempt.placed_at < _STEADY_SECONDS
-        quick_ends = action.quick_ends + 1 if ended_quickly else 0
-        not_before = action.not_before
-        if quick_ends > 1:
-            not_before = now + min(2 ** min(quick_ends - 2, 10), _LONGEST_PAUSE)
-        self._actions.pause(action, quick_ends, not_before)
-        self._retry(action, reason)
-
-    def _retry(self, action: Action, reason: Reason) -> None:
-        self._queue_again(action, "requeued", reason)
-        self.regroup(action)
+            self._end(action, trigger, reason)
 
     def regroup(self, action: Action) -> None:
         """Have the rest of a pending action's group start again with it."""
-        together = Reason("group_restarted", f"{action.id}, of its group, starts again")
         for member in self._actions.members(action):
             if member.state == "succeeded":
-                self._queue_again(member, "revived", together)
+                self._queue_again(member, "revived", restart_with(action))
             elif member.placed and member.placed.intent is None:
-                self.interrupt(member, "requeue", together)
+                self._interrupt_alone(member, "requeue", restart_with(action))
 
     def _queue_again(self, action: Action, trigger: Trigger, reason: Reason) -> None:
         had_succeeded = action.state == "succeeded"
@@ -260,9 +238,12 @@ class Lifecycle:
         for member in self._actions.members(ended):
             already_stopping = member.placed and member.placed.intent == "stop"
             if not already_stopping:
-                self.interrupt(member, "stop", blame_member(ended))
+                self._interrupt_alone(member, "stop", blame_member(ended, has_failed=ended.state == "failed"))
 
 
-def _success_stands(action: Action, intent: Intent | None) -> bool:
-    """Whether an exit with code 0 counts, although the scheduler meant to interrupt the attempt."""
-    return not (intent == "restart" or action.group_id or action.spec.keep_running)
+def _ending_stands(action: Action, attempt: Attempt, reason: Reason) -> bool:
+    """Whether an attempt's own ending counts, although the scheduler meant to interrupt it."""
+    if reason.code == "completed":
+        return not (attempt.intent == "restart" or action.group_id or action.spec.keep_running)
+    # A member's loss may be reported after the failures that it has caused.
+    return attempt.reason_code == "group_restarted" and is_node_to_blame(reason)

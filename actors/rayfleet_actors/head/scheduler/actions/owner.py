@@ -13,7 +13,7 @@ from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.units import format_mib
 from rayfleet_actors.head.scheduler.actions.transitions import Trigger, next_state
 from rayfleet_actors.head.scheduler.books import Books
-from rayfleet_actors.head.store.records import Action, Attempt, Intent
+from rayfleet_actors.head.store.records import NO_SETBACKS, Action, Attempt, Intent, Setbacks
 from rayfleet_actors.protocol.messages import AttemptStatus
 
 _MOST_SAMPLES = 240
@@ -227,10 +227,11 @@ class Actions:
         _assign(attempt, unsaved_until=None)
         _assign(action, same_container=action.same_container and intent == "restart")
         books.history.save_attempt(action.id, attempt)
-        books.planner.release(action.id, now)
+        books.planner.release(action.id, books.clock.steady())
         contact = books.contact(attempt.node)
         del contact.actions[action.id]
-        contact.busy_at = now
+        contact.activities.pop(action.key, None)
+        contact.busy_at = books.clock.steady()
 
     # Changes that shape the next attempt.
 
@@ -249,7 +250,11 @@ class Actions:
         self._save(action)
 
     def forget_failures(self, action: Action) -> None:
-        _assign(action, retries_used=0, quick_ends=0, not_before=0.0)
+        _assign(action, retries_used=0, quick_ends=0, not_before=0.0, setbacks=NO_SETBACKS)
+        self._save(action)
+
+    def note_setbacks(self, action: Action, setbacks: Setbacks) -> None:
+        _assign(action, setbacks=setbacks)
         self._save(action)
 
     def pause(self, action: Action, quick_ends: int, until: float) -> None:

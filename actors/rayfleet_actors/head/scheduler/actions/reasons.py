@@ -1,6 +1,6 @@
 """Why an attempt or an action ends: a code for programs and for decisions, and a sentence for people."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from rayfleet.protocol.views import EndingCode
@@ -12,6 +12,8 @@ class Reason(NamedTuple):
     code: EndingCode
     sentence: str
 
+
+LOSSES: Collection[EndingCode] = ("attempt_lost", "node_lost", "gpu_lost")  # those that come without notice
 
 _CODE_OF_OUTCOME: Mapping[Outcome | None, EndingCode] = {
     "exited": "command_failed",
@@ -40,13 +42,21 @@ def reason_of(status: AttemptStatus) -> Reason:
     return Reason(codes.get(status.outcome, "unknown"), sentence)
 
 
+def is_node_to_blame(reason: Reason) -> bool:
+    return reason.code in LOSSES or reason.code == "node_fault"
+
+
 def blame_dependency(dependency: Action) -> Reason:
     if dependency.state == "failed":
         return Reason("dependency_failed", f"{dependency.id}, which it depends on, failed")
     return Reason("dependency_stopped", f"{dependency.id}, which it depends on, was stopped")
 
 
-def blame_member(member: Action) -> Reason:
-    if member.state == "failed":
+def blame_member(member: Action, has_failed: bool) -> Reason:
+    if has_failed:
         return Reason("group_member_failed", f"{member.id}, of its group, failed")
     return Reason("group_member_stopped", f"{member.id}, of its group, was stopped")
+
+
+def restart_with(member: Action) -> Reason:
+    return Reason("group_restarted", f"{member.id}, of its group, starts again")

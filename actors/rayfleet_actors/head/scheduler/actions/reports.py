@@ -5,8 +5,8 @@ from rayfleet_actors.head.artifacts.logs import Logs
 from rayfleet_actors.head.scheduler.actions.dispatch import Dispatch
 from rayfleet_actors.head.scheduler.actions.lifecycle import Lifecycle
 from rayfleet_actors.head.scheduler.actions.owner import Actions
-from rayfleet_actors.head.scheduler.actions.reasons import Reason
-from rayfleet_actors.head.scheduler.books import Books
+from rayfleet_actors.head.scheduler.actions.reasons import Reason, is_node_to_blame, reason_of
+from rayfleet_actors.head.scheduler.books import Books, Contact
 from rayfleet_actors.head.store.records import Action
 from rayfleet_actors.protocol.messages import AttemptKey, AttemptStatus, LogChunk, Orders, Report
 from rayfleet_actors.protocol.versions import missing_abilities
@@ -29,7 +29,8 @@ class Reports:
         """Compare all that an agent knows with all that it should, and mend the difference."""
         contact = self._books.contact(node)
         contact.attached = True
-        contact.changed_at = self._books.now()
+        contact.changed_at = self._books.clock.steady()
+        self._books.clock.reset("silent", node)
         contact.orders = Orders()
         strays = [status for status in report.attempts if not contact.expects(status.key)]
         contact.strays = {status.key for status in strays}
@@ -60,15 +61,27 @@ class Reports:
     def absorb(self, node: str, report: Report) -> None:
         """Take in what has changed on a node."""
         contact = self._books.contact(node)
+        contact.heard_at = self._books.clock.steady()
         for chunk in report.logs:
             if contact.expects(chunk.key) or self._has_ended_on(node, chunk.key):
                 self._keep_log(chunk)
+                self._books.clock.reset("launch", chunk.key)
         for status in report.attempts:
+            self._note_activity(contact, status)
             if action := contact.expects(status.key):
                 self._follow(action, status)
-            if status.phase == "ended":
+            if status.phase == "ended" and not contact.expects(status.key):  # else its ending is held
                 contact.strays.discard(status.key)
+                contact.activities.pop(status.key, None)
                 contact.orders.forget.append(status.key)
+
+    def _note_activity(self, contact: Contact, status: AttemptStatus) -> None:
+        """Put off the deadlines of a launch or a stop that is getting on, as with a pull or an upload."""
+        activity = status.reason
+        if contact.activities.get(status.key, activity) != activity:
+            self._books.clock.reset("launch", status.key)
+            self._books.clock.reset("stop", status.key)
+        contact.activities[status.key] = activity
 
     def _has_ended_on(self, node: str, key: AttemptKey) -> bool:
         """Say whether this was its action's last attempt. A restored head may lack the end of its log."""
@@ -95,3 +108,5 @@ class Reports:
             self._lifecycle.finish(action, status)
         else:
             self._actions.show_activity(action, status.reason)
+            if status.outcome and is_node_to_blame(reason_of(status)):
+                self._lifecycle.excuse_peers(action)

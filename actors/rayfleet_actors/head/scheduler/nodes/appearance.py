@@ -4,8 +4,10 @@ from rayfleet.protocol.views import NodeState
 from rayfleet_actors.head.scheduler.books import Contact
 from rayfleet_actors.head.scheduler.nodes.owner import Nodes
 from rayfleet_actors.head.scheduler.nodes.sightings import Sightings
-from rayfleet_actors.head.scheduler.nodes.transitions import sentence_for
+from rayfleet_actors.head.scheduler.nodes.transitions import OVERDUE, sentence_for
 from rayfleet_actors.head.store.records import NodeRecord
+
+_SILENT_SECONDS = 25  # an agent reports at least every 10
 
 
 def state_of(node: NodeRecord, nodes: Nodes, seen: Sightings) -> tuple[NodeState, str | None]:
@@ -14,13 +16,24 @@ def state_of(node: NodeRecord, nodes: Nodes, seen: Sightings) -> tuple[NodeState
     if node.phase == "stopped":
         return "stopped", sentence_for(node)
     if node.phase in ("stopping", "terminating"):
-        return "releasing", sentence_for(node)
-    if node.key in nodes.missing_since:
+        return "releasing", f"{sentence_for(node)}; {OVERDUE}" if node.overdue else sentence_for(node)
+    if node.key in nodes.missing:
         return "unreachable", nodes.why_closed(node)
     if node.phase == "joining":
         return "starting", sentence_for(node)
-    reason = _why_kept(nodes.contact(node)) or nodes.why_closed(node)
-    return "draining" if node.phase == "draining" else "ready", reason
+    return _state_in_service(node, nodes)
+
+
+def _state_in_service(node: NodeRecord, nodes: Nodes) -> tuple[NodeState, str | None]:
+    contact = nodes.contact(node)
+    closed = nodes.why_closed(node)
+    reason = _why_kept(contact) or closed
+    if node.phase == "draining":
+        return "draining", reason
+    if nodes.silent_for(node) > _SILENT_SECONDS:
+        return "unreachable", _why_kept(contact) or "its agent does not answer"
+    # A link is made anew in a moment, as after each restart of the scheduler.
+    return "closed" if closed and contact.attached else "ready", reason
 
 
 def _why_kept(contact: Contact) -> str | None:

@@ -1,18 +1,18 @@
 """Makes every change of a node's record. Other modules decide on a change, and ask for it here."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
-from types import MappingProxyType
 
+from rayfleet.protocol.views import EndingCode
 from rayfleet_actors.head.scheduler.actions.lifecycle import Lifecycle
 from rayfleet_actors.head.scheduler.actions.reasons import Reason
 from rayfleet_actors.head.scheduler.books import Books, Contact
 from rayfleet_actors.head.scheduler.cluster import CLAIM_PREFIX
 from rayfleet_actors.head.scheduler.nodes import standing
 from rayfleet_actors.head.scheduler.nodes.picture import Picture
-from rayfleet_actors.head.scheduler.nodes.transitions import Trigger, sentence_for, transition_for
-from rayfleet_actors.head.store.records import IN_SERVICE, Leaving, NodeRecord
+from rayfleet_actors.head.scheduler.nodes.transitions import OVERDUE, Trigger, sentence_for, transition_for
+from rayfleet_actors.head.store.records import IN_SERVICE, Action, Leaving, NodeRecord
 from rayfleet_actors.protocol.messages import NodeStatus
 
 _ASKED: Mapping[Leaving, Trigger] = {
@@ -34,12 +34,13 @@ class Nodes:
         self._books = books
         self._lifecycle = lifecycle
         self._new_id = new_id
+        lifecycle.losses.on_node_closed = self._close
         self._shelf = books.store.shelf("nodes")
         self._picture = Picture(books)
         self._records: dict[str, NodeRecord] = {}
         self._by_machine: dict[str, NodeRecord] = {}
-        self._missing_since: dict[str, float] = {}
-        self.missing_since = MappingProxyType(self._missing_since)  # by key: Ray does not see its machine
+        self._missing: set[str] = set()
+        self.missing: Set[str] = self._missing  # the keys of those whose machines Ray does not see
         for key, stored in self._shelf.items():
             self._load(key, stored)
         # Such a row is left as it is, for whoever wants to know what became of it.
@@ -67,8 +68,13 @@ class Nodes:
         return self._books.contact(node.machine)
 
     def why_closed(self, node: NodeRecord) -> str | None:
-        missing = node.key in self._missing_since
+        missing = node.key in self._missing
         return standing.why_closed(self._books.config, node, self.contact(node), missing)
+
+    def silent_for(self, node: NodeRecord) -> float:
+        contact = self.contact(node)
+        has_spoken = contact.heard_at > -math.inf
+        return self._books.clock.steady() - (contact.heard_at if has_spoken else contact.changed_at)
 
     def draft(self, type: str) -> NodeRecord:
         """Make a record that is not stored yet. It counts once `add` is called with it."""
@@ -104,20 +110,32 @@ class Nodes:
 
     def hear(self, machine: str, status: NodeStatus) -> None:
         """Take in an agent's account of its node."""
-        self._books.contact(machine).status = status
+        contact = self._books.contact(machine)
+        had_fault = contact.status is not None and contact.status.fault
+        contact.status = status
         node = self.on(machine)
         if node is None or not node.in_service:
             return
         if status.spot_notice and node.leaving != "delete":
             node = self._apply(replace(node, leaving="delete"), "spot_notice", status.spot_notice)
-            reason = Reason("spot_reclaimed", f"node {machine} is {sentence_for(node)}")
-            for action in list(self.contact(node).actions.values()):
-                self._lifecycle.vacate(action, reason)
+            self._vacate(node, "spot_reclaimed")
         elif node.phase == "joining":
             self._picture.note_new(node, status)
             self._apply(node, "agent_reported")
+        elif status.fault and not had_fault:
+            self._close(machine)
         else:
             self.refresh(node)
+
+    def _vacate(self, node: NodeRecord, code: EndingCode) -> None:
+        reason = Reason(code, f"node {node.machine} is {sentence_for(node)}")
+        for action in list(self.contact(node).actions.values()):
+            self._lifecycle.vacate(action, reason)
+
+    def condemn(self, node: NodeRecord, action: str) -> None:
+        """Begin to end a node that does not stop this action."""
+        node = self._apply(replace(self._records[node.key], leaving="delete"), "stop_ignored", action)
+        self._vacate(node, "node_fault")
 
     def detach(self, machine: str) -> None:
         """Note that the conversation with the agent of a node or pool has broken off."""
@@ -158,6 +176,9 @@ class Nodes:
             node = replace(node, kept=True, keep_until=None, keep_idle=node.keep_idle or 0)
         self._apply(node, "resumed")
 
+    def give_up_restart(self, node: NodeRecord) -> None:
+        self._apply(replace(self._records[node.key], leaving="stop"), "restart_stalled")
+
     def replace_outdated(self, node: NodeRecord, lacking: str) -> None:
         """End a node that a user added, and claim another with its name and the rest of its time."""
         node = self._records[node.key]
@@ -183,9 +204,9 @@ class Nodes:
         elif source in IN_SERVICE and transition.target in IN_SERVICE:
             node = self._save(replace(node, phase=transition.target))
         else:
-            self._missing_since.pop(node.key, None)
-            node = self._save(replace(node, phase=transition.target, since=self._books.now()))
-        self._announce(node, transition.event)
+            self._missing.discard(node.key)
+            node = self._save(replace(node, phase=transition.target, since=self._books.now(), overdue=False))
+        self._announce(node, transition.event, sentence_for(node))
         self._books.decisions.note(self._log_line(node, transition.event, trigger, purpose))
         return node
 
@@ -199,6 +220,26 @@ class Nodes:
         """Let the planner release a node that a user had added."""
         self._save(replace(self._records[node.key], kept=False, keep_until=None))
 
+    def shift_times(self, seconds: float) -> None:
+        """Keep the time that is left to each added node, now that the wall clock has been set."""
+        for node in list(self):
+            if node.keep_until is not None:
+                self._save(replace(node, keep_until=node.keep_until + seconds))
+
+    def mark_overdue(self, node: NodeRecord) -> None:
+        """Tell people that the cloud has not stopped or ended its machine. The order to do so stands."""
+        node = self._records[node.key]
+        # The planner must not go on counting on a restart.
+        leaving = "stop" if node.leaving == "restart" else node.leaving
+        node = self._save(replace(node, overdue=True, leaving=leaving))
+        self._tell(node, "overdue", OVERDUE)
+
+    def _close(self, machine: str) -> None:
+        """Give a node that has turned out to be faulty nothing more."""
+        if node := self.on(machine):
+            self.refresh(node)
+            self._tell(node, "closed", self.why_closed(node))
+
     def set_claim(self, node: NodeRecord, claim: str) -> None:
         self._save(replace(self._records[node.key], claim=claim))
 
@@ -208,24 +249,31 @@ class Nodes:
     def mark_missing(self, node: NodeRecord) -> None:
         """Note that Ray no longer sees its machine."""
         node = self._records[node.key]
-        self._missing_since[node.key] = self._books.now()
+        self._missing.add(node.key)
         self._save(node)
-        self._announce(node, "unreachable")
+        self._announce(node, "unreachable", sentence_for(node))
 
     def rejoin(self, node: NodeRecord, ip: str) -> None:
         """Claim its machine anew, as that has come back to Ray or has a new identity there."""
-        self._missing_since.pop(node.key, None)
-        self.contact(node).changed_at = self._books.now()
+        self._missing.discard(node.key)
+        self.contact(node).changed_at = self._books.clock.steady()
         self._save(replace(self._records[node.key], claim=self._claim_name(), ip=ip))
 
     def refresh(self, node: NodeRecord) -> None:
         """Show the node to the planner again, after a change in its contact."""
-        self._picture.update(self._records[node.key], node.key in self._missing_since)
+        self._picture.update(self._records[node.key], node.key in self._missing)
 
     def lose_actions(self, node: NodeRecord) -> None:
         reason = Reason("node_lost", f"node {node.machine} was lost: {sentence_for(node)}")
         for action in list(self.contact(node).actions.values()):
             self._lifecycle.lose(action, reason)
+
+    def abandon(self, node: NodeRecord, actions: Sequence[Action], reason: Reason) -> None:
+        """Give up attempts on a machine that cannot be ended. It is closed until they are gone."""
+        for action in actions:
+            self.contact(node).strays.add(action.key)
+            self._lifecycle.lose(action, reason)
+        self.refresh(node)
 
     # Storing and telling.
 
@@ -246,19 +294,24 @@ class Nodes:
             self._books.contacts.pop(node.machine, None)
             self._by_machine.pop(node.machine, None)
         self._picture.remove(node)
-        self._missing_since.pop(node.key, None)
+        self._missing.discard(node.key)
         del self._records[node.key]
         self._shelf.delete(node.key)
 
-    def _announce(self, node: NodeRecord, event: str) -> None:
+    def _tell(self, node: NodeRecord, event: str, reason: str | None) -> None:
+        """Announce and log something that leaves its phase as it is."""
+        self._announce(node, event, reason)
+        self._books.decisions.note(f"{event} {node.key} (machine {node.machine}): {reason}")
+
+    def _announce(self, node: NodeRecord, event: str, reason: str | None) -> None:
         data: dict[str, object] = {
             "state": event,
             "type": node.type,
             "name": node.name,
-            "reason": sentence_for(node),
+            "reason": reason,
         }
         if event == "ready":
-            data["launch_seconds"] = self._books.now() - node.claimed_at
+            data["launch_seconds"] = max(self._books.now() - node.claimed_at, 0.0)
         self._books.announce("node.state", node.machine or node.key, data)
 
     def _log_line(self, node: NodeRecord, event: str, trigger: Trigger, purpose: str | None) -> str:

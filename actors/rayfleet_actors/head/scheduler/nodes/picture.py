@@ -36,7 +36,7 @@ class Picture:
         if not standing.is_planned(books.config, node):
             return
         if node.machine and status:
-            books.planner.set_node(self._describe(node, node.machine, status, missing), books.now())
+            books.planner.set_node(self._describe(node, node.machine, status, missing), books.clock.steady())
             self._save_capacity(node.type)
         elif not standing.is_head(books.config, node):
             books.planner.add_claim(Claim(node.key, node.type, node.name))
@@ -65,6 +65,8 @@ class Picture:
         )
         # Released, a node with an older agent would be handed to the next claim; so it is ended instead.
         ends_otherwise = node.leaving or standing.lacking_abilities(contact)
+        # So would a machine of the user's own that has a fault; it costs nothing to keep.
+        is_set_aside = config.cloud == "ssh" and standing.trouble_of(contact)
         return Node(
             machine,
             node.type,
@@ -74,7 +76,7 @@ class Picture:
             node.name,
             head=standing.is_head(config, node),
             closed=standing.why_closed(config, node, contact, missing),
-            pinned=bool(node.kept or contact.strays or ends_otherwise),
+            pinned=bool(node.kept or contact.strays or ends_otherwise or is_set_aside),
             disk_mib=_steady(status.data_room_mib),
             cached=frozenset(status.cached),
         )

@@ -73,7 +73,7 @@ class Purchasing:
         """Ask the planner what to rent and to give back, and do it."""
         if self._books.pauses or any(self._is_reconnecting(node) for node in self._nodes):
             return
-        purchase = self._books.planner.purchase(self._books.now())
+        purchase = self._books.planner.purchase(self._books.clock.steady())
         for key in purchase.withdraw:
             self._withdraw(key)
         for machine in purchase.release:
@@ -91,7 +91,7 @@ class Purchasing:
         if not node.in_service or is_new_worker:
             return False
         contact = self._nodes.contact(node)
-        return not contact.attached and self._books.now() - contact.changed_at < _RECONNECT_SECONDS
+        return not contact.attached and self._books.clock.steady() - contact.changed_at < _RECONNECT_SECONDS
 
     def _withdraw(self, key: str) -> None:
         node = self._nodes.get(key)
@@ -107,10 +107,16 @@ class Purchasing:
         node = self._nodes.on(machine)
         if node is None:
             return
-        status = self._nodes.contact(node).status
-        faults = [card.problem for card in status.cards if card.problem] if status else []
-        if faults and self._books.config.cloud != "ssh":
-            self._nodes.move(node, "card_faulty", faults[0])
+        contact = self._nodes.contact(node)
+        cards = contact.status.cards if contact.status else []
+        card_faults = [card.problem for card in cards if card.problem]
+        if not standing.is_replaceable(self._books.config, node):
+            self._nodes.move(node, "idle")
+        elif card_faults:
+            self._nodes.move(node, "card_faulty", card_faults[0])
+        elif trouble := standing.trouble_of(contact):
+            self._seen.note_bad_node(node.type, trouble)
+            self._nodes.move(node, "node_faulty", trouble)
         else:
             self._nodes.move(node, "idle")
 
@@ -121,7 +127,7 @@ class Purchasing:
         queued = self._queue.planned
         if not queued:
             return "to take over the work of dearer nodes"
-        now = self._books.now()
+        now = self._books.clock.steady()
         first = islice(queued, _MOST_EXPLAINED)
         served = (id for id in first if self._books.planner.explain(id, now).code == "node_starting")
         names = ", ".join(islice(served, _MOST_NAMED))

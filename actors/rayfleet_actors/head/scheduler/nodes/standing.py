@@ -51,6 +51,19 @@ def lacking_abilities(contact: Contact) -> str | None:
     return ", ".join(lacking) or None
 
 
+def is_replaceable(config: FleetConfig, node: NodeRecord) -> bool:
+    """Whether the fleet may end it for a fault. A user's own machine would only come back as it is."""
+    return not (node.kept or is_head(config, node) or config.cloud == "ssh")
+
+
+def trouble_of(contact: Contact) -> str | None:
+    """Say what is wrong with a node, even if that has not closed it yet."""
+    status = contact.status
+    if status is None:
+        return None
+    return status.fault or contact.health.cause or status.problem
+
+
 def why_closed(config: FleetConfig, node: NodeRecord, contact: Contact, missing: bool) -> str | None:
     """Say why a node in service takes no new action, in words that follow "it is"."""
     if is_outdated(config, node):
@@ -61,7 +74,9 @@ def why_closed(config: FleetConfig, node: NodeRecord, contact: Contact, missing:
         return "not answering"
     if not contact.attached:
         return "reconnecting"
-    return _outdated_agent(config, node, contact) or _passing_trouble(contact)
+    return (
+        _outdated_agent(config, node, contact) or _fault(config, node, contact) or _passing_trouble(contact)
+    )
 
 
 def _outdated_agent(config: FleetConfig, node: NodeRecord, contact: Contact) -> str | None:
@@ -73,6 +88,18 @@ def _outdated_agent(config: FleetConfig, node: NodeRecord, contact: Contact) -> 
     else:
         fix = "it is replaced once it is empty, which `rayfleet nodes drain` brings about now"
     return f"running an older agent, which lacks {lacking}; {fix}"
+
+
+def _fault(config: FleetConfig, node: NodeRecord, contact: Contact) -> str | None:
+    if contact.status and contact.status.fault:
+        fault = f"faulty: {contact.status.fault}"
+        sequel = "it needs a reboot"
+    elif contact.health.rests_until is not None:
+        fault = f"faulty, {contact.health.faults} times in a row: {contact.health.cause}"
+        sequel = "it is tried again in a few minutes"
+    else:
+        return None
+    return f"{fault}; {'it is replaced once it is empty' if is_replaceable(config, node) else sequel}"
 
 
 def _passing_trouble(contact: Contact) -> str | None:

@@ -3,20 +3,18 @@
 import math
 from dataclasses import replace
 
-from rayfleet.protocol.exchange import Shortage
-from rayfleet.specs.units import format_seconds
 from rayfleet_actors.head.scheduler.actions.lifecycle import Lifecycle
-from rayfleet_actors.head.scheduler.books import Books, Contact
+from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.scheduler.cluster import RayNode
 from rayfleet_actors.head.scheduler.errors import IllegalTransition
 from rayfleet_actors.head.scheduler.nodes import standing
 from rayfleet_actors.head.scheduler.nodes.owner import Nodes
+from rayfleet_actors.head.scheduler.nodes.service import Service
 from rayfleet_actors.head.scheduler.nodes.sightings import Sightings
-from rayfleet_actors.head.store.records import Attempt, NodeRecord
+from rayfleet_actors.head.store.records import NodeRecord
 
 _DEAD_GRACE = 10  # `ray up` restarts Ray on a node in less
 _STALL_SECONDS = 60
-_PAUSE_SECONDS = 15 * 60
 
 
 class Supply:
@@ -26,7 +24,7 @@ class Supply:
         self._nodes = nodes
         self._seen = seen
         self._lifecycle = lifecycle
-        self._loaded_at = books.now()
+        self._service = Service(books, nodes, seen, lifecycle)
 
     def follow(self, set_aside: set[NodeRecord]) -> None:
         """Bring every node up to date with the latest sightings.
@@ -38,6 +36,8 @@ class Supply:
             self._recover_nodes()
         if self._config.head_takes_actions:
             self._adopt_the_head()
+        if step := self._books.clock.step():
+            self._nodes.shift_times(step)
         for node in [node for node in self._nodes if node not in set_aside]:
             try:
                 self._follow(node.key)
@@ -46,12 +46,14 @@ class Supply:
                 error.add_note(f"The node is left as it is. To end it, run: rayfleet nodes delete {node.key}")
                 raise
         self._give_up_on_vanished_nodes()
+        self._lifecycle.judge_held_endings()
 
     def _follow(self, key: str) -> None:
         # Following one node may change another, so each is looked up afresh.
         node = self._nodes.get(key)
         if node is None:
             return
+        self._seen.entered_at(node)  # keeps that stopwatch running
         if node.phase == "claiming":
             self._follow_claim(node)
         elif node.in_service:
@@ -91,7 +93,7 @@ class Supply:
         elif host := self._seen.host_of_claim(node):
             self._take(node, host)
         elif node.machine:
-            return  # it is restarting, and its disk is not ours to give up
+            self._follow_restart(node)
         elif node.kept:
             self._review_keeping(node)
         elif node.name:
@@ -99,9 +101,17 @@ class Supply:
         elif self._has_stalled(node):
             self._nodes.move(node, "claim_stalled")
 
+    def _follow_restart(self, node: NodeRecord) -> None:
+        """Let a machine that does not come back be stopped again, as its disk is not ours to give up."""
+        if self._time_in_phase(node) > self._config.settings.join_timeout:
+            self._nodes.give_up_restart(node)
+
+    def _time_in_phase(self, node: NodeRecord) -> float:
+        return self._books.clock.steady() - self._seen.entered_at(node)
+
     def _has_stalled(self, node: NodeRecord) -> bool:
-        last_progress = max(node.since, self._seen.booting_at.get(node.type, 0))
-        return self._books.now() - last_progress > _STALL_SECONDS
+        last_progress = max(self._seen.entered_at(node), self._seen.booting_at.get(node.type, -math.inf))
+        return self._books.clock.steady() - last_progress > _STALL_SECONDS
 
     def _take(self, node: NodeRecord, host: RayNode) -> None:
         """Bind a placed claim. Ray places it where it likes, but a machine must go back to its own node."""
@@ -135,89 +145,21 @@ class Supply:
         else:
             if self._has_rejoined(node, ray_node):
                 self._nodes.rejoin(node, ray_node.ip)
-            self._follow_live(node, contact)
+            self._service.follow(node, contact)
+            present = self._nodes.get(node.key)
+            if present and present.in_service:
+                self._review_keeping(present)
 
     def _has_rejoined(self, node: NodeRecord, ray_node: RayNode) -> bool:
         placed = self._seen.claims.get(node.claim)
         claim_left_behind = placed is not None and placed.ray_id != ray_node.ray_id
-        return node.key in self._nodes.missing_since or claim_left_behind
-
-    def _follow_live(self, node: NodeRecord, contact: Contact) -> None:
-        """Follow a node that Ray sees."""
-        if self._is_silent_too_long(node, contact):
-            self._end_silent_node(node)
-        elif contact.actions or contact.strays:
-            contact.busy_at = self._books.now()
-        elif contact.attached or "taking_over" not in self._books.pauses:  # else it may only seem empty
-            self._follow_empty(node, contact)
-        present = self._nodes.get(node.key)
-        if present and present.in_service:
-            self._review_keeping(present)
-
-    def _is_silent_too_long(self, node: NodeRecord, contact: Contact) -> bool:
-        """Whether to give up on its silent agent. Silence never costs a running action or unsaved outputs."""
-        silent_for = 0 if contact.attached else self._books.now() - contact.changed_at
-        if silent_for <= self._patience_with_silence() or standing.is_head(self._config, node):
-            return False
-        return all(attempt.intent and not self._holds_outputs(attempt) for _, attempt in contact.attempts())
-
-    def _patience_with_silence(self) -> float:
-        settings = self._config.settings
-        if "taking_over" in self._books.pauses:  # it may run actions that this head has yet to hear of
-            return max(settings.join_timeout, settings.lost_node_timeout)
-        return settings.lost_node_timeout
-
-    def _holds_outputs(self, attempt: Attempt) -> bool:
-        """Whether its node has the only copy of outputs that nobody has given up."""
-        return not attempt.discard and self._books.now() < (attempt.unsaved_until or 0)
-
-    def _end_silent_node(self, node: NodeRecord) -> None:
-        patience = format_seconds(self._patience_with_silence())
-        if node.phase == "joining":
-            cause = (
-                f"the last node was ended, as its agent did not answer for {patience}; "
-                "see worker-*.err in Ray's logs"
-            )
-            self._seen.paused[node.type] = Shortage(cause, self._books.now() + _PAUSE_SECONDS)
-        self._nodes.move(node, "agent_silent", patience)
-
-    def _follow_empty(self, node: NodeRecord, contact: Contact) -> None:
-        lacking = standing.lacking_abilities(contact) if contact.attached else None
-        if standing.is_outdated(self._config, node):
-            self._nodes.move(node, "type_outdated")
-        elif node.leaving in ("stop", "restart"):
-            self._nodes.move(node, "emptied_to_stop")
-        elif node.leaving == "delete" or (node.leaving == "drain" and not node.kept):
-            self._nodes.move(node, "emptied_to_end")
-        elif lacking and not standing.is_head(self._config, node):
-            self._end_outdated_agent(node, lacking)
-
-    def _end_outdated_agent(self, node: NodeRecord, lacking: str) -> None:
-        if self._was_rented_since_loading(node):
-            # Its successor would be set up in the same way, so renting one would only begin a loop.
-            cause = (
-                f"its last new node came with an older agent, which lacks {lacking}; "
-                "have the cluster file install the head's rayfleet on workers, then run `rayfleet up`"
-            )
-            self._seen.paused[node.type] = Shortage(cause, until=math.inf)
-            self._seen.with_older_agents.add(node.type)
-            self._nodes.move(node, "agent_outdated", lacking)
-        elif node.kept:
-            self._nodes.replace_outdated(node, lacking)
-        else:
-            self._nodes.move(node, "agent_outdated", lacking)  # the planner rents another if it needs one
-
-    def _was_rented_since_loading(self, node: NodeRecord) -> bool:
-        machine = self._seen.machines.get(node.machine or "")
-        if machine and machine.launched_at is not None and machine.launched_at < self._loaded_at:
-            return False
-        return node.claimed_at >= self._loaded_at
+        return node.key in self._nodes.missing or claim_left_behind
 
     def _follow_missing(self, node: NodeRecord, known_dead: bool) -> None:
         """Wait for a machine that Ray does not see. It may rejoin with its actions still running."""
-        if node.key not in self._nodes.missing_since:
+        if node.key not in self._nodes.missing:
             self._nodes.mark_missing(node)
-        missing_for = self._books.now() - self._nodes.missing_since[node.key]
+        missing_for = self._books.clock.lasted("missing", node.key)
         if missing_for > self._patience_with_missing(node, known_dead):
             is_head = standing.is_head(self._config, node)
             self._nodes.move(node, "head_replaced" if is_head else "missing_too_long")
@@ -241,7 +183,7 @@ class Supply:
         if node.keep_idle is None or not node.in_service:
             return False
         contact = self._nodes.contact(node)
-        idle_for = self._books.now() - max(contact.busy_at, contact.changed_at)
+        idle_for = self._books.clock.steady() - max(contact.busy_at, contact.changed_at)
         return contact.attached and idle_for >= node.keep_idle
 
     # Nodes that are stopping, stopped or terminating.
@@ -249,13 +191,18 @@ class Supply:
     def _follow_departure(self, node: NodeRecord) -> None:
         if node.machine is None or self._seen.is_gone(node):
             self._nodes.move(node, "cloud_confirmed")
-        elif node.phase == "terminating":
-            # Its actions wait for the cloud's word that it is gone, so that none runs twice at once.
-            overdue = self._books.now() - node.since > self._config.settings.lost_node_timeout
-            if overdue or self._seen.is_stopped(node):
-                self._nodes.lose_actions(node)
-        elif node.phase == "stopped" or self._seen.is_stopped(node):
-            if node.phase == "stopping":
-                self._nodes.move(node, "cloud_stopped")
-            if node.leaving == "restart":
-                self._nodes.resume(node)
+            return
+        is_stopped = node.phase == "stopped" or self._seen.is_stopped(node)
+        # Its actions wait for the cloud's word that it is off, so that none runs twice at once.
+        if is_stopped or self._time_in_phase(node) > self._config.settings.lost_node_timeout:
+            self._nodes.lose_actions(node)
+        if is_stopped and node.phase != "terminating":
+            self._follow_stopped(node)
+        elif not node.overdue and self._time_in_phase(node) > self._config.settings.join_timeout:
+            self._nodes.mark_overdue(node)
+
+    def _follow_stopped(self, node: NodeRecord) -> None:
+        if node.phase == "stopping":
+            self._nodes.move(node, "cloud_stopped")
+        if node.leaving == "restart":
+            self._nodes.resume(node)

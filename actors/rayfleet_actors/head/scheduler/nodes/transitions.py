@@ -25,9 +25,11 @@ Trigger = Literal[
     "restart_asked",
     "delete_asked",
     "spot_notice",
+    "stop_ignored",
     "emptied_to_stop",
     "cloud_stopped",
     "resumed",
+    "restart_stalled",
     "emptied_to_end",
     "deleted_outright",
     "deleted_by_force",
@@ -37,6 +39,7 @@ Trigger = Literal[
     "agent_silent",
     "missing_too_long",
     "card_faulty",
+    "node_faulty",
     "claim_deleted",
     "claim_unneeded",
     "claim_refused",
@@ -61,6 +64,7 @@ class Transition:
 
 
 OUTDATED_TYPE = "of a type that the cluster file has changed or removed"
+OVERDUE = "the cloud has not confirmed that, so it may still be billed; look in the cloud's console"
 
 _NEW = [None]
 _CLAIMING: list[Phase] = ["claiming"]
@@ -85,13 +89,21 @@ TRANSITIONS: Mapping[Trigger, Transition] = {
     "delete_asked": Transition(IN_SERVICE, "draining", "draining", "being deleted"),
     # Its agent has seen the cloud's notice.
     "spot_notice": Transition(IN_SERVICE, "draining", "draining", "about to be reclaimed by the cloud ({})"),
-    # Its last action has gone, and it is to be stopped or restarted.
+    # An attempt has not ended, long after the order to stop it. Its other actions are requeued first.
+    "stop_ignored": Transition(
+        IN_SERVICE, "draining", "draining", "being ended, as it cannot stop action {}"
+    ),
+    # Its last action has gone or is given up, and it is to be stopped or restarted.
     "emptied_to_stop": Transition(["draining"], "stopping", "stopping", keeps_cause=True),
     # The cloud lists its machine as stopped.
     "cloud_stopped": Transition(["stopping"], "stopped", "stopped", "stopped on request"),
     # It is stopped, and a user has asked for a restart.
     "resumed": Transition(["stopped"], "claiming", "claiming"),
-    # Its last action has gone, and it is not to come back.
+    # Its machine has not come back within join_timeout.
+    "restart_stalled": Transition(
+        _CLAIMING, "stopping", "stopping", "being stopped, as it did not start again"
+    ),
+    # Its last action has gone or is given up, and it is not to come back.
     "emptied_to_end": Transition(["draining"], "terminating", "terminating", keeps_cause=True),
     # A user has deleted a machine that is not in service.
     "deleted_outright": Transition(
@@ -109,12 +121,14 @@ TRANSITIONS: Mapping[Trigger, Transition] = {
     "agent_outdated": Transition(
         IN_SERVICE, "terminating", "terminating", "being replaced, as its agent lacks {}"
     ),
-    # Ray sees it, but its agent has been silent for lost_node_timeout, and nobody wants what runs there.
+    # Ray sees it, but its agent has been silent for too long.
     "agent_silent": Transition(IN_SERVICE, "terminating", "terminating", "its agent did not answer for {}"),
     # Ray has not seen it for too long.
     "missing_too_long": Transition(IN_SERVICE, "terminating", "terminating", "it stopped answering"),
     # The planner gives it back with a bad card. Left to idle, it would be handed to the next claim.
     "card_faulty": Transition(IN_SERVICE, "terminating", "terminating", "{}"),
+    # It is empty, and has failed attempts in a row, or its agent reports a fault or a problem that lasts.
+    "node_faulty": Transition(IN_SERVICE, "terminating", "terminating", "faulty: {}"),
     # A user has deleted it before it had a machine.
     "claim_deleted": Transition(["claiming", "terminating"], None, "withdrawn", "deleted on request"),
     # The planner withdraws the claim: nothing waits for it now, or its type cannot be launched.

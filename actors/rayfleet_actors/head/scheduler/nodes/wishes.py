@@ -14,7 +14,7 @@ def claim_wishes(config: FleetConfig, nodes: Nodes) -> dict[str, ClaimWish]:
     """List the claims that should exist. A missing node has none, or Ray would buy a replacement for it."""
     wishes = {}
     for node in nodes:
-        if node.in_service and node.key not in nodes.missing_since:
+        if node.in_service and node.key not in nodes.missing:
             wishes[node.claim] = ClaimWish(node.type, node.machine)
         elif node.phase == "claiming" and node.type in config.catalog:
             wishes[node.claim] = ClaimWish(node.type)

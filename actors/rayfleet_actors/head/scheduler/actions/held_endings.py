@@ -1,0 +1,78 @@
+"""Holds back the failure of a group's member until it is known whether a peer was lost first.
+
+When a member dies with its node, the others fail within seconds, long before the loss is known. A held
+attempt stays placed, and its agent keeps the ending, so a scheduler that restarts hears of it again.
+"""
+
+from typing import NamedTuple
+
+from rayfleet_actors.head.scheduler.actions.owner import Actions
+from rayfleet_actors.head.scheduler.actions.reasons import Reason, reason_of
+from rayfleet_actors.head.scheduler.books import Books
+from rayfleet_actors.head.store.records import Action
+from rayfleet_actors.protocol.messages import AttemptStatus
+
+_NOTICING_SECONDS = 3  # in which an agent notices that it has lost a supervisor or a card
+
+
+class _Held(NamedTuple):
+    action: Action
+    status: AttemptStatus
+    since: float  # in steady time
+
+
+class HeldEndings:
+    def __init__(self, books: Books, actions: Actions) -> None:
+        self._books = books
+        self._actions = actions
+        self._held: dict[str, _Held] = {}  # by action, in order of arrival
+
+    def hold(self, action: Action, status: AttemptStatus) -> bool:
+        """Hold an ending that the loss of a peer could have caused, and say whether it is held."""
+        if action.id in self._held:
+            return True
+        if action.group_id is None or action.attempt is None or action.attempt.intent:
+            return False
+        reason = reason_of(status)
+        has_peers = any(member.placed and member is not action for member in self._actions.members(action))
+        if reason.code not in ("command_failed", "unhealthy") or not has_peers:
+            return False
+        self._held[action.id] = _Held(action, status, self._books.clock.steady())
+        self._actions.show_activity(action, f"{reason.sentence}; waiting to hear from the rest of its group")
+        return True
+
+    def release(self, action: Action) -> AttemptStatus | None:
+        """Give up an action's held ending, if it has one, and let its agent forget that."""
+        held = self._held.pop(action.id, None)
+        if held is None:
+            return None
+        assert action.attempt is not None
+        self._books.orders(action.attempt.node).forget.append(action.key)
+        return held.status
+
+    def due(self) -> list[tuple[Action, Reason | None]]:
+        """List each group's first failure that can now be judged, with the loss that excuses it, if any."""
+        firsts: dict[str | None, _Held] = {}
+        for held in self._held.values():
+            firsts.setdefault(held.action.group_id, held)
+        patience = self._books.config.settings.lost_node_timeout
+        due: list[tuple[Action, Reason | None]] = []
+        for held in firsts.values():
+            silent = self._silent_node(held)
+            if silent is None:
+                due.append((held.action, None))
+            elif self._books.clock.steady() - held.since > patience:
+                due.append(
+                    (held.action, Reason("node_lost", f"node {silent}, of its group, stopped answering"))
+                )
+        return due
+
+    def _silent_node(self, held: _Held) -> str | None:
+        """Name a node of the group that has not reported since it would have known of a loss."""
+        for member in self._actions.members(held.action):
+            if (
+                member.placed
+                and self._books.contact(member.placed.node).heard_at < held.since + _NOTICING_SECONDS
+            ):
+                return member.placed.node
+        return None
