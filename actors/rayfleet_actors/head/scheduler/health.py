@@ -53,18 +53,18 @@ class Victim(NamedTuple):
     losses: int  # in a row, with this one
 
 
-# A `suspect` has been lost more often than any of its neighbours.
+# A `suspect` has been lost clearly more often than any of its neighbours.
 Role = Literal["suspect", "neighbour", "stands_back"]
 
 
 def roles_of(victims: Sequence[Victim]) -> dict[AttemptKey, Role]:
     """Tell an action that kills its nodes from those that are lost with it.
 
-    It is there at each of their losses, so none of them gets ahead of it. While several are level, half of
-    them stand back, so that the others are tried without them. The halves take turns.
+    It is there at each of their losses, so none of them gets ahead of it but by an earlier accident. While
+    several are about level, half of them stand back and the others are tried alone. The halves take turns.
     """
     most = max(victim.losses for victim in victims)
-    level = sorted({victim.unit for victim in victims if victim.losses == most})
+    level = sorted({victim.unit for victim in victims if victim.losses >= max(most - 1, 1)})
     by_unit: dict[str, Role] = {}
     if len(level) == 1:
         by_unit[level[0]] = "suspect"

@@ -203,6 +203,6 @@ class Supply:
 
     def _follow_stopped(self, node: NodeRecord) -> None:
         if node.phase == "stopping":
-            self._nodes.move(node, "cloud_stopped")
+            self._nodes.move(node, "restart_abandoned" if node.cause == "restart_stalled" else "cloud_stopped")
         if node.leaving == "restart":
             self._nodes.resume(node)

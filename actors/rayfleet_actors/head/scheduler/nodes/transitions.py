@@ -30,6 +30,7 @@ Trigger = Literal[
     "cloud_stopped",
     "resumed",
     "restart_stalled",
+    "restart_abandoned",
     "emptied_to_end",
     "deleted_outright",
     "deleted_by_force",
@@ -103,6 +104,8 @@ TRANSITIONS: Mapping[Trigger, Transition] = {
     "restart_stalled": Transition(
         _CLAIMING, "stopping", "stopping", "being stopped, as it did not start again"
     ),
+    # The cloud lists that machine as stopped.
+    "restart_abandoned": Transition(["stopping"], "stopped", "stopped", "it did not start again in time"),
     # Its last action has gone or is given up, and it is not to come back.
     "emptied_to_end": Transition(["draining"], "terminating", "terminating", keeps_cause=True),
     # A user has deleted a machine that is not in service.
