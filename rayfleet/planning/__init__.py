@@ -14,6 +14,7 @@ The modules stand in layers, and each imports only from those below it:
     lanes, pricing      the waiting requests; what can be rented, and at what price
     placement           the ready nodes, and the choice of cards on them
     needs, model        the values that come in and go out
+    steps               long work that pauses often
 
 `replicas`, the autoscaler of services, stands apart from all of these.
 """

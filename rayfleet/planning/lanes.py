@@ -9,7 +9,8 @@ Of very many lanes, only the *front* of each project is looked at after every ev
 
 from bisect import bisect_left, insort
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from rayfleet.planning.model import Need, Request
@@ -26,7 +27,7 @@ class Ticket(NamedTuple):
 
     submitted_at: float
     number: int
-    requests: tuple[Request, ...]
+    requests: tuple[Request, ...]  # as they were queued; after a resize, only the lane has their needs
 
 
 class _Shape(NamedTuple):
@@ -36,6 +37,7 @@ class _Shape(NamedTuple):
     project: str
     needs: tuple[Need, ...]
     apart: int | None  # the number of a ticket that has the lane to itself
+    sweeps: tuple[Hashable, ...]  # one for each need
 
 
 @dataclass(eq=False, slots=True)
@@ -53,6 +55,17 @@ class Lane:
     @property
     def first(self) -> Ticket:
         return self.tickets[0]
+
+    @property
+    def requests(self) -> tuple[Request, ...]:
+        """Those of its first ticket."""
+        return self.requests_of(self.first)
+
+    def requests_of(self, ticket: Ticket) -> tuple[Request, ...]:
+        """Give the requests of one of its tickets, with the needs that they have now."""
+        if not any(self.shape.sweeps):
+            return ticket.requests
+        return tuple(replace(one, need=need) for one, need in zip(ticket.requests, self.needs, strict=True))
 
 
 class Position(NamedTuple):
@@ -87,6 +100,7 @@ class Queue:
         self._front: dict[Lane, None] = {}
         self._reordered = False
         self._where: dict[str, tuple[Lane, Ticket]] = {}
+        self._of_sweep: dict[Hashable, dict[Lane, None]] = {}
         self._numbers = 0
 
     def find(self, id: str) -> tuple[Lane, Ticket] | None:
@@ -118,9 +132,10 @@ class Queue:
 
     def add(self, requests: tuple[Request, ...], *, apart: bool = False) -> Lane:
         """Queue the requests as one ticket; if `apart`, in a lane of its own."""
-        self._numbers += 1
+        number = requests[0].order or self._numbers + 1
+        self._numbers = max(self._numbers, number)
         submitted_at = min(request.submitted_at for request in requests)
-        return self._insert(Ticket(submitted_at, self._numbers, requests), apart)
+        return self._insert(Ticket(submitted_at, number, requests), apart)
 
     def remove(self, lane: Lane, ticket: Ticket) -> None:
         ahead = bisect_left(lane.tickets, ticket)
@@ -132,12 +147,63 @@ class Queue:
         if ahead < lane.covered:
             lane.covered -= 1
         for request in ticket.requests:
-            del self._where[request.id]
+            self._where.pop(request.id, None)  # a copy does not know where its original's requests are
         if not lane.tickets:
+            self._close(lane)
+
+    def _open(self, lane: Lane) -> None:
+        self.lanes[lane.shape] = lane
+        self.named.update(need.node for need in lane.needs)
+        for sweep in filter(None, lane.shape.sweeps):
+            self._of_sweep.setdefault(sweep, {})[lane] = None
+
+    def _close(self, lane: Lane) -> None:
+        del self.lanes[lane.shape]
+        self.named -= Counter(need.node for need in lane.needs)
+        self.fresh.pop(lane, None)
+        self.unchecked.pop(lane, None)
+        for sweep in set(filter(None, lane.shape.sweeps)):
+            del self._of_sweep[sweep][lane]
+            if not self._of_sweep[sweep]:
+                del self._of_sweep[sweep]
+
+    def resize(self, sweep: Hashable, resized: Callable[[Need], Need]) -> list[Lane]:
+        """Change the needs of one sweep's requests without touching its tickets, and list its lanes."""
+        lanes = list(self._of_sweep.get(sweep, ()))
+        for lane in lanes:
             del self.lanes[lane.shape]
-            self.named -= Counter(need.node for need in lane.needs)
-            self.fresh.pop(lane, None)
-            self.unchecked.pop(lane, None)
+        for lane in lanes:
+            pairs = zip(lane.needs, lane.shape.sweeps, strict=True)
+            lane.needs = tuple(resized(need) if its_sweep == sweep else need for need, its_sweep in pairs)
+            lane.shape = lane.shape._replace(needs=lane.needs)
+            self.lanes[lane.shape] = lane
+            self._start_afresh(lane)
+        return lanes
+
+    def start_afresh(self) -> None:
+        """Forget all that was found out about the lanes."""
+        for lane in self.lanes.values():
+            self._start_afresh(lane)
+
+    def _start_afresh(self, lane: Lane) -> None:
+        lane.over_quota = False
+        lane.covered = 0
+        lane.coming = ()
+        self.fresh[lane] = None
+        self.unchecked[lane] = None
+        self.version += 1
+
+    def copy(self, lanes: Iterable[Lane]) -> tuple["Queue", dict[Lane, Lane]]:
+        """Make a queue of these lanes, and give the copy of each. It can `find` only what is added to it."""
+        queue = Queue()
+        queue._numbers = self._numbers
+        copies = {lane: replace(lane, tickets=lane.tickets.copy()) for lane in lanes if lane.tickets}
+        for lane in copies.values():
+            queue._open(lane)
+            queue._list(lane)
+        queue._front = dict.fromkeys(copies.values())
+        queue.fresh = {copies[lane]: None for lane in copies if lane in self.fresh}
+        return queue, copies
 
     def _remove_first(self, lane: Lane) -> None:
         self._unlist(lane)
@@ -150,10 +216,10 @@ class Queue:
         """Give the lane's first ticket a lane of its own."""
         if lane.shape.apart is not None:
             return lane
-        ticket = lane.first
+        ticket = lane.first._replace(requests=lane.requests)
         covered = min(lane.covered, 1)
         passed_at = lane.passed_at
-        self.remove(lane, ticket)
+        self.remove(lane, lane.first)
         own = self._insert(ticket, apart=True)
         own.covered = covered
         own.coming = lane.coming
@@ -164,14 +230,14 @@ class Queue:
         requests = ticket.requests
         priority = max(request.priority for request in requests)
         needs = tuple(request.need for request in requests)
-        shape = _Shape(priority, requests[0].project, needs, ticket.number if apart else None)
+        sweeps = tuple(request.sweep for request in requests)
+        shape = _Shape(priority, requests[0].project, needs, ticket.number if apart else None, sweeps)
         lane = self.lanes.get(shape)
         if lane is None:
             lane = Lane(shape, priority, shape.project, needs)
-            self.lanes[shape] = lane
+            self._open(lane)
             self.fresh[lane] = None
             self.unchecked[lane] = None
-            self.named.update(need.node for need in needs)
         elif ticket < lane.first:
             self._unlist(lane)
         insort(lane.tickets, ticket)

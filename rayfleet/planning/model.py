@@ -1,5 +1,6 @@
 """What the planner is told and what it answers. Sizes are whole MiB; times are seconds."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -66,6 +67,8 @@ class Request:
     priority: int = 0
     preemptible: bool = False
     group: str | None = None  # placed requests with the same group are preempted together
+    order: int = 0  # decides between those submitted at once; with 0, the order of `enqueue` does
+    sweep: Hashable = None  # `Planner.resize` changes all queued requests of one sweep at once
 
 
 @dataclass(frozen=True, slots=True)

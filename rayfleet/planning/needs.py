@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 from rayfleet.planning.model import ALL_CARDS, Need
@@ -27,6 +28,11 @@ def need_of(spec: ActionSpec, auto_mib: int | None = None) -> Need:
         node=spec.node,
         spot=spec.spot,
     )
+
+
+def resized(need: Need, like: Need) -> Need:
+    """Give a need all that depends on the size which is chosen for `gpu_memory: auto`."""
+    return replace(need, gpu_mib=like.gpu_mib, milli_cpus=like.milli_cpus, exclusive=like.exclusive)
 
 
 def _card_count(spec: ActionSpec) -> int:

@@ -1,13 +1,15 @@
 """The one object that the scheduler and `simulate` talk to."""
 
+import copy
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 
 from rayfleet.errors import ActionTooLarge
 from rayfleet.planning.lanes import FRONT, Lane
 from rayfleet.planning.model import Capacity, Claim, Need, Node, Purchase, Request, Round, Slice, Waiting
+from rayfleet.planning.needs import resized
 from rayfleet.planning.placement.ledger import Booking, Host
 from rayfleet.planning.pricing.faults import fault_of
 from rayfleet.planning.purchase.claims import Buyer
@@ -17,6 +19,7 @@ from rayfleet.planning.queue import admission, explain
 from rayfleet.planning.queue.dispatch import Dispatcher
 from rayfleet.planning.queue.starvation import PATIENCE
 from rayfleet.planning.state import KeptRoom, State
+from rayfleet.planning.steps import Steps
 from rayfleet.protocol.catalog import NodeType
 from rayfleet.specs.settings import FleetSettings
 
@@ -29,12 +32,34 @@ class Planner:
     """
 
     def __init__(self, catalog: Mapping[str, NodeType], max_workers: int, settings: FleetSettings) -> None:
-        self._state = State(catalog, max_workers, settings)
+        self._begin(State(catalog, max_workers, settings))
+
+    def _begin(self, state: State) -> None:
+        self._state = state
         self._dispatcher = Dispatcher(self._state)
         self._buyer = Buyer(self._state)
         self._replacer = Replacer(self._state)
         self._shrinker = Shrinker(self._state, self._replacer)
         self._removed: set[str] = set()  # nodes, since `impossible` was last asked
+
+    def inherit(self, earlier: "Planner") -> None:
+        """Start anew with the queue of a planner that is given up, and with what its policy has learnt."""
+        self._begin(earlier._state.blank())
+        self._state.queue = earlier._state.queue
+        self._state.queue.start_afresh()
+
+    def for_trial(self) -> Steps["Planner"]:
+        """Make a copy on which to try what new requests would bring about.
+
+        It has only the lanes that placing and renting would look at, and can explain only the new requests.
+        """
+        state = self._state.blank()
+        yield from state.copy_nodes(self._state)
+        copies = state.copy_the_rest(self._state, self._buyer.lanes())
+        twin = copy.copy(self)
+        twin._begin(state)
+        twin._buyer.take_plan(self._buyer, copies)
+        return twin
 
     def check(self, *requests: Request) -> None:
         """Raise ActionTooLarge if this request, or these as a group, could never start."""
@@ -70,8 +95,18 @@ class Planner:
         lane, ticket = found
         state.stop_keeping(lane)
         state.queue.remove(lane, ticket)
-        if rest := tuple(request for request in ticket.requests if request.id != id):
+        if rest := tuple(request for request in lane.requests_of(ticket) if request.id != id):
             state.queue.add(rest)
+
+    def resize(self, sweep: Hashable, like: Need) -> None:
+        """Give every queued request of a sweep the GPU memory and the CPUs of this need."""
+        state = self._state
+        for lane in state.queue.resize(sweep, lambda need: state.under_policy(resized(need, like))):
+            state.stop_keeping(lane)
+
+    def booked(self, id: str) -> Request | None:
+        booking = self._state.ledger.bookings.get(id)
+        return booking.request if booking else None
 
     def restore(self, request: Request, node: str, slices: Sequence[Slice]) -> None:
         """Book an earlier placement. Never fails, even if its card or node is unknown or has shrunk."""
@@ -144,10 +179,7 @@ class Planner:
     def remove_node(self, id: str) -> list[str]:
         """Forget a node and release what was placed on it, whose ids are returned."""
         state = self._state
-        host = state.ledger.hosts.get(id)
-        lost = state.ledger.remove_host(id)
-        if host:
-            state.board.remove(host)
+        lost = state.remove_node(id)
         if state.queue.named[id]:
             self._removed.add(id)
             self._recheck_all()

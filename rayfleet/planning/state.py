@@ -1,5 +1,6 @@
 """All that the planner knows, and the questions about it that both placement and purchase ask."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -11,6 +12,7 @@ from rayfleet.planning.placement.policies import BestFit, Spread
 from rayfleet.planning.placement.waste import LeastWaste
 from rayfleet.planning.pricing.market import Market, Offer, Stock
 from rayfleet.planning.pricing.outlook import Outlook
+from rayfleet.planning.steps import Steps
 from rayfleet.protocol.catalog import NodeType
 from rayfleet.specs.settings import FleetSettings
 
@@ -41,14 +43,59 @@ class KeptRoom:
 
 
 class State:
-    def __init__(self, catalog: Mapping[str, NodeType], max_workers: int, settings: FleetSettings) -> None:
+    def __init__(
+        self,
+        catalog: Mapping[str, NodeType],
+        max_workers: int,
+        settings: FleetSettings,
+        board: Board | None = None,
+    ) -> None:
         self.settings = settings
         self.market = Market(catalog, max_workers, settings.max_hourly_cost)
-        self.board = Board(POLICIES[settings.policy](), follows_data=settings.policy != "spread")
+        self.board = board or Board(POLICIES[settings.policy](), follows_data=settings.policy != "spread")
         self.ledger = Ledger(self.board.touch)
         self.outlook = Outlook(self.ledger.bookings, enabled=settings.policy == "least-waste")
         self.queue = Queue()
         self.kept: dict[Lane, KeptRoom] = {}  # each of these lanes has one ticket
+
+    def blank(self) -> "State":
+        """Make a state that knows nothing but what this one's policy has learnt."""
+        return State(self.market.catalog, self.market.max_workers, self.settings, self.board.blank())
+
+    def copy_nodes(self, other: "State") -> Steps[None]:
+        """Copy the nodes of a state that goes on changing, each as it is at its turn."""
+        copied: dict[str, bool] = {}  # whether it had reported
+        hosts = other.ledger.hosts
+        while left := [id for id in other.ledger.nodes() if copied.get(id) != (id in hosts)]:
+            for id in left:
+                self.remove_node(id)
+                self.ledger.copy_node(other.ledger, id)
+                self.board.catch_up()
+                copied[id] = id in hosts
+                yield
+        for id in copied.keys() - other.ledger.nodes():
+            self.remove_node(id)
+        self.ledger.take_freed()  # the original has offered this room to the queue already
+
+    def remove_node(self, id: str) -> list[str]:
+        """Forget a node and its bookings, whose ids are returned."""
+        host = self.ledger.hosts.get(id)
+        lost = self.ledger.remove_host(id)
+        if host:
+            self.board.remove(host)
+        return lost
+
+    def copy_the_rest(self, other: "State", lanes: list[Lane]) -> dict[Lane, Lane]:
+        """Copy another's market, these lanes, and the room that is kept for them. Gives each lane's copy."""
+        self.market = other.market.for_trial()
+        self.outlook = other.outlook.for_trial(self.ledger.bookings)
+        self.queue, copies = other.queue.copy(lanes)
+        for lane, kept in other.kept.items():
+            promises = list(map(copy.copy, kept.promises))
+            drains = [self.ledger.hosts[host.node.id] for host in kept.drains if other.ledger.has(host)]
+            self.kept[copies[lane]] = replace(kept, promises=promises, drains=drains, enforced=False)
+            self.enforce(copies[lane])
+        return copies
 
     def rank(self, lane: Lane) -> Rank:
         return rank(self.ledger, lane.first)

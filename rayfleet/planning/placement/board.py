@@ -4,6 +4,7 @@ Each need's verdict on each node is remembered, and only the nodes that changed 
 last seen are weighed again. The time of a placement therefore hardly grows with the fleet.
 """
 
+import copy
 from collections import OrderedDict
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
@@ -87,6 +88,12 @@ class Board:
         self._nodes = np.zeros((5, 0))  # by plane and row
         self._changed = np.zeros(0, np.int64)  # the clock at each row's last change
 
+    def blank(self) -> "Board":
+        """Make a board without nodes, whose policy has learnt what this one's has."""
+        board = Board(copy.copy(self.policy), self._follows_data)
+        board.kinds = dict(self.kinds)
+        return board
+
     def touch(self, host: Host) -> None:
         """Note that a host is new or has changed. Its row is written when it is next needed."""
         self._stale[host] = None
@@ -107,7 +114,7 @@ class Board:
 
     def pick(self, need: Need) -> tuple[Host, Grant] | None:
         """Find where the policy puts the need, if it fits anywhere. Splitting it is the last resort."""
-        self._catch_up()
+        self.catch_up()
         if not self._rows:
             return None
         if self.policy.prepare(self):
@@ -216,7 +223,7 @@ class Board:
             chosen = costs.argsort(1, kind="stable").argsort(1) < count[:, None]
         return chosen
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
         if self._stale:
             self._clock += 1
             for host in self._stale:

@@ -4,6 +4,7 @@ A `Host` is a ready node together with its bookings. A *promise* is a booking fo
 started: it keeps others out of that room, but counts against no quota and may overlap what is still running.
 """
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Container, Iterable
@@ -148,6 +149,21 @@ class Ledger:
         host.bookings = self._homeless.pop(host.node.id, {})
         self.refresh(host)
         self.note_freed(host)
+
+    def nodes(self) -> list[str]:
+        """List the hosts, and the nodes that have bookings but have not reported yet."""
+        return [*self.hosts, *self._homeless]
+
+    def copy_node(self, other: "Ledger", id: str) -> None:
+        """Take in a copy of one node of another ledger, with its bookings and without its promises."""
+        host = other.hosts.get(id)
+        for booking in (host.bookings if host else other._homeless.get(id, {})).values():
+            if booking.request.id not in self.bookings:  # else it has moved since its last node was copied
+                self.book(Booking(booking.request, id, booking.slices, booking.since, booking.leaving))
+        if host:
+            twin = copy.copy(host)
+            twin.promises = []
+            self.add_host(twin)
 
     def remove_host(self, id: str) -> list[str]:
         """Forget a node and its bookings, whose ids are returned."""

@@ -51,6 +51,11 @@ class LeastWaste:
         self._memory_shortfall = _shortfall({})
         self._many: list[_ManyCards] = []
 
+    def __copy__(self) -> "LeastWaste":
+        twin = LeastWaste.__new__(LeastWaste)
+        vars(twin).update(vars(self), _history=self._history.copy())
+        return twin
+
     def observe(self, need: Need) -> None:
         self._seen += 1
         if need.gpus > 0:

@@ -95,6 +95,14 @@ class Market:
         self._weights = _weights(self.catalog.values())
         self._survey()
 
+    def for_trial(self) -> "Market":
+        """Make a copy in which nodes can be claimed, and pauses can end."""
+        twin = copy.copy(self)
+        twin.claims = dict(self.claims)
+        twin.claimed = self.claimed.copy()
+        twin.streaks = {name: copy.copy(streak) for name, streak in self.streaks.items()}
+        return twin
+
     def learn(self, name: str, capacity: Capacity) -> bool:
         """Take a type's measured capacity. Returns whether that was news."""
         if self.capacities.get(name) == capacity:

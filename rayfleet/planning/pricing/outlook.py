@@ -4,6 +4,7 @@ A node is paid for until its last action ends. Where run times are long and unev
 large node may keep all of it up for days, so it is worth a wait for a node of its own size.
 """
 
+import copy
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from itertools import islice
@@ -38,6 +39,14 @@ class Outlook:
         self.long = False  # actions run long enough for any of this to matter
         self.forecast: list[Need] = []  # likely to come again, and to stay
         self.faith = 0.0  # how far the forecast is trusted, from 0 to 1
+
+    def for_trial(self, bookings: Mapping[str, Booking]) -> "Outlook":
+        """Make a copy in which actions can start. It keeps the present conclusions."""
+        twin = copy.copy(self)
+        twin._bookings = bookings
+        twin._enabled = False
+        twin._recent = self._recent.copy()
+        return twin
 
     def note_start(self, booking: Booking) -> None:
         self._recent.append(booking)

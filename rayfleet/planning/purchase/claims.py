@@ -1,11 +1,14 @@
 """Which nodes to claim for what is waiting, and which claims are no longer wanted."""
 
 import heapq
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
 
 from rayfleet.planning.lanes import Lane
 from rayfleet.planning.placement.ledger import Host
 from rayfleet.planning.purchase.cover import Cover
-from rayfleet.planning.purchase.load import Load
+from rayfleet.planning.purchase.load import Item, Load
 from rayfleet.planning.state import State
 
 _MOST_LANES = 1024  # in one call; what it leaves is taken up by the next
@@ -23,6 +26,17 @@ class Buyer:
         self._covered: list[Lane] = []
         self._settled_at: tuple[int, ...] = ()  # the versions of the state at which nothing was left to do
         self.counted_on: set[Host] = set()  # not to be given back, even if they are empty
+
+    def lanes(self) -> list[Lane]:
+        """List the lanes that a plan may be for."""
+        return list(dict.fromkeys([*self._state.queue.front(), *self._state.kept, *self._covered]))
+
+    def take_plan(self, other: "Buyer", copies: Mapping[Lane, Lane]) -> None:
+        """Go on from the last plan of a buyer of whose lanes these are copies."""
+        self._covered = [copies[lane] for lane in other._covered if lane in copies]
+        for load in other._loads:
+            items = {Item(copies[lane], need): n for (lane, need), n in load.items.items() if lane in copies}
+            self._loads.append(replace(load, items=Counter(items)))
 
     def arrived(self, type: str) -> dict[Lane, int]:
         """Strike a node of this type from the plan, and count by lane the lone actions it was rented for."""
@@ -62,8 +76,7 @@ class Buyer:
     def _waiting(self) -> list[Lane]:
         """List the lanes to rent for, the first first. One that preempts has its room already."""
         state = self._state
-        known = dict.fromkeys([*state.queue.front(), *state.kept, *self._covered])
-        lanes = (lane for lane in known if lane.tickets and not state.is_preempting(lane))
+        lanes = (lane for lane in self.lanes() if lane.tickets and not state.is_preempting(lane))
         return heapq.nsmallest(
             _MOST_LANES, lanes, key=lambda lane: (-lane.priority, lane not in state.kept, state.rank(lane))
         )

@@ -20,7 +20,7 @@ def book_anywhere(state: State, lane: Lane, now: float) -> list[Booking]:
         return []
     if len(lane.needs) > 1:
         return _book_group(state, lane, now)
-    [request] = lane.first.requests
+    [request] = lane.requests
     found = _pick(state, lane, request.need)
     if found is None:
         return []
@@ -33,7 +33,7 @@ def book_on(state: State, lane: Lane, host: Host, now: float) -> list[Booking]:
     grant = host.room.fit(capped(lane.needs[0], state.allowance(lane)))
     if grant is None:
         return []
-    return [_book(state, host, lane.first.requests[0], grant, now)]
+    return [_book(state, host, lane.requests[0], grant, now)]
 
 
 def book_kept_room(state: State, lane: Lane, later: Container[Booking], now: float) -> list[Booking]:
@@ -72,12 +72,12 @@ def _book_group(state: State, lane: Lane, now: float) -> list[Booking]:
         return []
     return [
         _book(state, hosts[seat.room], request, seat.grant, now)
-        for request, seat in zip(lane.first.requests, seats, strict=True)
+        for request, seat in zip(lane.requests, seats, strict=True)
     ]
 
 
 def _book_one_by_one(state: State, lane: Lane, now: float) -> list[Booking]:
-    requests = lane.first.requests
+    requests = lane.requests
     booked: dict[str, Booking] = {}
     for request in sorted(requests, key=lambda member: bulk(member.need), reverse=True):
         found = _pick(state, lane, request.need)

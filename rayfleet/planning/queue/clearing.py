@@ -58,7 +58,7 @@ def preempt(state: State, lane: Lane, hosts: Iterable[Host], now: float) -> list
 
 def stop(state: State, victims: Iterable[Booking], lane: Lane) -> list[Preemption]:
     """Mark the victims and the rest of their groups as leaving. Returns those that were not yet."""
-    reason = f"preempted for {lane.first.requests[0].id}, which has priority {lane.priority}"
+    reason = f"preempted for {lane.requests[0].id}, which has priority {lane.priority}"
     stopped = []
     for victim in victims:
         for mate in state.ledger.mates(victim):
@@ -145,7 +145,7 @@ class _Search:
 
     def run(self, now: float) -> Clearing | None:
         ledger = self.state.ledger
-        requests = self.lane.first.requests
+        requests = self.lane.requests
         allowance = self.state.allowance(self.lane)
         for member in hardest_first(self.lane.needs):
             way = self._cheapest_way(capped(requests[member].need, allowance))

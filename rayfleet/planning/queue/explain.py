@@ -56,7 +56,7 @@ def _cause(state: State, lane: Lane, ticket: Ticket, id: str, ahead: int, now: f
         return _room_being_made(kept, now)
     if _quota_goes_to_those_ahead(state, lane, ahead):
         return _quota(state, lane)
-    need = next(request.need for request in ticket.requests if request.id == id)
+    need = next(request.need for request in lane.requests_of(ticket) if request.id == id)
     return _no_place(state, lane, need, now)
 
 
@@ -148,7 +148,8 @@ def _none_large_enough(need: Need, hosts: list[Host]) -> _Cause:
 def _room_withheld(need: Need, hosts: list[Host]) -> _Cause | None:
     """Find room that is free, but on a closed node or promised to another request."""
     for host in hosts:
-        if host.room_without(host.promises).fit(need) is None:
+        unpromised = host.room_without(host.promises) if host.promises else host.room
+        if unpromised.fit(need) is None:
             continue
         would_fit = f"would fit on node {host.node.id}"
         if not host.open:

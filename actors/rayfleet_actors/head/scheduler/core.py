@@ -8,19 +8,21 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 from rayfleet.errors import Conflict
+from rayfleet.planning.steps import Steps, finish
 from rayfleet.protocol.exchange import CloudReport, MachineOrders
 from rayfleet.protocol.views import (
     EndingCode,
 )
 from rayfleet_actors.head.artifacts.logs import Logs
 from rayfleet_actors.head.config import FleetConfig
-from rayfleet_actors.head.scheduler.actions.intake import CodeStore, Origin
+from rayfleet_actors.head.scheduler.actions.intake import Batch, CodeStore, Origin
 from rayfleet_actors.head.scheduler.actions.launches import SecretStore
 from rayfleet_actors.head.scheduler.actions.reasons import Reason
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.scheduler.clock import Clock
 from rayfleet_actors.head.scheduler.cluster import AgentWish, ClaimWish, ClusterView
 from rayfleet_actors.head.scheduler.nodes import wishes
+from rayfleet_actors.head.scheduler.nodes.holders import holders
 from rayfleet_actors.head.scheduler.parts import Parts
 from rayfleet_actors.head.scheduler.reading import Reading
 from rayfleet_actors.head.store import billing, retention
@@ -32,6 +34,7 @@ LEASE_SECONDS = 10
 SHUTDOWN_SECONDS = 180  # unless it is renewed, so that a `down` that died leaves a cluster that works
 _SHUTTING_DOWN = "The cluster is being shut down."
 _NOWHERE = Submitter()
+_CHECKED_AT_ONCE = 8  # specs; pausing would only delay so small a batch
 
 
 def _random_id() -> str:
@@ -62,7 +65,7 @@ class Scheduler(Reading):
         books = Books(self.config, self.store, self._clock)
         if self._shutting_down_until is not None:
             books.pauses["shutting_down"] = _SHUTTING_DOWN
-        return Parts(books, self.logs, self._secrets, self._code, self._size_of, self._new_id)
+        return Parts(books, self.logs, self._secrets, self._code, self._size_of, self._new_id, earlier)
 
     def _size_of(self, url: str) -> int:
         return self.size_of_url(url)
@@ -79,18 +82,35 @@ class Scheduler(Reading):
         lease: bool = False,
     ) -> list[str]:
         """Accept a batch and give its ids. All of it is stored when this returns, or none."""
-        parts = self._parts
-        if service is None:  # a replica may wait, as its service would take a refusal for a crash
+        origin = Origin(user, submitter, service, lease)
+        return self._accept(finish(self._checked(specs, origin)), origin)
+
+    def submit_in_steps(self, specs: Sequence[object], origin: Origin) -> Steps[list[str]]:
+        """Check a batch in steps, and then store it in one."""
+        if len(specs) <= _CHECKED_AT_ONCE:
+            return self._accept(finish(self._checked(specs, origin)), origin)
+        batch = yield from self._checked(specs, origin)
+        if self.is_shutting_down or not self._parts.intake.still_holds(batch):
+            batch = finish(self._checked(specs, origin))
+        return self._accept(batch, origin)
+
+    def _checked(self, specs: Sequence[object], origin: Origin) -> Steps[Batch]:
+        if origin.service is None:  # a replica may wait, as its service would take a refusal for a crash
             self._refuse_if_shutting_down()
-        batch = parts.intake.batch(specs, Origin(user, submitter, service, lease))
+        return self._parts.intake.batch(specs, origin)
+
+    def _accept(self, batch: Batch, origin: Origin) -> list[str]:
+        parts = self._parts
         with self.atomically():
             for action, spec, _ in batch.new:
                 parts.actions.add(action, spec)
+            for token, ids in batch.namesakes.items():
+                parts.books.history.add_namesakes(token, ids)
             for id, data in batch.data.items():
                 parts.inputs.store(id, data)
             for action, _, _ in batch.new:
                 parts.lifecycle.admit(action)
-                if lease:
+                if origin.lease:
                     parts.leases.grant(action.id, LEASE_SECONDS)
         return batch.ids
 
@@ -197,7 +217,8 @@ class Scheduler(Reading):
             parts.supply.follow(self._nodes_set_aside)
             parts.purchasing.describe_market()
             if cloud:
-                billing.record_rentals(self.store, self.config, cloud, {})
+                held = holders(self.config, parts.nodes, parts.seen)
+                billing.record_rentals(self.store, self.config, cloud, held)
             parts.queue.wake()
             parts.leases.tick()
             parts.dispatch.place()

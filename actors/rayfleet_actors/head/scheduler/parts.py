@@ -1,7 +1,14 @@
-"""Builds the scheduler's memory from its store, at a start and after each failed transaction."""
+"""Builds the scheduler's memory from its store, at a start and after each failed transaction.
 
-from collections.abc import Callable
+A failed transaction cannot have changed the actions that it did not touch. Those are taken over as they
+are, so that rebuilding takes no longer with a long queue than with a short one.
+"""
 
+from collections.abc import Callable, Iterable
+from operator import attrgetter
+
+from rayfleet.planning.model import Request
+from rayfleet.protocol.views import ENDED_STATES
 from rayfleet_actors.head.artifacts.logs import Logs
 from rayfleet_actors.head.scheduler.actions.dispatch import Dispatch
 from rayfleet_actors.head.scheduler.actions.inputs import Inputs
@@ -10,7 +17,7 @@ from rayfleet_actors.head.scheduler.actions.launches import Launches, SecretStor
 from rayfleet_actors.head.scheduler.actions.leases import Leases
 from rayfleet_actors.head.scheduler.actions.lifecycle import Lifecycle
 from rayfleet_actors.head.scheduler.actions.owner import Actions
-from rayfleet_actors.head.scheduler.actions.queue import Queue
+from rayfleet_actors.head.scheduler.actions.queue import Queue, QueueNotes
 from rayfleet_actors.head.scheduler.actions.reports import Reports
 from rayfleet_actors.head.scheduler.actions.restarts import Restarts
 from rayfleet_actors.head.scheduler.books import Books
@@ -20,7 +27,7 @@ from rayfleet_actors.head.scheduler.nodes.requests import NodeRequests
 from rayfleet_actors.head.scheduler.nodes.sightings import Sightings
 from rayfleet_actors.head.scheduler.nodes.supply import Supply
 from rayfleet_actors.head.scheduler.takeover import Takeover
-from rayfleet_actors.head.store.records import Action
+from rayfleet_actors.head.store.records import Action, Attempt
 
 _LEASE_SECONDS_AFTER_RESTART = 30
 
@@ -36,11 +43,15 @@ class Parts:
         code: CodeStore,
         size_of_url: Callable[[str], int],
         new_id: Callable[[], str],
+        earlier: "Parts | None" = None,
     ) -> None:
         self.books = books
-        self.actions = Actions(books)
+        if earlier:
+            books.planner.inherit(earlier.books.planner)
+        self._live: dict[str, Action] = earlier._live if earlier else {}
+        self.actions = Actions(books, self._live)
         self.inputs = Inputs(books, self.actions, size_of_url)
-        self.queue = Queue(books, self.actions, self.inputs)
+        self.queue = Queue(books, self.actions, self.inputs, earlier.queue.notes if earlier else QueueNotes())
         self.lifecycle = Lifecycle(books, self.actions, self.inputs, self.queue)
         self.leases = Leases(books, self.actions, self.lifecycle)
         self.intake = Intake(books, self.actions, self.inputs, self.queue, secrets, code, new_id)
@@ -62,18 +73,62 @@ class Parts:
         )
 
         self._doomed: list[Action] = []
-        for action in self.actions.live.values():
+        if earlier:
+            self._take_over(earlier)
+        else:
+            self._restore_all(books.history.live())
+        self.queue.commit()
+
+    def _take_over(self, earlier: "Parts") -> None:
+        """Read again what the failed transaction has touched, and enter the others in the new books."""
+        stored = self._reread(earlier._in_doubt())
+        for id, action in stored.items():
+            self._live.pop(id, None)
+            self.queue.take_back(id, action)
+        for id in self.books.history.placed():
+            action = self._live.get(id)
+            if action and action.placed:
+                self._restore_placed(action, action.placed, earlier.books.planner.booked(id))
+                self._restore_lease(action)
+        for id in self.queue.notes.leases:
+            self._restore_lease(self._live[id])
+        self._restore_all(filter(None, stored.values()))
+        for profile in sorted(earlier.queue.touched_profiles):
+            self.queue.resize(profile)
+
+    def _in_doubt(self) -> set[str]:
+        return self.books.changes.actions | self.queue.touched | {action.id for action in self._doomed}
+
+    def _reread(self, ids: set[str]) -> dict[str, Action | None]:
+        """Load these actions and the rest of their groups, which are planned together."""
+        history = self.books.history
+        stored = {id: history.get(id) for id in sorted(ids)}
+        groups = {action.group_id for action in stored.values() if action and action.group_id}
+        members = {id for group in groups for id in history.group(group)}
+        return stored | {id: history.get(id) for id in sorted(members - ids)}
+
+    def _restore_all(self, stored: Iterable[Action]) -> None:
+        live = sorted((one for one in stored if one.state not in ENDED_STATES), key=attrgetter("seq"))
+        self._live.update((action.id, action) for action in live)
+        for action in live:
             self._restore(action)
 
     def _restore(self, action: Action) -> None:
         if action.placed:
-            self.dispatch.restore(action, action.placed)
+            self._restore_placed(action, action.placed)
         if action.defect:
             self._doomed.append(action)
         elif not action.placed:
             ruined_dependency = self.queue.admit(action)
             if ruined_dependency:
                 self._doomed.append(action)
+        self._restore_lease(action)
+
+    def _restore_placed(self, action: Action, attempt: Attempt, request: Request | None = None) -> None:
+        self.books.contact(attempt.node).actions[action.id] = action
+        self.dispatch.restore(action, attempt, request)
+
+    def _restore_lease(self, action: Action) -> None:
         if action.lease:
             self.leases.grant(action.id, _LEASE_SECONDS_AFTER_RESTART)
 

@@ -148,9 +148,8 @@ class Reading(Transactions):
         self, specs: Sequence[object], tree_sizes: Mapping[str, int], user: str | None
     ) -> Steps[DryRunView]:
         """Say what a batch would do. `tree_sizes` has the bytes of the inputs that are yet to be uploaded."""
-        batch = self._parts.intake.batch(specs, Origin(user, Submitter()), unsent=tree_sizes)
-        yield
-        return preview(self._books, self._parts.actions, self._parts.queue, batch)
+        batch = yield from self._parts.intake.batch(specs, Origin(user, Submitter()), unsent=tree_sizes)
+        return (yield from preview(self._books, self._parts.actions, self._parts.queue, batch))
 
     def events(self, after: int, limit: int = 1000) -> list[EventView]:
         return self._books.history.events(self.config.cluster, after, limit)

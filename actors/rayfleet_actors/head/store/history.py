@@ -11,7 +11,7 @@ from typing import Any
 from rayfleet.errors import Conflict, NotFound
 from rayfleet.planning.pricing.cost import attempt_cost
 from rayfleet.planning.steps import Steps, finish
-from rayfleet.protocol.views import LIVE_STATES, EventView, SampleView
+from rayfleet.protocol.views import LIVE_STATES, EventView, SampleView, State
 from rayfleet.specs.action import ActionSpec
 from rayfleet_actors.head.store.database import Store
 from rayfleet_actors.head.store.naming import own_first
@@ -97,6 +97,9 @@ class History:
         rows = self._store.rows(f"{_WITH_PRESENT_ATTEMPT} WHERE id = ?", (id,))
         return self._load_action(*rows[0]) if rows else None
 
+    def has(self, id: str) -> bool:
+        return bool(self._store.rows("SELECT 1 FROM actions WHERE id = ?", (id,)))
+
     def live(self) -> Iterator[Action]:
         sql = f"{_WITH_PRESENT_ATTEMPT} WHERE state = ? AND seq > ? ORDER BY seq LIMIT {_PAGE}"
         for state in LIVE_STATES:
@@ -104,6 +107,9 @@ class History:
             while page := self._store.rows(sql, (state, last_seq)):
                 yield from (self._load_action(*row) for row in page)
                 last_seq = page[-1][0]
+
+    def placed(self) -> list[str]:
+        return self._ids("SELECT id FROM actions WHERE state IN ('starting', 'running') ORDER BY seq", ())
 
     def attempts(self, action: str, most: int) -> list[Attempt]:
         """Load an action's latest attempts, oldest first."""
@@ -156,7 +162,7 @@ class History:
         """Find the id meant by an id, a name or the start of an id."""
         if not reference.isprintable():
             raise NotFound(f"There is no action {reference[:100]!a}.")
-        if self._store.rows("SELECT 1 FROM actions WHERE id = ?", (reference,)):
+        if self.has(reference):
             return reference
         found = self._named(reference) or self._starting_with(reference)
         if not found:
@@ -245,6 +251,20 @@ class History:
             f"WHERE state = 'stopped' AND {json_field('record', 'reason_code')} IN (?, ?) ORDER BY seq",
             ("dependency_failed", "dependency_stopped"),
         )
+
+    def add_namesakes(self, token: str, ids: Iterable[str]) -> None:
+        """Store the actions for which a token stands, where it is among an action's `after`."""
+        for id in ids:
+            self._store.write("REPLACE INTO namesakes VALUES (?, ?)", (id, token))
+
+    def namesakes(self, token: str) -> dict[str, State]:
+        """Give the stored state of each action for which a token stands, in order of submission."""
+        sql = "SELECT id, state FROM namesakes CROSS JOIN actions ON id = action WHERE token = ? ORDER BY seq"
+        return dict(self._store.rows(sql, (token,)))
+
+    def token_of(self, action: str) -> str | None:
+        rows = self._store.rows("SELECT token FROM namesakes WHERE action = ?", (action,))
+        return rows[0][0] if rows else None
 
     def group(self, group_id: str) -> list[str]:
         return self._ids("SELECT id FROM actions WHERE group_id = ? ORDER BY seq", (group_id,))

@@ -36,6 +36,11 @@ class References:
         sql = "SELECT name, source, tree, size FROM inputs WHERE action = ? ORDER BY name"
         return list(map(InputRow._make, self._store.rows(sql, (action,))))
 
+    def awaiting_outputs(self, source: str) -> set[str]:
+        """Name the actions that are to read this one's outputs, and have not been given any yet."""
+        sql = "SELECT action FROM inputs INDEXED BY inputs_by_source WHERE source = ? AND tree IS NULL"
+        return {action for (action,) in self._store.rows(sql, (source,))}
+
     def put_inputs(self, action: str, inputs: Iterable[InputRow]) -> None:
         self._store.write("DELETE FROM inputs WHERE action = ?", (action,))
         for row in inputs:

@@ -84,6 +84,7 @@ def drop(store: Store, actions: Iterable[str]) -> None:
         store.write("DELETE FROM attempts WHERE action = ?", (id,))
         store.write("DELETE FROM snapshots WHERE action = ?", (id,))
         store.write("DELETE FROM inputs WHERE action = ?", (id,))
+        store.write("DELETE FROM namesakes WHERE action = ?", (id,))
 
 
 def drop_early(store: Store, action: str) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import count
 
 from rayfleet.errors import Conflict, NotFound
-from rayfleet.planning.model import Placement, Slice
+from rayfleet.planning.model import Placement, Request, Slice
 from rayfleet.protocol.views import SliceView
 from rayfleet_actors.head.scheduler.actions.inputs import InputGone
 from rayfleet_actors.head.scheduler.actions.launches import Launches, group_variables
@@ -35,11 +35,11 @@ class Dispatch:
         self._launches = launches
         self._node_on = node_on
 
-    def restore(self, action: Action, attempt: Attempt) -> None:
-        """Book again, after a restart, what a stored attempt holds."""
+    def restore(self, action: Action, attempt: Attempt, known: Request | None = None) -> None:
+        """Book again what a stored attempt holds. A request that is `known` saves reading its spec."""
         if attempt.node not in self._books.config.pools:
             slices = [Slice(each["uuid"], each["index"], each["memory_mib"]) for each in attempt.slices]
-            request = self._queue.request(action, action.spec, attempt.need)
+            request = known or self._queue.request(action, action.spec, attempt.need)
             self._books.planner.restore(request, attempt.node, slices)
 
     def place(self) -> None:
@@ -49,6 +49,7 @@ class Dispatch:
             return
         self._rule_out_the_impossible()
         round = self._books.planner.place(self._books.clock.steady())
+        self._queue.touched.update(placement.id for placement in round.placements)
         placed = [self._place_on_node(placement) for placement in round.placements]
         placed += self._place_in_pools()
         one_of_each_group = {action.group_id: action for action in placed if action.group_id}
@@ -62,7 +63,9 @@ class Dispatch:
         self._lifecycle.settle()
 
     def _rule_out_the_impossible(self) -> None:
-        for id, sentence in self._books.planner.impossible().items():
+        impossible = self._books.planner.impossible()
+        self._queue.touched.update(impossible)
+        for id, sentence in impossible.items():
             action = self._actions.live[id]
             # The planner takes a node that is only stopped for gone, but that may come back.
             if self._node_on(self._queue.pinned.get(id, "")) and action.state == "pending":
@@ -80,7 +83,7 @@ class Dispatch:
             action.number,
             placement.node,
             self._books.now(),
-            self._queue.planned[action.id],
+            self._queue.planned_need(action.id),
             [SliceView(uuid=each.uuid, index=each.index, memory_mib=each.mib) for each in placement.slices],
             placement.share,
             placement.whole_share,
@@ -104,7 +107,7 @@ class Dispatch:
         return placed
 
     def _begin(self, action: Action, attempt: Attempt) -> None:
-        self._queue.forget(action)
+        self._queue.forget(action.id)
         self._actions.place(action, attempt)
         if action.lease:
             self._actions.start(action, attempt.placed_at)

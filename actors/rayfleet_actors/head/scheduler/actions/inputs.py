@@ -56,9 +56,7 @@ class Inputs:
                 rows += self._rows_of_outputs(name, sources[name])
             else:
                 rows.append(self._row_of(name, source, unsent))
-        if len(rows) > MOST_INPUTS:
-            message = f"they name {len(rows)} actions and sources, and the limit is {MOST_INPUTS}; use fewer"
-            raise InvalidFields([(("inputs",), message)])
+        check_input_count(len(rows))
         return StartingData(rows, self._resumed(spec.resume_from, user) if spec.resume_from else None)
 
     def _row_of(self, name: str, source: str, unsent: Mapping[str, int] | None = None) -> InputRow:
@@ -161,12 +159,16 @@ class Inputs:
 
     def left_without(self, source: Action, dependents: Iterable[Action]) -> list[Action]:
         """Find those that were to read the outputs of an action which has succeeded without any."""
-        readers = [
-            dependent
-            for dependent in dependents
-            if any(row.source == source.id and row.tree is None for row in self.rows(dependent))
-        ]
-        return readers if readers and self._references.snapshot(source.id) is None else []
+        if self._references.snapshot(source.id):
+            return []
+        readers = self._references.awaiting_outputs(source.id)
+        return [dependent for dependent in dependents if dependent.id in readers] if readers else []
+
+
+def check_input_count(count: int) -> None:
+    if count > MOST_INPUTS:
+        message = f"they name {count} actions and sources, and the limit is {MOST_INPUTS}; use fewer"
+        raise InvalidFields([(("inputs",), message)])
 
 
 def describe_no_outputs(source: str) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from rayfleet.errors import ActionTooLarge, Conflict, InvalidInput, LimitExceeded
+from rayfleet.planning.steps import Steps, finish
 from rayfleet.protocol.wire import MOST_BATCH
 from rayfleet.specs import kubernetes
 from rayfleet.specs.action import MOST_SPEC_BYTES, UPLOADED_CODE, ActionSpec
@@ -17,7 +18,7 @@ from rayfleet.specs.programs import without_other_program
 from rayfleet.specs.units import format_seconds
 from rayfleet_actors.head.scheduler.actions.inputs import Inputs, StartingData
 from rayfleet_actors.head.scheduler.actions.launches import SIZING_BYTES, SecretStore
-from rayfleet_actors.head.scheduler.actions.links import Entry, link, units_of, wrong
+from rayfleet_actors.head.scheduler.actions.links import Entry, Namesakes, link, units_of, wrong
 from rayfleet_actors.head.scheduler.actions.owner import Actions
 from rayfleet_actors.head.scheduler.actions.queue import Queue
 from rayfleet_actors.head.scheduler.books import Books
@@ -51,6 +52,7 @@ class Batch:
     ids: list[str]  # one for each spec, in order
     new: list[Entry]  # less those that were accepted before
     data: dict[str, StartingData]  # by id, of those that have any
+    namesakes: Namesakes
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class Intake:
 
     def batch(
         self, specs: Sequence[object], origin: Origin, unsent: Mapping[str, int] | None = None
-    ) -> Batch:
+    ) -> Steps[Batch]:
         """Check a batch whole. A dry run's files need not be on the head: `unsent` has its trees' sizes."""
         if len(specs) > MOST_BATCH:
             raise LimitExceeded(f"A batch takes at most {MOST_BATCH} actions; send several.")
@@ -91,6 +93,7 @@ class Intake:
         ids = []
         new: dict[str, Entry] = {}
         for index, data in enumerate(specs):
+            yield
             at: FieldPath = (index,) if len(specs) > 1 else ()
             # A replica comes from its service's stored spec, which was judged when it was deployed.
             given = ActionSpec.from_store(data) if origin.service else ActionSpec.parse(data, at)
@@ -102,18 +105,34 @@ class Intake:
                     self._refuse_resting_id(id, now)
                 spec = self._complete(given, origin, at, uploaded=unsent is None)
                 new[id] = Entry(_new_action(id, spec, fingerprint, now, origin), spec)
-        if new and len(self._actions.live) + len(new) > MOST_LIVE:
-            raise LimitExceeded(f"The queue takes at most {MOST_LIVE} actions; wait for some to end.")
-        entries = link(list(new.values()), self._books.history, self._new_id)
-        data = self._starting_data(entries, ids, unsent)
+        self._check_room(len(new))
+        entries, namesakes = yield from link(list(new.values()), self._books.history, self._new_id)
+        starting_data = yield from self._starting_data(entries, ids, unsent)
         for members in units_of(entries).values():
             _check_group_size(members)
-            self._check_fit(members, data, say_which=len(ids) > 1)
-        return Batch(ids, entries, data)
+            self._check_fit(members, starting_data, say_which=len(ids) > 1)
+            yield
+        return Batch(ids, entries, starting_data, namesakes)
+
+    def _check_room(self, count: int) -> None:
+        if count and len(self._actions.live) + count > MOST_LIVE:
+            raise LimitExceeded(f"The queue takes at most {MOST_LIVE} actions; wait for some to end.")
+
+    def still_holds(self, batch: Batch) -> bool:
+        """Say whether a batch would be checked as it was, after others have had their turns."""
+        self._check_room(len(batch.new))
+        new_ids = {entry.action.id for entry in batch.new}
+        history = self._books.history
+        codes = {entry.spec.code or "" for entry in batch.new}
+        return (
+            all(history.has(id) != (id in new_ids) for id in batch.ids)
+            and all(map(self._code.has_code, filter(UPLOADED_CODE.fullmatch, codes)))
+            and finish(self._starting_data(batch.new, batch.ids, unsent=None)) == batch.data
+        )
 
     def _starting_data(
         self, entries: list[Entry], ids: list[str], unsent: Mapping[str, int] | None
-    ) -> dict[str, StartingData]:
+    ) -> Steps[dict[str, StartingData]]:
         data = {}
         for action, spec, sources in entries:
             if not (spec.inputs or spec.resume_from):
@@ -122,6 +141,7 @@ class Intake:
                 data[action.id] = self._inputs.check(spec, sources, unsent, action.user)
             except InvalidFields as error:
                 raise _placed_at(error, (ids.index(action.id),) if len(ids) > 1 else ()) from None
+            yield
         return data
 
     def _is_repeat(self, id: str, fingerprint: str, new: Mapping[str, Entry]) -> bool:

@@ -7,9 +7,12 @@ from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
 from rayfleet.errors import NotFound
+from rayfleet.planning.steps import Steps
 from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.data import source_actions
 from rayfleet.specs.fields import FieldPath, InvalidFields
+from rayfleet_actors.head.scheduler.actions.dependencies import token_for
+from rayfleet_actors.head.scheduler.actions.inputs import check_input_count
 from rayfleet_actors.head.store.history import History
 from rayfleet_actors.head.store.records import Action
 
@@ -24,7 +27,12 @@ class Entry(NamedTuple):
     sources: Mapping[str, Sequence[str]] = {}  # by input: the ids of the actions whose outputs it is
 
 
-def link(entries: Sequence[Entry], history: History, new_id: Callable[[], str]) -> list[Entry]:
+Namesakes = dict[str, list[str]]  # by token: the ids that it stands for
+
+
+def link(
+    entries: Sequence[Entry], history: History, new_id: Callable[[], str]
+) -> Steps[tuple[list[Entry], Namesakes]]:
     """Fill in each action's `group_id` and `after`. Raises InvalidFields if one could never start."""
     group_ids: dict[str, str] = defaultdict(lambda: f"group/{new_id()}")
     references = _References(entries, history)
@@ -34,19 +42,22 @@ def link(entries: Sequence[Entry], history: History, new_id: Callable[[], str]) 
         if spec.group or spec.after or spec.inputs:
             group_id = group_ids[spec.group] if spec.group else None
             entry = _linked(entry, group_id, references)
+            yield
         linked.append(entry)
-    _refuse_circles(linked)
-    return linked
+    _refuse_circles(linked, references.namesakes)
+    return linked, references.namesakes
 
 
 def _linked(entry: Entry, group_id: str | None, references: "_References") -> Entry:
     """Resolve what it depends on. To read an action's outputs is to wait for it."""
     action, spec, _ = entry
-    after = [id for reference in spec.after for id in references.meant(reference, ("after",))]
+    after = [references.as_one(references.meant(reference, ("after",))) for reference in spec.after]
     sources = {}
     for name, reference in source_actions(spec.inputs).items():
-        sources[name] = references.meant(reference, ("inputs", name), but=action.id)
-        after += sources[name]
+        ids = references.meant(reference, ("inputs", name), but=action.id)
+        check_input_count(len(ids))
+        sources[name] = ids
+        after += ids if reference == spec.name else [references.as_one(ids)]
     return Entry(replace(action, group_id=group_id, after=tuple(dict.fromkeys(after))), spec, sources)
 
 
@@ -72,12 +83,26 @@ class _References:
         self._named: dict[str | None, list[str]] = defaultdict(list)
         for entry in entries:
             self._named[entry.spec.name].append(entry.action.id)
+        self._tokens: dict[str, str] = {}  # by the first id
+        self.namesakes: Namesakes = {}
+
+    def as_one(self, ids: list[str]) -> str:
+        """Give one word for all the actions of a name, so that not each who waits for them lists them."""
+        if len(ids) == 1:
+            return ids[0]
+        if ids[0] not in self._tokens:
+            self._tokens[ids[0]] = token_for(ids)
+            self.namesakes[self._tokens[ids[0]]] = ids
+        return self._tokens[ids[0]]
 
     def meant(self, reference: str, field: FieldPath, but: str | None = None) -> list[str]:
         """Give the ids that a word means. Leaving one out lets an action read its namesake's earlier run."""
         if reference in self._ids:
             return [reference]
-        if named := [id for id in self._named.get(reference, ()) if id != but]:
+        named = self._named.get(reference, [])
+        if but and but in named:
+            named = [id for id in named if id != but]
+        if named:
             return named
         try:
             return [self._history.resolve_for(reference, self._user)]
@@ -90,9 +115,12 @@ def _unit_of(action: Action) -> str:
     return action.group_id or action.id
 
 
-def _refuse_circles(entries: Sequence[Entry]) -> None:
+def _refuse_circles(entries: Sequence[Entry], namesakes: Namesakes) -> None:
     unit_by_id = {entry.action.id: _unit_of(entry.action) for entry in entries}
     waits_for: dict[str, set[str]] = defaultdict(set)
+    for token, ids in namesakes.items():
+        waits_for[token].update(unit_by_id[id] for id in ids)
+        unit_by_id[token] = token
     for action, _, _ in entries:
         if action.after:
             waits_for[_unit_of(action)].update(unit_by_id[id] for id in action.after if id in unit_by_id)
@@ -104,5 +132,6 @@ def _refuse_circles(entries: Sequence[Entry]) -> None:
 
 
 def _describe_circle(circle: list[str], units: Mapping[str, list[Entry]]) -> str:
-    specs = [units[unit][0].spec for unit in circle[:_MOST_NAMED]]
+    around = [unit for unit in circle[:-1] if unit in units]  # without the tokens
+    specs = [units[unit][0].spec for unit in [*around, around[0]][:_MOST_NAMED]]
     return " -> ".join(spec.group or spec.name or spec.id or "?" for spec in specs)

@@ -5,6 +5,7 @@ from typing import Any
 
 from rayfleet.planning.placement import sizing
 from rayfleet.protocol.views import ActionView, AttemptView, SavedView, Usage
+from rayfleet.specs.cautions import cautions
 from rayfleet.storage.snapshots import Snapshot
 from rayfleet_actors.head.store.history import History
 from rayfleet_actors.head.store.records import Action, Attempt
@@ -41,7 +42,7 @@ def action_view(action: Action, history: History, now: float, snapshot: Snapshot
         peak=Usage(),
         cost=history.cost(action.id, now) if attempts else 0.0,
         advice=None,
-        notices=[],
+        notices=cautions(spec, action.service is not None),
         container=None,
         ports=[],
         healthy=None,
@@ -88,7 +89,7 @@ def _add_attempt(view: ActionView, action: Action, attempt: Attempt) -> None:
     view["simulated"] = attempt.simulated
     view["started_at"] = attempt.started_at
     view["peak"] = attempt.peak
-    view["notices"] = attempt.notices
+    view["notices"] += attempt.notices
     view["container"] = attempt.container
     view["progress"] = attempt.progress
     if action.placed:
