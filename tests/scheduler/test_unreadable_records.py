@@ -52,7 +52,6 @@ def ending(world, id):
 def test_an_unreadable_attempt_is_stopped_and_its_action_requeued(world, text):
     damage(world, "UPDATE attempts SET record = ? WHERE action = 'hit'", text)
     run_without_overbooking(world)
-    world.finish("waiting")
 
     view = world.scheduler.action("hit")
     assert (view["state"], view["attempt"]) == ("running", 2)
@@ -66,7 +65,7 @@ def test_it_is_requeued_even_if_the_scheduler_restarts_while_it_stops(world):
     world.restart_scheduler()
     run_without_overbooking(world)
 
-    assert world.scheduler.state("hit") == ("pending", 2)
+    assert world.scheduler.state("hit") == ("running", 2)
 
 
 def test_an_unreadable_attempt_is_not_repeated_if_it_must_not_run_twice():

@@ -12,6 +12,7 @@ from rayfleet.planning.steps import Steps, finish
 from rayfleet.protocol.wire import MOST_BATCH
 from rayfleet.specs import kubernetes
 from rayfleet.specs.action import MOST_SPEC_BYTES, UPLOADED_CODE, ActionSpec
+from rayfleet.specs.container_rules import check_for_nodes
 from rayfleet.specs.fields import FieldPath, InvalidFields
 from rayfleet.specs.kinds import apply_kind
 from rayfleet.specs.programs import without_other_program
@@ -210,6 +211,8 @@ class Intake:
         """Check that the cluster has the pool, the secrets and the code that the spec names."""
         if spec.pool:
             self._check_pool(spec, spec.pool)
+        else:
+            check_for_nodes(spec, self._books.config.settings)
         missing = self._secrets.missing(spec.secrets.values()) if spec.secrets else []
         if missing:
             raise wrong(
