@@ -28,6 +28,15 @@ def test_a_progress_bar_is_followed_and_tailed_by_its_redraws(cli, fleet, tmp_pa
     assert list(action.logs(tail=2)) == ["20000", "done"]
 
 
+def test_a_replicas_progress_bar_is_followed_and_tailed_by_its_redraws(fleet):
+    loading = r"seq 2000 | tr '\n' '\r'; sleep 600"
+    service = fleet.services.deploy({"name": "loading", "command": loading, "min_scale": 1})
+
+    assert "1999" in (line.text for line in service.logs(follow=True))
+    assert [line.text for line in service.logs(tail=3)] == ["1998", "1999"]  # the last may not be whole yet
+    service.delete()
+
+
 def test_a_wait_after_a_restart_is_for_the_new_attempt(cli, fleet, tmp_path):
     action = fleet.submit(
         f"trap '' TERM; echo deaf; {once_there(tmp_path / '$RAYFLEET_ATTEMPT')}", stop_grace=600
