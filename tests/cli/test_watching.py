@@ -30,7 +30,7 @@ def test_a_progress_bar_is_followed_and_tailed_by_its_redraws(cli, fleet, tmp_pa
 
 def test_a_replicas_progress_bar_is_followed_and_tailed_by_its_redraws(fleet):
     loading = r"seq 2000 | tr '\n' '\r'; sleep 600"
-    service = fleet.services.deploy({"name": "loading", "command": loading, "min_scale": 1})
+    service = fleet.services.deploy({"name": "loading", "command": loading, "autoscaling": {"min_scale": 1}})
 
     assert "1999" in (line.text for line in service.logs(follow=True))
     assert [line.text for line in service.logs(tail=3)] == ["1998", "1999"]  # the last may not be whole yet

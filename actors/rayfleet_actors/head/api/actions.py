@@ -30,6 +30,7 @@ from rayfleet_actors.head.api.long_replies import reply_in_turns
 from rayfleet_actors.head.api.trees import Digest, Size
 from rayfleet_actors.head.artifacts.log_reading import last_words
 from rayfleet_actors.head.runtime import Runtime
+from rayfleet_actors.head.scheduler.actions import intake
 from rayfleet_actors.protocol.messages import AttemptKey, Submitter
 from rayfleet_actors.waiting import in_turns
 
@@ -101,7 +102,9 @@ def accept(request: Request, body: Submission, *, lease: bool) -> Response:
 async def submit(request: Request, body: Submission) -> Response:
     """Store all of the actions, or none. Give each an `id`, and the request is safe to repeat."""
     await runtime_of(request).sources.check(body.actions)
-    return accept(request, body, lease=False)
+    origin = intake.Origin(caller_of(request).user, body.submitter.submitter())
+    ids = await in_turns(scheduler_of(request).submit_in_steps(body.actions, origin))
+    return reply(Accepted(ids=ids))
 
 
 @router.post("/v1/wait", response_model=list[ActionView])
