@@ -60,6 +60,7 @@ def altered_packages(folder, file, old, new):
     """This release's supervisor, with the one change that makes it another release's."""
     relative = "rayfleet_actors/agent/supervisor"
     shutil.copytree(PACKAGES / relative, folder / relative, ignore=shutil.ignore_patterns("__pycache__"))
+    (folder / "rayfleet_actors/protocol").symlink_to(PACKAGES / "rayfleet_actors/protocol")
     source = folder / relative / file
     assert old in source.read_text()
     source.write_text(source.read_text().replace(old, new))

@@ -10,12 +10,10 @@ from typing import Any
 from rayfleet.errors import FleetError
 from rayfleet.protocol.views import Usage
 from rayfleet.specs.action import ActionSpec
-from rayfleet.specs.units import format_seconds
 from rayfleet_actors.agent import records
 from rayfleet_actors.agent.endings import explain
-from rayfleet_actors.agent.errors import blames_the_node
-from rayfleet_actors.agent.health import until_unhealthy
-from rayfleet_actors.agent.launchers.command import expanded
+from rayfleet_actors.agent.fitness import Fitness
+from rayfleet_actors.agent.guards import guards_of
 from rayfleet_actors.agent.launchers.launcher import Exit, Job, Launcher, Running
 from rayfleet_actors.agent.launchers.ports import Ports
 from rayfleet_actors.agent.node_launchers import NodeLaunchers
@@ -23,16 +21,25 @@ from rayfleet_actors.agent.preparation import Preparation
 from rayfleet_actors.agent.records import AttemptRecord, Ending
 from rayfleet_actors.agent.saving.saver import Saver
 from rayfleet_actors.agent.saving.sending import Uplink
+from rayfleet_actors.agent.stopper import Stopper
+from rayfleet_actors.agent.supervisor.clocks import Stamp
 from rayfleet_actors.agent.supervisor.folders import NodeFolder, add_to_record, attempt_name
 from rayfleet_actors.agent.supervisor.logs import log_size
 from rayfleet_actors.agent.workspace.workspaces import Workspace, Workspaces
 from rayfleet_actors.protocol.masking import masked
-from rayfleet_actors.protocol.messages import AgentConfig, AttemptKey, AttemptStatus, Head, Launch, Outcome
+from rayfleet_actors.protocol.messages import (
+    KNOWN_EARLY,
+    AgentConfig,
+    AttemptKey,
+    AttemptStatus,
+    Head,
+    Launch,
+    Outcome,
+)
 
 _log = logging.getLogger(__name__)
 _MOST_NOTICES = 20
 _LONGEST_REASON = 2000
-_OVERRUN_GRACE = 5.0  # its neighbours are short of memory for as long as it stays
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,8 @@ class Surroundings:
     preparation: Preparation
     ports: Ports
     launchers: NodeLaunchers
+    fitness: Fitness
+    live_jobs: Callable[[], list[Job]]
     own_env: Callable[[str], dict[str, str]]
     containers_in_use: Callable[[], set[str]]
     changed: Callable[["Attempt", bool], None]  # and whether its status did, or only its log
@@ -64,8 +73,9 @@ class Attempt:
         self.running: Running | None = None
         self.task: asyncio.Task[None] | None = None
         self._preparing = False
-        self._ending: Ending | None = None
-        self._was_signalled = False  # by an earlier agent
+        self._had_room = False  # for the files that its start brings
+        self._started: Stamp | None = None  # as an earlier agent recorded it
+        self._stopper = Stopper(self.folder)
         self._saver: Saver | None = None
         self._guards: list[asyncio.Task[None]] = []  # they last while its processes do
 
@@ -114,8 +124,8 @@ class Attempt:
         job = self.job = self._job(record.launch(self.key), Workspace(record.workspace))
         job.facts = record.facts
         job.ports = record.ports
-        self._ending = record.ending
-        self._was_signalled = record.ending is not None
+        self._started = record.started_stamp
+        self._stopper.resume(record)
         self._on_log(log_size(self.folder))
         if record.ended:
             self.status = replace(record.ended, key=self.key)
@@ -135,44 +145,36 @@ class Attempt:
         """End an attempt whose record cannot be read, save its outputs, and report it as lost."""
         unknown = Launch(self.key, ActionSpec(), slices=[], cpus=0)
         self.job = self._job(unknown, self._node.workspaces.find(self.name))
-        self._ending = Ending("lost", f"its record on the node cannot be read ({problem})")
+        reason = f"its record on the node cannot be read ({problem})"
+        self._stopper.order("lost", reason)
         self._on_log(log_size(self.folder))
         self._saving.resume()
-        self.task = asyncio.create_task(self._salvage(self.job, Exit(None, "lost", self._ending.reason)))
+        self.task = asyncio.create_task(self._salvage(self.job, Exit(None, "lost", reason)))
 
     def end(self, outcome: Outcome, reason: str | None = None) -> None:
         """Have the attempt end with this outcome, unless an earlier cause has been given."""
-        if self._ending or self.status.phase == "ended":
+        if self._stopper.ending or self.status.phase == "ended":
             return
         if self.job is None:
             self.update(phase="ended", outcome=outcome, reason=reason, ended_at=time.time())
             return
-        grace = self.job.launch.spec.stop_grace
-        if outcome == "overrun":
-            grace = min(grace, _OVERRUN_GRACE)
-        self._ending = Ending(outcome, reason, time.time(), grace)
+        self._stopper.order(outcome, reason, self.job.launch.spec.stop_grace)
+        self._foretell(outcome, reason)
         if self.running:
             self._begin_ending(self.running)
         elif self._preparing and self.task:
             self.task.cancel()
 
+    def _foretell(self, outcome: Outcome, reason: str | None) -> None:
+        if outcome in KNOWN_EARLY:
+            self.update(outcome=outcome, reason=reason and self._masked(reason)[:_LONGEST_REASON])
+
     def _begin_ending(self, running: Running) -> None:
-        if self._saving.may_be_writing and not self._was_signalled:
-            self._guards.append(asyncio.create_task(self._look_and_signal(running)))
+        if self._saving.may_be_writing and not self._stopper.was_signalled:
+            signalling = self._stopper.look_and_signal(running, self._saving.look_before_signal)
+            self._guards.append(asyncio.create_task(signalling))
         else:
-            self._signal(running)
-
-    async def _look_and_signal(self, running: Running) -> None:
-        add_to_record(self.folder, ending=self._ending)
-        await self._saving.look_before_signal(running)
-        assert self._ending
-        self._ending = self._ending._replace(ordered_at=time.time())  # the look takes none of its grace
-        self._signal(running)
-
-    def _signal(self, running: Running) -> None:
-        assert self._ending
-        add_to_record(self.folder, ending=self._ending)
-        running.end(max(0.0, self._ending.ordered_at + self._ending.grace - time.time()))
+            self._stopper.signal(running)
 
     def _job(self, launch: Launch, workspace: Workspace) -> Job:
         def say(text: str) -> None:
@@ -204,19 +206,27 @@ class Attempt:
         except Exception as error:
             if not isinstance(error, FleetError | OSError):
                 _log.exception("Attempt %s failed", self.name)
-            outcome: Outcome = "node_fault" if blames_the_node(error) else "launch_failed"
-            end = Exit(None, "lost" if running else outcome, str(error) or type(error).__name__)
+            reason = str(error) or type(error).__name__
+            end = Exit(None, "lost", reason) if running else await self._failed_start(error, reason)
         if running:
             may_have_run = running.started_at is not None or end.outcome == "lost"
             await self._node.launchers.end_children(self.job.known_as)
-        ordered = self._ending
+        ordered = self._stopper.as_seen_from(end)
         told = explain(end, ordered, self.job, self.folder)
-        self._ending = ordered or Ending(told.outcome, told.reason)
+        self._stopper.order(told.outcome, told.reason)  # no later cause counts
+        if told.outcome == "exited" and told.code and (fault := await self._node.fitness.blame_for_failure()):
+            told = replace(told, outcome="node_fault", reason=f"exit code {told.code}, and {fault}")
+        self._foretell(told.outcome, told.reason)
         if may_have_run:
             told = await self._save_outputs(end, ordered, told)
         await self._node.preparation.finish(self.job)
         self._report(told)
         add_to_record(self.folder, ended=vars(self.status))
+
+    async def _failed_start(self, error: Exception, reason: str) -> Exit:
+        is_alone = len(self._node.live_jobs()) == 1
+        fault = await self._node.fitness.blame_for_start(error, self._had_room and is_alone)
+        return Exit(None, "node_fault", fault) if fault else Exit(None, "launch_failed", reason)
 
     async def _salvage(self, job: Job, end: Exit) -> None:
         """End the attempt and save its outputs. Its record is left alone, as its format is not known."""
@@ -241,13 +251,14 @@ class Attempt:
     async def _start(self) -> Running | None:
         job = self.job
         assert job and self.task
-        if self._ending:
+        if self._stopper.ending:
             return None
+        self._had_room = self._node.fitness.has_room_for_files_of(job)
         self._preparing = True
         try:
             launcher = await self._prepare(job)
         except asyncio.CancelledError:
-            if self._ending and self.task.uncancel() == 0:
+            if self._stopper.ending and self.task.uncancel() == 0:
                 return None
             raise
         finally:
@@ -267,7 +278,6 @@ class Attempt:
         assert self.job
         if running.started_at is None:
             return await running.wait()
-        spec = self.job.launch.spec
         self.running = running
         self.update(
             phase="running",
@@ -276,13 +286,10 @@ class Attempt:
             container=running.container and running.container.id,
             ports=[self._node.ports.view(binding) for binding in self.job.ports],
         )
-        if self._ending:
+        if self._stopper.ending:
             self._begin_ending(running)
-        self._guards.append(asyncio.create_task(self._saving.keep_saving(running)))
-        if spec.timeout:
-            self._guards.append(asyncio.create_task(self._time_out(running.started_at, spec.timeout)))
-        if spec.health_check:
-            self._guards.append(asyncio.create_task(self._check_health(running, spec)))
+        guards = [self._saving.keep_saving(running), *guards_of(self, self.job, running, self._started)]
+        self._guards += map(asyncio.create_task, guards)
         try:
             return await running.wait()
         finally:
@@ -290,21 +297,6 @@ class Attempt:
             for guard in self._guards:
                 guard.cancel()
             await asyncio.wait(self._guards)  # so that no earlier save overtakes the last
-
-    async def _time_out(self, started_at: float, timeout: float) -> None:
-        await asyncio.sleep(started_at + timeout - time.time())
-        self.end("timeout", f"it ran past its timeout of {format_seconds(timeout)}")
-
-    async def _check_health(self, running: Running, spec: ActionSpec) -> None:
-        def tell(healthy: bool) -> None:
-            if healthy != self.status.healthy:
-                self.update(healthy=healthy)
-
-        check = spec.health_check
-        assert check and self.job
-        if check.command:
-            check = check.model_copy(update={"command": expanded(check.command, self.job)})
-        self.end("unhealthy", await until_unhealthy(check, running, tell))
 
     async def _save_outputs(self, end: Exit, ordered: Ending | None, told: Exit) -> Exit:
         """Save its last outputs, however long that takes. Returns the end to tell of, in place of `told`."""

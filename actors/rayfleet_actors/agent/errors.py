@@ -29,7 +29,15 @@ def blames_the_node(error: BaseException) -> bool:
 
 
 def is_for_lack_of_room(error: BaseException) -> bool:
-    return any(isinstance(each, OSError) and each.errno in _NO_ROOM for each in _with_causes(error))
+    return _has_cause(error, _NO_ROOM)
+
+
+def is_of_broken_disk(error: BaseException) -> bool:
+    return _has_cause(error, _BROKEN_DISK)
+
+
+def _has_cause(error: BaseException, numbers: tuple[int, ...]) -> bool:
+    return any(isinstance(each, OSError) and each.errno in numbers for each in _with_causes(error))
 
 
 def _is_the_nodes(error: BaseException) -> bool:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rayfleet.storage.files import replace_file
+from rayfleet_actors.agent.supervisor.clocks import monotonic_of
 
 _REWRITE_AFTER = 1000
 
@@ -16,20 +17,20 @@ class Forgotten:
     def __init__(self, path: str, seconds: float) -> None:
         self._path = path
         self._seconds = seconds
-        self._times: dict[str, float] = {}
+        self._times: dict[str, float] = {}  # monotonic, while the file has the time of day
         with suppress(FileNotFoundError):
             for line in Path(path).read_text(errors="replace").splitlines():
                 with suppress(ValueError):
                     name, at = line.split()
-                    self._times[name] = float(at)
+                    self._times[name] = min(monotonic_of(float(at)), time.monotonic())
         self._added = 0
         self._file = self._open()
 
     def __contains__(self, name: str) -> bool:
-        return time.time() - self._times.get(name, 0) < self._seconds
+        return name in self._times and time.monotonic() - self._times[name] < self._seconds
 
     def add(self, name: str) -> None:
-        self._times[name] = time.time()
+        self._times[name] = time.monotonic()
         self._added += 1
         with suppress(OSError):
             os.write(self._file, self._line(name))
@@ -47,4 +48,5 @@ class Forgotten:
         return os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
 
     def _line(self, name: str) -> bytes:
-        return f"{name} {self._times[name]:.3f}\n".encode()
+        age = time.monotonic() - self._times[name]
+        return f"{name} {time.time() - age:.3f}\n".encode()

@@ -49,18 +49,20 @@ async def _check_once(check: HealthCheck, running: Running) -> str | None:
         return f"nothing listens on port {check.port}" if check.port else str(error)
 
 
-async def until_unhealthy(check: HealthCheck, running: Running, tell: Callable[[bool], None]) -> str:
+async def until_unhealthy(
+    check: HealthCheck, running: Running, began: float, tell: Callable[[bool], None]
+) -> str:
     """Check an attempt until it has failed too often, and return the reason.
 
-    Until the first success, failures within the start period do not count.
+    Until the first success, failures within the start period do not count. `began` is a monotonic time.
     """
-    lenient_until = (running.started_at or 0) + check.start_period
+    lenient_until = began + check.start_period
     failures = 0
     pause = 0.1
     while True:
         await asyncio.sleep(pause)
         problem = await _check_once(check, running)
-        if problem and time.time() < lenient_until:
+        if problem and time.monotonic() < lenient_until:
             pause = min(pause * 1.5, check.interval)  # sooner than the interval, to see it come up
             continue
         lenient_until = 0

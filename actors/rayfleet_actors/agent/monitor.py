@@ -8,19 +8,24 @@ from dataclasses import replace
 from rayfleet.protocol.views import Progress
 from rayfleet.specs.settings import FleetSettings
 from rayfleet_actors.agent.attempt import Attempt
+from rayfleet_actors.agent.fitness import Fitness
+from rayfleet_actors.agent.guards import StalledStarts
 from rayfleet_actors.agent.inputs.cache import InputCache
 from rayfleet_actors.agent.news import merged
 from rayfleet_actors.agent.reports import Reports
 from rayfleet_actors.agent.supervisor.supervision import Supervision
-from rayfleet_actors.agent.tracker import Container, Reading, Tracker, Verdict, Watch, judge
+from rayfleet_actors.agent.tracker import Container, Reading, Sample, Tracker, Verdict, Watch, judge, memory
 from rayfleet_actors.protocol.masking import masked
 from rayfleet_actors.protocol.messages import AttemptKey, NodeStatus
 
 _OVER = "over its slice: "
+_OVER_MEMORY = "over its memory: "
+HUNG_SECONDS = 60.0
 
 
 class Monitor:
-    node: NodeStatus  # from the first sample on
+    node: NodeStatus  # this and the next, from the first sample on
+    _measured: NodeStatus
 
     def __init__(
         self,
@@ -31,6 +36,7 @@ class Monitor:
         reports: Reports,
         children: Callable[[], Awaitable[dict[str, list[Container]]]],
         inputs: InputCache,
+        fitness: Fitness,
     ) -> None:
         self._tracker = tracker
         self._settings = settings
@@ -39,24 +45,37 @@ class Monitor:
         self._children = children
         self._inputs = inputs
         self._supervision = supervision
+        self._fitness = fitness
+        self._starts = StalledStarts(reports.heard_for)
         self._verdict = Verdict()
+        self._evicted: Attempt | None = None  # the last that was stopped for lack of memory
+        self._sampling_since: float | None = None
         self._spot_notice: str | None = None
         self._progressed: set[Attempt] = set()
 
     def set_spot_notice(self, notice: str) -> None:
         self._spot_notice = notice
-        self._publish(self.node)
+        self.publish()
 
-    def _publish(self, node: NodeStatus) -> None:
-        problem = node.problem or self._supervision.problem
+    def publish(self) -> None:
+        problem = self._measured.problem or self._fitness.problem or self._supervision.problem
+        if self._sampling_since and time.monotonic() - self._sampling_since >= HUNG_SECONDS:
+            problem = "it cannot be measured, as its driver or a disk does not answer"
         self.node = replace(
-            node,
+            self._measured,
             spot_notice=self._spot_notice,
             problem=problem,
+            fault=self._supervision.faults.fault,
             cached=self._inputs.cached(),
             data_room_mib=self._inputs.room_mib,
         )
         self._reports.node_changed(self.node)
+
+    async def check(self) -> None:
+        """Look for what no sample shows. This goes on even while a sample hangs."""
+        self._starts.look(list(self._attempts.values()), time.monotonic())
+        await self._fitness.check()
+        self.publish()
 
     def accept_progress(self, name: str, news: Progress) -> bool:
         """Note a live attempt's progress. It travels with the next sample, so reporting costs little."""
@@ -73,8 +92,14 @@ class Monitor:
     async def sample(self) -> None:
         children = await self._children() if self._attempts else {}
         watches = [_watch_of(attempt, children) for attempt in self._attempts.values() if attempt.running]
-        sample = await asyncio.to_thread(self._tracker.sample, watches)
-        self._publish(sample.node)
+        self._sampling_since = time.monotonic()
+        try:
+            sample = await asyncio.to_thread(self._tracker.sample, watches)
+        finally:
+            self._sampling_since = None
+        self._measured = sample.node
+        self.publish()
+        self._free_memory(watches, sample)
         self._verdict = judge(self._verdict, watches, sample.attempts, self._settings, now=time.monotonic())
         progressed = self._progressed
         self._progressed = set()
@@ -93,9 +118,34 @@ class Monitor:
         elif reason := self._verdict.stop.get(attempt.key):
             attempt.end("overrun", reason)
         elif reason := self._verdict.warn.get(attempt.key):
-            warned = any(text.startswith(_OVER) for text in attempt.status.notices)
-            if not warned:
-                attempt.notice(_OVER + reason)
+            _notice_once(attempt, _OVER, reason)
+        reserved = _reserved_mib(attempt)
+        if reading.held_mib and memory.is_far_over(reading.held_mib, reserved):
+            warning = (
+                f"{memory.described(reading.held_mib, reserved)}, or it goes first if the node runs short"
+            )
+            _notice_once(attempt, _OVER_MEMORY, warning)
+
+    def _free_memory(self, watches: list[Watch], sample: Sample) -> None:
+        """Stop one attempt at a time, as what it frees may be enough."""
+        if self._evicted and self._evicted.running:
+            return
+        held = {key: reading.held_mib or 0 for key, reading in sample.attempts.items()}
+        if choice := memory.furthest_over(watches, held, sample.shortfall_mib):
+            key, reason = choice
+            self._evicted = self._attempts.get(key)
+            if self._evicted:
+                self._evicted.end("out_of_memory", reason)
+
+
+def _notice_once(attempt: Attempt, subject: str, text: str) -> None:
+    if not any(notice.startswith(subject) for notice in attempt.status.notices):
+        attempt.notice(subject + text)
+
+
+def _reserved_mib(attempt: Attempt) -> int:
+    assert attempt.job
+    return attempt.job.launch.spec.memory or 0
 
 
 def _watch_of(attempt: Attempt, children: dict[str, list[Container]]) -> Watch:
@@ -105,5 +155,11 @@ def _watch_of(attempt: Attempt, children: dict[str, list[Container]]) -> Watch:
     own = [running.container] if running.container else []
     containers = own + children.get(job.known_as, [])
     return Watch(
-        attempt.key, job.launch.slices, running.tag, containers, job.launch.whole_cards, attempt.status.peak
+        attempt.key,
+        job.launch.slices,
+        running.tag,
+        containers,
+        job.launch.whole_cards,
+        attempt.status.peak,
+        _reserved_mib(attempt),
     )

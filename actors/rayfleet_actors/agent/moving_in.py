@@ -9,8 +9,7 @@ from functools import partial
 
 from rayfleet_actors.agent.errors import LaunchFailed
 from rayfleet_actors.agent.launchers.launcher import Job
-from rayfleet_actors.agent.supervisor.folders import NodeFolder
-from rayfleet_actors.agent.teardown import supervisor_pid
+from rayfleet_actors.agent.supervisor.folders import NodeFolder, supervisor_pid
 from rayfleet_actors.agent.workspace import places
 from rayfleet_actors.agent.workspace.workspaces import Workspaces
 

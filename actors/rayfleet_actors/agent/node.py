@@ -14,6 +14,7 @@ from rayfleet.errors import Conflict, InvalidInput
 from rayfleet_actors.agent import records
 from rayfleet_actors.agent.attempt import Attempt, Surroundings
 from rayfleet_actors.agent.cleanup import Cleaner
+from rayfleet_actors.agent.fitness import Fitness
 from rayfleet_actors.agent.forgotten import Forgotten
 from rayfleet_actors.agent.launchers import streams
 from rayfleet_actors.agent.launchers.launcher import Job
@@ -26,6 +27,7 @@ from rayfleet_actors.agent.relay import Relay
 from rayfleet_actors.agent.reports import Reports
 from rayfleet_actors.agent.saving.sending import Uplink
 from rayfleet_actors.agent.supervisor.folders import NodeFolder, attempt_name
+from rayfleet_actors.agent.supervisor.processes import set_oom_score
 from rayfleet_actors.agent.supervisor.supervision import Supervision
 from rayfleet_actors.agent.tracker import Tracker
 from rayfleet_actors.agent.workspace.cache import Cache
@@ -43,6 +45,7 @@ from rayfleet_actors.waiting import cancel_all
 
 _log = logging.getLogger(__name__)
 SAMPLE_SECONDS = 1.0
+CHECK_SECONDS = 5.0
 TIDY_SECONDS = 15.0
 _FORGOTTEN_SECONDS = 600
 
@@ -75,6 +78,7 @@ class NodeAgent:
         self._cleaner = Cleaner(
             config.settings, self._attempts, workspaces, cache, preparation.inputs, self._launchers
         )
+        self._fitness = Fitness([self._folder.attempts, *workspaces.roots], config.settings.disk_threshold)
         self._monitor = Monitor(
             self._tracker,
             self._supervision,
@@ -83,6 +87,7 @@ class NodeAgent:
             self._reports,
             self._launchers.children,
             preparation.inputs,
+            self._fitness,
         )
         relay = Relay(head, self._live_jobs)
         self._progress = ProgressServer(self._folder, self._monitor.accept_progress, self._checkpoint, relay)
@@ -95,6 +100,8 @@ class NodeAgent:
             preparation=preparation,
             ports=ports,
             launchers=self._launchers,
+            fitness=self._fitness,
+            live_jobs=self._live_jobs,
             own_env=self._own_env,
             containers_in_use=self._cleaner.in_use,
             changed=self._reports.changed,
@@ -102,14 +109,18 @@ class NodeAgent:
         )
 
     async def start(self) -> None:
+        set_oom_score(os.getpid(), 0)  # Ray marks its workers as the first to kill
         # Before any record is read: from here on, no order of an earlier agent is carried out.
         await self._supervision.connect()
         await self._shared.preparation.start()
         await self._monitor.sample()
+        self._supervision.faults.on_change = self._monitor.publish  # or a slice could be handed out first
         await self._launchers.start()
         self._take_over_attempts()
         await self._progress.start()
         self._spawn(self._every(SAMPLE_SECONDS, self._monitor.sample))
+        self._spawn(self._every(CHECK_SECONDS, self._monitor.check))
+        self._spawn(self._every(CHECK_SECONDS, self._supervision.recover))
         self._spawn(self._every(TIDY_SECONDS, self._tidy))
         if self._config.node_type.notice:
             self._spawn(self._await_spot_notice())
@@ -124,6 +135,7 @@ class NodeAgent:
         tasks = [*self._tasks, *(attempt.task for attempt in self._attempts.values() if attempt.task)]
         await cancel_all(tasks)
         await self._shared.preparation.close()
+        await self._fitness.close()
         await self._streams.close_idle(float("inf"))
         await self._supervision.close()
         await self._launchers.close()

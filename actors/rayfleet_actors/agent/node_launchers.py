@@ -63,7 +63,9 @@ class NodeLaunchers:
     async def end_children(self, parent: str) -> None:
         if self._config.settings.docker_socket:
             docker = await self._load_docker()
-            await docker.children.end(parent)
+            if stuck := await docker.children.end(parent):
+                pids = [child.pid for child in stuck if child.pid]
+                self._supervision.faults.note(f"a container that {parent} started", pids)
 
     async def _load_docker(self) -> "DockerLauncher":
         async with self._loading_docker:

@@ -8,7 +8,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, NotRequired
 
 from pydantic import PlainValidator
 from typing_extensions import TypedDict
@@ -20,6 +20,7 @@ from rayfleet.storage.shapes import checked
 from rayfleet.storage.snapshots import Snapshot
 from rayfleet.storage.versions import Format, Record
 from rayfleet_actors.agent.launchers.launcher import Binding, Job
+from rayfleet_actors.agent.supervisor.clocks import Stamp
 from rayfleet_actors.agent.supervisor.folders import read_record
 from rayfleet_actors.agent.supervisor.logs import log_size
 from rayfleet_actors.protocol.data import Input
@@ -48,6 +49,8 @@ class _Exited(TypedDict):
     survivors: list[int]
     dropped: int
     at: float
+    stamp: NotRequired[Stamp]
+    stuck: NotRequired[list[int]]
 
 
 class _Failure(TypedDict):
@@ -91,6 +94,8 @@ class AttemptRecord:
     inputs: list[Input] = field(default_factory=list)
     snapshot: Snapshot | None = None
     keepsake: str | None = field(default=None, repr=False)
+    started_stamp: Stamp | None = None  # only where a deadline counts from the start
+    ending_stamp: Stamp | None = None
 
     def launch(self, key: AttemptKey) -> Launch:
         """Give the order again, without what is only needed to start it."""

@@ -8,6 +8,7 @@ from rayfleet_actors.agent.attempt import Attempt
 from rayfleet_actors.agent.supervisor.logs import read_log
 from rayfleet_actors.protocol.messages import (
     CHUNK_BYTES,
+    KNOWN_EARLY,
     AttemptKey,
     LogChunk,
     NodeStatus,
@@ -79,7 +80,8 @@ class Reports:
         for key, attempt in list(self._statuses.items()):
             status = attempt.status
             if status.phase == "ended" and key in self._logs:
-                status = replace(status, phase="running", outcome=None, exit_code=None, ended_at=None)
+                outcome = status.outcome if status.outcome in KNOWN_EARLY else None
+                status = replace(status, phase="running", outcome=outcome, exit_code=None, ended_at=None)
             else:
                 del self._statuses[key]
             statuses.append(status)

@@ -1,28 +1,16 @@
 """Ends this node's actions, containers and supervisor: `python -m rayfleet_actors.agent.teardown`."""
 
-import fcntl
 import os
 import signal
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
 from rayfleet.storage.files import state_folder
 from rayfleet_actors.agent.supervisor.family import Families, signal_all
-from rayfleet_actors.agent.supervisor.folders import NodeFolder
+from rayfleet_actors.agent.supervisor.folders import NodeFolder, supervisor_pid
 
 _PATIENCE = 20
-
-
-def supervisor_pid(folder: NodeFolder) -> int | None:
-    """Return the supervisor's pid if it lives, which it does for as long as its file is locked."""
-    with suppress(FileNotFoundError, ValueError), open(folder.supervisor_lock) as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return int(lock.read())
-    return None
 
 
 def _kill_all(folder: NodeFolder, families: Families) -> list[int]:

@@ -7,13 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
+CANCEL_SECONDS = 120.0
 _T = TypeVar("_T")
 
 
 async def on_own_thread(work: Callable[[threading.Event], _T]) -> _T:
     """Do long work without taking one of the few threads that sampling needs.
 
-    If cancelled, this sets the work's event and waits for it, so that nothing is written afterwards.
+    If cancelled, this sets the work's event and waits for it, so that nothing is written afterwards. Work
+    that a hung disk holds is left behind after a while.
     """
     cancelled = threading.Event()
     thread = ThreadPoolExecutor(1, "transfer")
@@ -24,5 +26,6 @@ async def on_own_thread(work: Callable[[threading.Event], _T]) -> _T:
     except asyncio.CancelledError:
         cancelled.set()
         with suppress(Exception):
-            await future
+            async with asyncio.timeout(CANCEL_SECONDS):
+                await future
         raise

@@ -23,8 +23,8 @@ from rayfleet.errors import NewerFormat
 from rayfleet.storage.files import state_folder
 from rayfleet.storage.versions import Format
 from rayfleet_actors.agent.supervisor.family import Families
-from rayfleet_actors.agent.supervisor.folders import NodeFolder, read_record
-from rayfleet_actors.agent.teardown import supervisor_pid
+from rayfleet_actors.agent.supervisor.faults import Faults
+from rayfleet_actors.agent.supervisor.folders import NodeFolder, read_record, supervisor_pid
 from rayfleet_actors.agent.workspace.workspaces import Workspace
 
 _ORDERS = Format("watchdog's file")
@@ -43,7 +43,8 @@ def _reachable(head: str) -> bool:
 
 def _busy(folder: NodeFolder) -> bool:
     with suppress(FileNotFoundError):
-        if Families(folder.mark, supervisor_pid(folder)).scan():
+        families = Families(folder.mark, supervisor_pid(folder)).scan()
+        if set().union(*families.values()) - Faults(folder).stuck:  # a stuck one is no reason to pay
             return True
     if os.path.exists(folder.used_docker):
         from rayfleet_actors.agent.launchers.containers.leftovers import any_running  # slow to import

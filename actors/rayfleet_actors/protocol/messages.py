@@ -103,6 +103,7 @@ Outcome = Literal[
     "gpu_lost",
     "lost",  # gone without an exit code, as after a reboot
 ]
+KNOWN_EARLY = ("lost", "node_fault", "gpu_lost")
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ class AttemptStatus:
     # `ended` only once all that it started is gone, its outputs are on the head, and all of its log is in
     # this report or an earlier one.
     phase: Literal["starting", "running", "ended"]
-    outcome: Outcome | None = None
+    outcome: Outcome | None = None  # one of KNOWN_EARLY is told before the end, as saving may take minutes
     reason: str | None = None  # for people: a pull's progress, or the cause of an ending
     exit_code: int | None = None  # 127 for a missing command, 128 + N after signal N
     started_at: float | None = None
@@ -153,7 +154,7 @@ class NodeStatus:
     architecture: str | None = None
     driver: str | None = None
     problem: str | None = None  # why it takes no new action for now, such as a full disk
-    fault: str | None = None  # why it cannot be trusted again, such as a process that does not die
+    fault: str | None = None  # why it cannot be trusted, such as a process that does not die
     spot_notice: str | None = None
     data_room_mib: int | None = None  # what inputs could take, if the cache and all workspaces were empty
     cached: list[str] = field(default_factory=list)  # the `cache_key` of each input that it has

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from rayfleet.storage.manifests import Manifest
+from rayfleet_actors.agent.supervisor.clocks import Stamp
 from rayfleet_actors.agent.tracker import Container
 from rayfleet_actors.agent.workspace.workspaces import Workspace
 from rayfleet_actors.protocol.messages import Launch, Outcome, StreamData
@@ -83,6 +84,7 @@ class Exit:
     outcome: Outcome = "exited"
     reason: str | None = None
     at: float | None = None
+    stamp: Stamp | None = None  # of the same moment
 
 
 class Stream(Protocol):
@@ -103,10 +105,13 @@ class Running(Protocol):
     container: Container | None
 
     async def wait(self) -> Exit:
-        """Return once all that the attempt started is gone, and its log is whole."""
+        """Return once all that the attempt started is gone, and its log is whole.
+
+        What survives KILL is waited for only so long, and is then noted as the node's fault.
+        """
 
     def end(self, grace: float) -> None:
-        """Send TERM now, and KILL after the grace."""
+        """Send TERM, to the program first, and KILL after the grace."""
 
     async def exec(self, command: list[str]) -> Stream: ...
 

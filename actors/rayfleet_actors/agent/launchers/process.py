@@ -16,6 +16,8 @@ from rayfleet_actors.agent.launchers.launcher import Exit, Job, Running, Stream
 from rayfleet_actors.agent.launchers.ports import LOOPBACK
 from rayfleet_actors.agent.launchers.reserved import keeps_work, reserved_by
 from rayfleet_actors.agent.launchers.streams import CommandStream
+from rayfleet_actors.agent.supervisor import protocol
+from rayfleet_actors.agent.supervisor.clocks import Stamp
 from rayfleet_actors.agent.supervisor.family import TAG_LIMIT
 from rayfleet_actors.agent.supervisor.folders import read_record
 from rayfleet_actors.agent.supervisor.supervision import Supervision, Watch
@@ -130,6 +132,7 @@ class ProcessLauncher:
             workdir=job.facts["workdir"],
             tag=process.tag,
             leftover_grace=min(spec.stop_grace, _LEFTOVER_GRACE),
+            kill_patience=protocol.KILL_PATIENCE,
             secrets=job.secret_values,
             log_bytes=self._config.settings.retention.log_size * MIB,
             record=record,
@@ -150,7 +153,7 @@ class ProcessLauncher:
         if watch := self._supervision.watching(job.name, job.on_log):
             self._supervision.end(job.name, job.launch.spec.stop_grace)
             await watch.over.wait()
-        await self._supervision.kill_family(job.name)
+        await _Process(job, self._supervision).kill()
 
 
 class _Process:
@@ -173,7 +176,7 @@ class _Process:
         if not facts:  # it may have ended while no agent listened
             facts = read_record(self._supervision.folder.attempt(self._job.name)).get("exit")
         if not facts:
-            await self._supervision.kill_family(self._job.name)
+            await self.kill()
             return Exit(None, "lost", "the node restarted, or its supervisor was killed")
         if "failure" in facts:
             failure = facts["failure"]
@@ -182,7 +185,17 @@ class _Process:
             self._job.notice(f"{facts['dropped']} bytes of its log were lost, as the node's disk was full")
         if facts["survivors"]:
             self._job.notice(f"processes of another user could not be ended: {facts['survivors']}")
-        return Exit(facts["exit_code"], at=facts["at"])
+        self._note_stuck(facts.get("stuck", []))
+        stamp = Stamp(*facts["stamp"]) if "stamp" in facts else None
+        return Exit(facts["exit_code"], at=facts["at"], stamp=stamp)
+
+    async def kill(self) -> None:
+        self._note_stuck(await self._supervision.kill_family(self._job.name))
+
+    def _note_stuck(self, pids: list[int]) -> None:
+        if pids:
+            self._job.notice(f"its process {pids[0]} survived KILL, so its node takes no more work")
+            self._supervision.faults.note(f"process {pids[0]} of {self._job.launch.key.action}", pids)
 
     def _failure(self, step: str, number: int | None, text: str) -> Exit:
         program = words(_arguments_or_line(self._job))[0][:200]

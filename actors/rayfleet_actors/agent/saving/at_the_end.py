@@ -22,6 +22,7 @@ from rayfleet_actors.agent.saving.listing import inner, is_empty, is_within, lis
 from rayfleet_actors.agent.saving.quiet import Watcher
 from rayfleet_actors.agent.saving.sending import Draft, GivenUp, Sender
 from rayfleet_actors.agent.saving.wording import cause_of, named
+from rayfleet_actors.agent.supervisor.clocks import stamp
 from rayfleet_actors.agent.threads import on_own_thread
 from rayfleet_actors.agent.workspace.patterns import SET_ASIDE
 from rayfleet_actors.waiting import first_of
@@ -29,6 +30,7 @@ from rayfleet_actors.waiting import first_of
 _log = logging.getLogger(__name__)
 FIRST_RETRY_SECONDS = 1.0
 _LONGEST_RETRY_SECONDS = 30.0
+_LEAST_STEP = 10.0
 _AS_BEFORE = "so its outputs stay as they were last saved"
 
 
@@ -91,11 +93,10 @@ class AtTheEnd:
         pause = FIRST_RETRY_SECONDS
         saved, cause = await self._try(end)
         while saved is None:
-            deadline = self._sender.state.unsaved_until
-            if cause and deadline is not None and time.time() >= deadline:
+            left = self._sender.state.unsaved_for()
+            if cause and left is not None and left <= 0:
                 return self._give_up(cause, "retention.unsaved had passed")
-            left = pause if deadline is None else deadline - time.time()
-            trying = self._try_after(min(pause, left) if left > 0 else pause, end)
+            trying = self._try_after(min(pause, left) if left and left > 0 else pause, end)
             earlier_cause = cause
             saved, cause = await first_of(trying, self._until_released())
             if saved is None and self._released.is_set():
@@ -143,7 +144,12 @@ class AtTheEnd:
         return Saved(is_incomplete=plan.goes_back or plan.has_unreadable)
 
     def _begin_waiting(self, error: Exception) -> None:
-        deadline = self._sender.state.unsaved_until or time.time() + self._keep_for
+        state = self._sender.state
+        left = state.unsaved_for()
+        left = self._keep_for if left is None else left
+        deadline = time.time() + left
+        if state.unsaved_until and abs(deadline - state.unsaved_until) < _LEAST_STEP:
+            deadline = state.unsaved_until  # what people were told changes only if the clock was set
         until = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(min(deadline, 2**35)))
         fix = "there is room" if isinstance(error, NoRoom) else "that is mended"
         action = self._sender.job.launch.key.action
@@ -152,7 +158,8 @@ class AtTheEnd:
             f"once {fix}. They are given up at {until}, or by "
             f"`rayfleet stop --discard-outputs {action}`"
         )
-        self._sender.note(unsaved_until=deadline, unsaved_reason=reason)
+        until_stamp = stamp(time.monotonic() + left)
+        self._sender.note(unsaved_until=deadline, unsaved_stamp=until_stamp, unsaved_reason=reason)
         self._show_wait(deadline, reason)
 
     def _give_up(self, cause: str, by: str) -> Saved:

@@ -76,7 +76,8 @@ class Watcher:
             return differs(found, saved.get(found.path)) and not is_only_a_way
 
         dated = self._with_times_of_emptying(listed, saved)
-        recent = (found for found in dated if now - changed_at(found) < self.settling.long)
+        # A file from far in the future has not been touched since the clock was set back.
+        recent = (found for found in dated if abs(now - changed_at(found)) < self.settling.long)
         changed = list(filter(counts, recent))
         logs = self.logs.among(changed) - self._emptied_ns.keys()
         files = [found for found in changed if found.path not in logs]

@@ -1,5 +1,6 @@
 """What a later agent must know to go on saving an attempt. It has a file of its own, beside the record."""
 
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +9,7 @@ from rayfleet.errors import FleetError
 from rayfleet.storage.shapes import checked
 from rayfleet.storage.versions import Format
 from rayfleet_actors.agent.saving.writers import Writers
+from rayfleet_actors.agent.supervisor.clocks import Stamp, monotonic_of
 from rayfleet_actors.protocol.plain import plain
 
 _FORMAT = Format("state of saving")
@@ -25,7 +27,14 @@ class State:
     taken_at: float = 0  # of the last that the head is known to have
     writers: Writers | None = None  # just before it was told to end
     unsaved_until: float | None = None
+    unsaved_stamp: Stamp | None = None  # of the same moment
     unsaved_reason: str | None = None
+
+    def unsaved_for(self) -> float | None:
+        """Give the seconds that are left before unsaved outputs are given up, once that wait has begun."""
+        if self.unsaved_until is None:
+            return None
+        return monotonic_of(self.unsaved_until, self.unsaved_stamp) - time.monotonic()
 
     def save(self, folder: str) -> None:
         with suppress(OSError):  # a full disk must not keep outputs from leaving it

@@ -22,6 +22,7 @@ from rayfleet_actors.agent.saving.quiet import Changes, Unsettled, Watcher
 from rayfleet_actors.agent.saving.sending import Draft, Sender
 from rayfleet_actors.agent.saving.wording import cause_of, named
 from rayfleet_actors.agent.saving.writers import Writers
+from rayfleet_actors.agent.supervisor.clocks import monotonic_of
 from rayfleet_actors.agent.threads import on_own_thread
 from rayfleet_actors.agent.workspace.patterns import Patterns
 from rayfleet_actors.waiting import first_of
@@ -53,7 +54,7 @@ class WhileRunning:
         self._is_over = False
         self._rewritten: set[str] = set()  # files that were overwritten in place during an upload
         self._writers: Writers | None = None
-        self._writers_asked_at = 0.0
+        self._writers_asked_at = float("-inf")
 
     async def checkpoint(self) -> None:
         """Have the outputs saved as they are from now on. Callers that come together share one save."""
@@ -67,7 +68,8 @@ class WhileRunning:
     async def run(self, running: Running) -> None:
         """Save until this is cancelled."""
         sync = self._sender.job.launch.spec.sync
-        due = max(running.started_at or 0, self._sender.state.taken_at) + sync
+        saved_at = max(running.started_at or 0, self._sender.state.taken_at)
+        due = min(monotonic_of(saved_at), time.monotonic()) + sync
         while True:
             if self._requests:
                 await self._serve_requests(running)
@@ -111,14 +113,14 @@ class WhileRunning:
             self._asked.clear()
 
     async def _save_when(self, due: float, running: Running) -> float:
-        """Save at this time, or as soon after it as can be. Returns when the next save is due."""
+        """Save at this monotonic time, or as soon after it as can be. Returns when the next is due."""
         sync = self._sender.job.launch.spec.sync
-        await asyncio.sleep(max(due - time.time(), _LEAST_INTERVAL))
+        await asyncio.sleep(max(due - time.monotonic(), _LEAST_INTERVAL))
         try:
             return await self._save(running, is_vouched_for=False) + sync
         except Exception as error:
             self._warn(f"its latest outputs are not saved yet: {self._explained(error)}")
-            return time.time() + min(max(sync, 1), _RETRY_SECONDS)
+            return time.monotonic() + min(max(sync, 1), _RETRY_SECONDS)
 
     def _explained(self, error: Exception) -> str:
         if not isinstance(error, FleetError | OSError):
@@ -126,20 +128,20 @@ class WhileRunning:
         return cause_of(error)
 
     async def _save(self, running: Running, is_vouched_for: bool) -> float:
-        """Try until a quiet state is saved. Returns the time of that state."""
+        """Try until a quiet state is saved. Returns the monotonic time of that state."""
         if self._sender.folders.are_bare and not self._sender.has_earlier:
             self._warn(None)
-            return time.time()
+            return time.monotonic()
         await self._sender.recall()
         self._watcher.begin()
-        self._writers_asked_at = 0.0
+        self._writers_asked_at = float("-inf")
         settling = self._watcher.settling
         began = time.monotonic()
         has_warned = False
         while True:
-            tried_at = time.time()
+            tried_at = time.monotonic()
             listed = await self._list(running)
-            listing_took = time.time() - tried_at
+            listing_took = time.monotonic() - tried_at
             restless = await self._try(listed, running, is_vouched_for)
             if restless is None:
                 self._warn(None)
@@ -214,7 +216,7 @@ class WhileRunning:
 
         In a container that can outlast a busy file's pause. A file that was opened since has not settled.
         """
-        now = time.time()
+        now = time.monotonic()
         if now - self._writers_asked_at > self._watcher.settling.short / 2:
             self._writers = await self._find_writers(running)
             self._writers_asked_at = now

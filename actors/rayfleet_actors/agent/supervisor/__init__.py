@@ -1,5 +1,6 @@
 """The detached process that outlives the agent, and the files that the two share.
 
-That process runs without site-packages, so all modules here but `supervision`, which is the agent's side,
-import only the standard library and each other. They import at the top, as an upgrade replaces these files.
+That process runs without site-packages, so it may import only what needs no more than the standard library.
+It imports at the top, as an upgrade replaces these files. `supervision`, `pulse` and `faults` are the agent's
+side.
 """

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from rayfleet_actors.agent.supervisor.clocks import boot_id, stamp
 from rayfleet_actors.agent.supervisor.family import Families
 from rayfleet_actors.agent.supervisor.folders import NodeFolder, add_to_record, begin_record, listen_at
 from rayfleet_actors.agent.supervisor.jobs import ContainerJob, Job, ProcessJob
@@ -241,7 +242,7 @@ class _Supervisor:
 
     def _finish(self, job: Job, **facts: Any) -> None:
         self._close(job)
-        facts |= {"at": time.time(), "monotonic": time.monotonic(), "dropped": job.log.dropped}
+        facts |= {"at": time.time(), "stamp": stamp(time.monotonic()), "dropped": job.log.dropped}
         if isinstance(job, ProcessJob):
             add_to_record(job.folder, exit=facts)
         self._agent.send({"name": job.name, "log_size": job.log.size, "exit": facts})
@@ -268,6 +269,7 @@ def main(state: str) -> None:
     os.ftruncate(lock, 0)
     os.write(lock, str(os.getpid()).encode())
     _reset_what_actions_inherit()
+    boot_id()  # read once, while there are descriptors to spare
     # Orphans of actions become our children, so they are reaped and we hear of their end at once.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     _Supervisor(folder, listener).run()

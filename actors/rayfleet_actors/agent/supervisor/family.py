@@ -32,6 +32,7 @@ def tag_of(mark: str, attempt: str) -> int:
 class _Stat(NamedTuple):
     parent: int
     dead: bool
+    birth: int
 
 
 def _stat(pid: int) -> _Stat | None:
@@ -40,9 +41,15 @@ def _stat(pid: int) -> _Stat | None:
             fields = file.read(1024).rpartition(b")")[2].split()
         state = fields[0]
         threads = int(fields[17])  # a process whose first thread has ended looks like a zombie too
-        return _Stat(parent=int(fields[1]), dead=state in b"ZX" and threads <= 1)
+        return _Stat(parent=int(fields[1]), dead=state in b"ZX" and threads <= 1, birth=int(fields[19]))
     except (OSError, IndexError):
         return None
+
+
+def birth_of(pid: int) -> int | None:
+    """Give the tick of the boot at which a process began, or None if it does not live."""
+    stat = _stat(pid)
+    return stat.birth if stat and not stat.dead else None
 
 
 def _limits(pid: int) -> list[int] | None:

@@ -1,6 +1,7 @@
 """What the agent keeps on disk. The supervisor uses this too, so it imports little."""
 
 import errno
+import fcntl
 import json
 import os
 import socket
@@ -41,6 +42,16 @@ class NodeFolder:
     def attempt(self, name: str) -> str:
         """Return the folder of an attempt's record and log."""
         return f"{self.attempts}/{name}"
+
+
+def supervisor_pid(folder: NodeFolder) -> int | None:
+    """Return the supervisor's pid if it lives, which it does for as long as its file is locked."""
+    with suppress(FileNotFoundError, ValueError), open(folder.supervisor_lock) as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return int(lock.read())
+    return None
 
 
 def attempt_name(action: str, number: int) -> str:

@@ -7,7 +7,9 @@ from contextlib import suppress
 from typing import NamedTuple
 
 LONGEST_COMMAND = 2**14
-_IGNORED_FIELD = 30  # of /proc/PID/stat, counted from the one after the name
+_EXITING = 0x4  # the kernel's PF_EXITING
+_FLAGS_FIELD = 6  # of /proc/PID/stat, counted from the one after the name
+_IGNORED_FIELD = 30
 _CAUGHT_FIELD = 31
 
 
@@ -52,6 +54,12 @@ def look_at(pids: Iterable[int]) -> list[Process]:
         if process := described(pid, _read(f"/proc/{pid}/stat"), _read(f"/proc/{pid}/cmdline"), streams):
             processes.append(process)
     return processes
+
+
+def is_exiting(pid: int) -> bool:
+    """Whether a process has begun to exit, and has not finished."""
+    fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    return bool(fields and fields[0] not in b"ZX" and int(fields[_FLAGS_FIELD]) & _EXITING)
 
 
 def set_oom_score(pid: int, adjustment: int) -> None:

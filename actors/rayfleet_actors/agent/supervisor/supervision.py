@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -16,9 +17,13 @@ from typing import Any
 import tenacity
 
 from rayfleet.errors import Unavailable
+from rayfleet_actors.agent.errors import NodeFault
+from rayfleet_actors.agent.supervisor import protocol
 from rayfleet_actors.agent.supervisor.family import Families, signal_all, tag_of
+from rayfleet_actors.agent.supervisor.faults import Faults
 from rayfleet_actors.agent.supervisor.folders import NodeFolder, short_path
-from rayfleet_actors.agent.supervisor.protocol import Greeting, Message
+from rayfleet_actors.agent.supervisor.protocol import PING, Greeting, Message
+from rayfleet_actors.agent.supervisor.pulse import Pulse
 
 _log = logging.getLogger(__name__)
 _START = (
@@ -26,6 +31,8 @@ _START = (
     "from rayfleet_actors.agent.supervisor.daemon import main; main(sys.argv[2])"
 )
 _TRIES = 20
+_START_SECONDS = 60.0
+_OVERDUE = 1.25  # times the patience, so that a supervisor that has a deadline of its own comes first
 _LONGEST_LINE = 2**26  # the greeting carries every live attempt's environment
 _NOT_THERE = (ConnectionError, FileNotFoundError)
 
@@ -34,7 +41,11 @@ class OrderRefused(Unavailable):
     """The supervisor was sent an order, and did not carry it out."""
 
 
-class SupervisorOutdated(Unavailable):
+class SupervisorUnusable(Unavailable, NodeFault):
+    """The node has no supervisor that could take an order."""
+
+
+class SupervisorOutdated(SupervisorUnusable):
     """The supervisor has not declared an order, so that order was not sent."""
 
 
@@ -57,13 +68,16 @@ class Watch:
 
 
 class Supervision:
-    """Gives the supervisor orders, hears its news, and replaces an outdated one once it has no attempt."""
+    """Gives the supervisor orders, hears its news, and replaces one that is silent, or outdated and empty."""
 
     def __init__(self, folder: NodeFolder) -> None:
         self.folder = folder
         self._mark = folder.mark
         self.families = Families(self._mark)
+        self.faults = Faults(folder)
         self._watches: dict[str, Watch] = {}
+        self._pulse = Pulse(folder)
+        self._start_failure: str | None = None
         self._greeting: Greeting | None = None
         self._writer: asyncio.StreamWriter | None = None
         self._listening: asyncio.Task[None] | None = None
@@ -73,8 +87,10 @@ class Supervision:
     @property
     def problem(self) -> str | None:
         """Why the node can take no new action for now."""
+        if self._pulse.is_late:
+            return "its supervisor does not answer; it is replaced if it stays silent"
         if not (self._writer and self._greeting and self._greeting.missing):
-            return None
+            return self._start_failure
         return (
             f"its supervisor is of another rayfleet release, and cannot {', '.join(self._greeting.missing)}; "
             "it is replaced once the actions that it runs have ended"
@@ -92,22 +108,34 @@ class Supervision:
         """Find the supervisor, or start one."""
         if self._writer:
             return
+        async with self._connecting:
+            try:
+                await self._keep_connecting()
+            except (OSError, subprocess.TimeoutExpired) as error:
+                log = f"{self.folder.root}/supervisor.log"
+                self._start_failure = f"the node's supervisor does not start ({error}); see {log}"
+                raise SupervisorUnusable(self._start_failure) from None
+            self._start_failure = None
+
+    async def recover(self) -> None:
+        """Try again to start a supervisor that did not start, as a closed node gets no launch that would."""
+        if self._start_failure:
+            with suppress(Unavailable):
+                await self.connect()
+
+    async def _keep_connecting(self) -> None:
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception_type(_NOT_THERE),
             wait=tenacity.wait_incrementing(start=0, increment=0.05),
             stop=tenacity.stop_after_attempt(_TRIES),
+            reraise=True,
         )
-        async with self._connecting:
-            try:
-                async for trial in retrying:
-                    with trial:
-                        if trial.retry_state.attempt_number > 1:
-                            await asyncio.to_thread(self._start)
-                        if not self._writer:
-                            await self._greet()
-            except tenacity.RetryError:
-                log = f"{self.folder.root}/supervisor.log"
-                raise Unavailable(f"The node's supervisor does not start; see {log}") from None
+        async for trial in retrying:
+            with trial:
+                if trial.retry_state.attempt_number > 1:
+                    await asyncio.to_thread(self._start)
+                if not self._writer:
+                    await self._greet()
 
     def watching(self, name: str, on_log: Callable[[int], None]) -> Watch | None:
         """Take over an attempt that the supervisor has from an earlier agent, if it has."""
@@ -123,6 +151,7 @@ class Supervision:
             raise SupervisorOutdated(f"the node's supervisor is of another release, and cannot {do}")
         watch = self._watches[name] = Watch(on_log)
         self._send({"do": do, "name": name, **order})
+        self._pulse.expect()
         await watch.answered.wait()
         if watch.refusal:
             raise OrderRefused(f"the node's supervisor refused to {do} it ({watch.refusal})")
@@ -132,14 +161,25 @@ class Supervision:
         """Have a process's family sent TERM, and KILL after the grace; or stop following a container."""
         if self._can("end"):
             self._send({"do": "end", "name": name, "grace": grace})
+        if watch := self._watches.get(name):
+            overdue = grace + protocol.KILL_PATIENCE * _OVERDUE
+            asyncio.get_running_loop().call_later(overdue, self._abandon, name, watch)
 
-    async def kill_family(self, name: str) -> None:
-        """Kill an attempt's processes without the supervisor, and wait until they are gone."""
+    def _abandon(self, name: str, watch: Watch) -> None:
+        """Stop waiting for an end that an older supervisor would wait for without limit."""
+        if self._watches.get(name) is watch:
+            self._watches.pop(name).end(None)
+
+    async def kill_family(self, name: str) -> list[int]:
+        """Kill an attempt's processes without the supervisor. Returns those that have not died in time."""
+        deadline = time.monotonic() + protocol.KILL_PATIENCE
         while True:
             families = await asyncio.to_thread(self.families.scan)
             pids = families.get(self.tag_of(name), [])
             if signal_all(pids, signal.SIGKILL) == pids:  # none is left that may be signalled
-                return
+                return []
+            if time.monotonic() >= deadline:
+                return pids
             await asyncio.sleep(0.02)
 
     async def close(self) -> None:
@@ -149,7 +189,7 @@ class Supervision:
             await asyncio.wait([listening])
         if writer := self._writer:
             self._writer = None
-            writer.close()
+            writer.transport.abort()  # a silent supervisor would never take what is left to send
             with suppress(ConnectionError):
                 await writer.wait_closed()
 
@@ -174,6 +214,7 @@ class Supervision:
                 stderr=log,
                 env=env,
                 start_new_session=True,
+                timeout=_START_SECONDS,
             )
 
     async def _greet(self) -> None:
@@ -181,21 +222,37 @@ class Supervision:
             line.setblocking(False)
             line.connect(address)
             reader, writer = await asyncio.open_unix_connection(sock=line.dup(), limit=_LONGEST_LINE)
+        self._pulse = Pulse(self.folder)
+        beating = asyncio.create_task(self._hang_up_once_stuck(writer))
         try:
             first_line = await reader.readline()
+            if beating.done():
+                raise TimeoutError("the one before it does not die")
             if not first_line.endswith(b"\n"):
                 raise ConnectionResetError("it was just leaving")
             greeting = Greeting.from_message(json.loads(first_line))
             if not greeting.live and self._dismiss(greeting):
                 raise ConnectionResetError("it is to be replaced")
         except BaseException:
+            beating.cancel()
             writer.close()
             raise
+        finally:
+            self._pulse.heard()
         self._greeting = greeting
         self.families.supervisor = greeting.pid
         self._watches = {name: Watch(_ignore, facts.get("env")) for name, facts in greeting.live.items()}
         self._writer = writer
-        self._listening = asyncio.create_task(self._listen(greeting, reader, writer))
+        self._listening = asyncio.create_task(self._listen(greeting, reader, writer, beating))
+
+    async def _hang_up_once_stuck(self, writer: asyncio.StreamWriter) -> None:
+        self.faults.note("its supervisor", await self._pulse.until_stuck(self._ping))
+        writer.transport.abort()
+
+    def _ping(self) -> bool:
+        if self._can(PING):
+            self._send({"do": PING, "name": ""})
+        return self._can(PING)
 
     def _dismiss(self, greeting: Greeting) -> bool:
         """Decide to hang up on an empty supervisor if it is outdated. With no agent, each release's exits.
@@ -208,16 +265,23 @@ class Supervision:
         return True
 
     async def _listen(
-        self, greeting: Greeting, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self,
+        greeting: Greeting,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        beating: asyncio.Task[None],
     ) -> None:
         dismissed = False
-        with suppress(ConnectionError):
-            while not dismissed:
-                line = await reader.readline()
-                if not line.endswith(b"\n"):
-                    break
+        try:
+            while not dismissed and (line := await reader.readline()).endswith(b"\n"):
+                self._pulse.heard()
                 self._hear(json.loads(line))
                 dismissed = not self._watches and self._dismiss(greeting)
+        except ConnectionError:
+            pass
+        finally:
+            beating.cancel()
+            self._pulse.heard()
         writer.close()
         self._writer = None
         for watch in self._watches.values():

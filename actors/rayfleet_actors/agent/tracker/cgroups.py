@@ -50,6 +50,15 @@ class Cgroup:
         except (OSError, ValueError):
             return None
 
+    def held_bytes(self) -> int:
+        """Read what the kernel could not drop: private and shared memory, and no files."""
+        names = ("anon", "shmem") if self.unified else ("total_rss", "total_shmem")
+        try:
+            figures = _read(f"{self.memory}/memory.stat")
+            return sum(_field(figures, name) for name in names)
+        except (OSError, ValueError):
+            return 0
+
 
 class Cgroups:
     def __init__(self, proc: Path) -> None:

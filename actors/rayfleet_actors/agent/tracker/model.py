@@ -23,6 +23,7 @@ class Watch:
     containers: Sequence[Container] = ()
     whole_cards: bool = False
     peak: Usage = field(default_factory=Usage)  # known from before the agent restarted
+    reserved_mib: int = 0  # of the node's memory
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,11 @@ class Reading:
     peak: Usage
     used_by_card: dict[str, int]  # MiB by UUID; a card where nothing is known is left out
     gpu_lost: str | None = None  # the reason to end it with
+    held_mib: int | None = None  # of the node's memory; measured only when that may matter
 
 
 @dataclass(frozen=True)
 class Sample:
     node: NodeStatus
     attempts: dict[AttemptKey, Reading]
+    shortfall_mib: int = 0  # see `memory.shortfall`

@@ -1,13 +1,18 @@
 """The CPU time and memory that attempts' processes use."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
+from rayfleet_actors.agent.supervisor.processes import set_oom_score
 from rayfleet_actors.protocol.messages import AttemptKey
 
 _SHARED_EVERY = 10.0  # seconds; finding a process's shared pages walks all of its page tables
+_OOM_SCORE = 500  # the kernel then kills it before the agent, the supervisor or Ray
+_HELD_KIB = re.compile(r"^Pss_(?:Anon|Shmem):\s*(\d+)", re.M)
 
 
 class _Process:
@@ -15,6 +20,15 @@ class _Process:
         self._handle = psutil.Process(pid)
         self._shared_bytes = 0  # the part of its resident memory that is charged to others
         self._shared_at: float | None = None
+        set_oom_score(pid, _OOM_SCORE)  # here and not at its start, so that a short action costs nothing
+
+    def held_bytes(self) -> int:
+        """Measure its memory without mapped files. A page that processes share is split among them."""
+        with suppress(OSError):
+            if sizes := _HELD_KIB.findall(Path(f"/proc/{self._handle.pid}/smaps_rollup").read_text()):
+                return sum(map(int, sizes)) * 1024
+        memory = self._handle.memory_info()  # as for another user's process
+        return int(memory.rss - memory.shared)
 
     def read(self, now: float, alone: bool) -> tuple[float, int]:
         with self._handle.oneshot():
@@ -47,6 +61,13 @@ class Processes:
             for pid in pids:
                 with suppress(psutil.Error):
                     family[pid] = known.get(pid) or _Process(pid)
+
+    def held_bytes(self, key: AttemptKey) -> int:
+        total = 0
+        for process in self._members.get(key, {}).values():
+            with suppress(psutil.Error):
+                total += process.held_bytes()
+        return total
 
     def measure(self, key: AttemptKey, now: float) -> tuple[float, int] | None:
         """Return an attempt's CPU seconds so far, with those of ended children, and its bytes of memory."""

@@ -5,7 +5,7 @@ import platform
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,12 +19,14 @@ from rayfleet_actors.agent.tracker.caps import cap_environment
 from rayfleet_actors.agent.tracker.cards import HEADROOM_MIB, Card, Cards
 from rayfleet_actors.agent.tracker.cgroups import Cgroup, Cgroups
 from rayfleet_actors.agent.tracker.machine import node_problem, read_disks
+from rayfleet_actors.agent.tracker.memory import is_far_over, shortfall
 from rayfleet_actors.agent.tracker.model import Reading, Sample, Watch
 from rayfleet_actors.agent.tracker.owners import Owners
 from rayfleet_actors.agent.tracker.processes import Processes
 from rayfleet_actors.protocol.messages import AgentConfig, AttemptKey, CardStatus, Launch, NodeStatus
 
 _SHORTEST_INTERVAL = 0.2  # seconds; CPU time comes in ticks of 10 ms, so a shorter one gives noise
+_HELD_EVERY = 10.0  # seconds; measuring it walks all of the page tables
 _PROCESSES = "processes"  # the source of CPU time that is no container
 
 
@@ -52,6 +54,7 @@ class _History:
     peak: Usage
     rates: dict[str, _Rate] = field(default_factory=dict)
     cgroups: dict[str, Cgroup] = field(default_factory=dict)
+    held_at: float = float("-inf")
 
 
 class Tracker:
@@ -97,7 +100,14 @@ class Tracker:
             readings = {watch.key: self._read(watch, cards, shares, now) for watch in watches}
             statuses = [card.status(_beyond_headroom(shares[card.uuid].foreign)) for card in cards]
             lent = sum(card.capacity for card in cards if card.reading.unified)
-            return Sample(self._node(statuses, lent, list(readings.values()), now), readings)
+            memory = psutil.virtual_memory()
+            short = shortfall(
+                memory.total // MIB, memory.available // MIB, self._config.settings.memory_threshold
+            )
+            for watch in watches:
+                if short or self._may_hold_too_much(watch, readings[watch.key], now):
+                    readings[watch.key] = replace(readings[watch.key], held_mib=self._held_mib(watch, now))
+            return Sample(self._node(statuses, lent, list(readings.values()), memory, now), readings, short)
 
     def caps(self, launch: Launch, env: Mapping[str, str], torch: str | None = None) -> dict[str, str]:
         """Return the variables to lay over `env`, the attempt's environment. Does not block.
@@ -155,10 +165,19 @@ class Tracker:
         memory = _total([size for _, size in sources.values()])
         return Usage(cpus=_total(cores), memory_mib=None if memory is None else round(memory / MIB))
 
+    def _may_hold_too_much(self, watch: Watch, reading: Reading, now: float) -> bool:
+        is_due = now - self._histories[watch.key].held_at >= _HELD_EVERY
+        return is_due and is_far_over(reading.usage["memory_mib"], watch.reserved_mib)
+
+    def _held_mib(self, watch: Watch, now: float) -> int:
+        history = self._histories[watch.key]
+        history.held_at = now
+        in_containers = sum(cgroup.held_bytes() for cgroup in history.cgroups.values())
+        return (self._processes.held_bytes(watch.key) + in_containers) // MIB
+
     def _node(
-        self, cards: list[CardStatus], lent: int, readings: Sequence[Reading], now: float
+        self, cards: list[CardStatus], lent: int, readings: Sequence[Reading], memory: Any, now: float
     ) -> NodeStatus:
-        memory = psutil.virtual_memory()
         disks = read_disks(self.disks)
         cpus = float(len(os.sched_getaffinity(0)))
         memory_mib = memory.total // MIB

@@ -9,12 +9,13 @@ from typing import Any
 
 import tenacity
 
+from rayfleet_actors.agent.launchers.containers.commands import runs_in
 from rayfleet_actors.agent.launchers.containers.engine import Engine, EngineError, labelled
 from rayfleet_actors.agent.launchers.containers.labels import PARENT
+from rayfleet_actors.agent.supervisor import protocol
 from rayfleet_actors.agent.tracker import Container
 
 _log = logging.getLogger(__name__)
-_TRIES = 120
 
 
 def children_of_node(client: Any, mark: str, running: bool = False) -> list[dict[str, Any]]:
@@ -53,18 +54,23 @@ class Children:
         facts = await self._engine.call("inspect_container", container)
         return Container(container, facts["State"]["Pid"] or None)
 
-    async def end(self, parent: str) -> None:
-        """Remove an attempt's containers until none is left, as one may start another meanwhile."""
+    async def end(self, parent: str) -> list[Container]:
+        """Remove an attempt's containers until none is left, as one may start another meanwhile.
+
+        Returns those that still run when the time for that is up.
+        """
         label = f"{PARENT}={self._mark}.{parent}"
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_result(bool) | tenacity.retry_if_exception_type(EngineError),
             wait=tenacity.wait_incrementing(start=0, increment=0.05, max=1),
-            stop=tenacity.stop_after_attempt(_TRIES),
+            stop=tenacity.stop_after_delay(protocol.KILL_PATIENCE),
         )
         try:
             await retrying(self._remove_labelled, label)
         except tenacity.RetryError:
             _log.error("Docker does not remove the containers labelled %s", label)
+            return [child for child in self._known.get(parent, []) if runs_in(child.pid, child.id)]
+        return []
 
     async def _remove_labelled(self, label: str) -> int:
         """Remove the containers with this label, and return how many there were."""

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 import tenacity
@@ -13,32 +12,32 @@ import tenacity
 from rayfleet.errors import Unavailable
 from rayfleet.specs.units import format_mib
 from rayfleet_actors.agent.launchers.command import command_of
+from rayfleet_actors.agent.launchers.containers.addresses import address_of
 from rayfleet_actors.agent.launchers.containers.commands import ContainerCommand, runs_in
 from rayfleet_actors.agent.launchers.containers.copying import rescue_new_files
-from rayfleet_actors.agent.launchers.containers.engine import Engine, EngineError, upgrade_request
+from rayfleet_actors.agent.launchers.containers.creation import variables
+from rayfleet_actors.agent.launchers.containers.engine import (
+    Engine,
+    EngineError,
+    is_rootless,
+    upgrade_request,
+)
 from rayfleet_actors.agent.launchers.containers.labels import NODE
 from rayfleet_actors.agent.launchers.containers.stopping import tell_in_turn
 from rayfleet_actors.agent.launchers.launcher import Exit, Job, Stream
-from rayfleet_actors.agent.launchers.ports import LOOPBACK
+from rayfleet_actors.agent.supervisor import protocol
+from rayfleet_actors.agent.supervisor.clocks import boot_id
+from rayfleet_actors.agent.supervisor.processes import is_exiting
 from rayfleet_actors.agent.supervisor.supervision import Supervision
 from rayfleet_actors.agent.tracker import Container
-from rayfleet_actors.waiting import first_of, happened
+from rayfleet_actors.waiting import cancel_all, first_of, happened
 
 NEVER = "0001-01-01T00:00:00Z"  # the StartedAt of a new container
 _LOOK_SECONDS = 5.0
 _REATTACH_SECONDS = 0.2
-_SILENT_TRIES = 60
+_SILENT_SECONDS = 60.0
+_HELPER_SECONDS = 3600.0
 _HELPER_FOLDER = "/rayfleet/files"
-
-
-def boot_id() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-
-
-def variables(config: dict[str, Any]) -> dict[str, str]:
-    """Return the environment in the Config of an image or a container."""
-    lines = (line.partition("=") for line in config.get("Env") or ())
-    return {name: value for name, _, value in lines}
 
 
 def while_docker_restarts(still_runs: Callable[[], bool] = lambda: False) -> tenacity.AsyncRetrying:
@@ -46,7 +45,7 @@ def while_docker_restarts(still_runs: Callable[[], bool] = lambda: False) -> ten
     return tenacity.AsyncRetrying(
         retry=tenacity.retry_if_exception_type(EngineError),
         wait=tenacity.wait_fixed(1),
-        stop=lambda state: state.attempt_number >= _SILENT_TRIES and not still_runs(),
+        stop=lambda state: (state.seconds_since_start or 0) >= _SILENT_SECONDS and not still_runs(),
         reraise=True,
     )
 
@@ -59,7 +58,7 @@ async def take_files_back(engine: Engine, job: Job, image: str, mark: str) -> No
         return
     with suppress(EngineError):  # as with an image that has no chown; what cannot be read is reported
         info = await engine.call("info")
-        owner = 0 if "name=rootless" in info.get("SecurityOptions", ()) else user  # its root is this user
+        owner = 0 if is_rootless(info) else user  # its root is this user
         config = {
             "Image": image,
             "User": "0",
@@ -73,7 +72,7 @@ async def take_files_back(engine: Engine, job: Job, image: str, mark: str) -> No
         helper = job.facts["helper"] = await engine.create(config)
         try:
             await engine.call("start", helper)
-            await engine.call("wait", helper)
+            await engine.call("wait", helper, timeout=_HELPER_SECONDS)
         finally:
             await engine.remove(helper)
 
@@ -96,6 +95,8 @@ class RunningContainer:
         self._watch = supervision.watching(job.name, job.on_log)
         self._facts: dict[str, Any] | None = None
         self._ender: asyncio.Task[None] | None = None
+        self._is_stuck = asyncio.Event()
+        self._init: int | None = None  # its first process, if the agent can see that
         self.container: Container | None = Container(self._id)
         self.started_at: float | None = None
 
@@ -115,6 +116,7 @@ class RunningContainer:
             facts = await self._inspect()
         if facts:
             self.container = Container(self._id, facts["State"]["Pid"] or None)
+            self._init = self.container.pid if runs_in(self.container.pid, self._id) else None
             self.started_at = _seconds(facts["State"]["StartedAt"])
 
     async def _inspect(self) -> dict[str, Any] | None:
@@ -139,15 +141,30 @@ class RunningContainer:
 
     async def wait(self) -> Exit:
         try:
-            facts = await self._until_stopped()
+            facts = await first_of(self._until_stopped(), self._until_stuck())
         finally:
             if self._ender:
-                self._ender.cancel()
+                await cancel_all([self._ender])
+        if self._is_stuck.is_set():
+            return self._give_up()
         if not facts:
             return Exit(None, "lost", "its container was removed, or Docker stopped")
         await take_files_back(self._engine, self._job, facts["Image"], self._supervision.folder.mark)
         await rescue_new_files(self._engine, self._job, facts)
         return self._exit(facts["State"])
+
+    async def _until_stuck(self) -> None:
+        while not await happened(self._is_stuck, _LOOK_SECONDS):
+            # The first process cannot finish its exit before all others have, and Docker says "running".
+            if self._init and is_exiting(self._init):
+                self.end(0)
+
+    def _give_up(self) -> Exit:
+        self._supervision.end(self._job.name, 0)
+        self._job.notice("its container survived KILL, so its node takes no more work")
+        what = f"the container of {self._job.launch.key.action}"
+        self._supervision.faults.note(what, [self._init] if self._init else None)
+        return Exit(None, "lost", "its container does not end")
 
     async def _until_stopped(self) -> dict[str, Any] | None:
         patience = _LOOK_SECONDS
@@ -189,28 +206,30 @@ class RunningContainer:
         return Exit(code, at=at)
 
     def end(self, grace: float) -> None:
-        async def signal(name: str) -> None:
-            with suppress(EngineError):  # it has just ended, or Docker is restarting
-                await self._engine.call("kill", self._id, name)
+        self._ender = self._ender or asyncio.create_task(self._end(grace))
 
-        async def tell() -> None:
-            await tell_in_turn(self)
-            await signal("SIGTERM")
-            await asyncio.sleep(grace)
+    async def _end(self, grace: float) -> None:
+        if grace > 0:
+            await first_of(self._tell(), asyncio.sleep(grace))
+        await first_of(self._keep_killing(), asyncio.sleep(protocol.KILL_PATIENCE))
+        self._is_stuck.set()
 
-        async def end() -> None:
-            if grace > 0:
-                await first_of(tell(), asyncio.sleep(grace))
-            while True:
-                await signal("SIGKILL")
-                await asyncio.sleep(1)
+    async def _tell(self) -> None:
+        await tell_in_turn(self)
+        await self._signal("SIGTERM")
+        await asyncio.Future()  # the rest of the grace
 
-        self._ender = self._ender or asyncio.create_task(end())
+    async def _keep_killing(self) -> None:
+        while True:
+            await self._signal("SIGKILL")
+            await asyncio.sleep(1)
+
+    async def _signal(self, name: str) -> None:
+        with suppress(EngineError):  # it has just ended, or Docker is restarting
+            await self._engine.call("kill", self._id, name)
 
     async def exec(self, command: list[str]) -> Stream:
         return await ContainerCommand.start(self._engine, self._id, command)
 
     async def address(self, port: int) -> tuple[str, int]:
-        # Its own address rather than the published port, on which Docker accepts what nobody will answer.
-        networks = self._facts["NetworkSettings"]["Networks"] if self._facts else {}
-        return networks.get("bridge", {}).get("IPAddress") or LOOPBACK, port
+        return address_of(self._job, self._facts, port)
