@@ -64,6 +64,7 @@ class Agents:
             self._break_off(job)
             self._work(job)
             job.exit_code = code
+            self.record.failures[key.action] += code != 0 and key not in self.record.bereaved
         self._finish(job)
 
     def die(self, vm):
@@ -130,6 +131,7 @@ class Agents:
         job.vm.note(AttemptStatus(job.key, "running", started_at=started_at, unsaved_until=job.unsaved_until))
 
     def _give_up(self, job):
+        self.record.failures[job.key.action] += 1
         self.world.end_attempt(job.vm, job.key, job.exit_code or 1, outputs_lost=True)
 
     async def _save(self, job):
@@ -167,7 +169,7 @@ class Agents:
 
     async def _ask(self, vm, work):
         await self.world.loop.pause()
-        if vm.cut_off:
+        if vm.cut_off or vm.agent_is_frozen:
             raise Unavailable("The node is cut off.")
         if self.world.mishap(0.3):
             self._sent.append((vm, self.world.library, work))

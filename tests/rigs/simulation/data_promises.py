@@ -93,7 +93,7 @@ class DataPromises:
         ended_at = self._ended_at[id]
         if ended_at is None:
             return None
-        if ended_at < self.world.now - retention.age:
+        if ended_at < self.world.wall_time() - retention.age:
             return "for age"
         sql = "SELECT data FROM events WHERE type = 'action.removed' AND subject = ?"
         causes = {json.loads(data)["cause"] for (data,) in self.world.store.rows(sql, (id,))}

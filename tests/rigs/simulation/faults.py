@@ -30,11 +30,12 @@ class FailingDisk:
 
 
 class Faults:
-    def __init__(self, world, record, agents):
+    def __init__(self, world, record, agents, troubles):
         self.world = world
         self.dice = world.dice
         self.record = record
         self.agents = agents
+        self.troubles = troubles
         self._orders_in_flight = []
 
     def _some_node(self):
@@ -79,6 +80,7 @@ class Faults:
         world.disk.writes_left = None
         world.lose_head()
         self._forget_uncopied_actions()
+        self._forget_uncopied_requests()
         witnesses = self.record.only_witnesses
         attempts = set(world.store.rows("SELECT action, number FROM attempts"))
         for vm in world.vms.values():
@@ -95,6 +97,12 @@ class Faults:
             if snapshot is None or snapshot.attempt == 0:
                 self.record.forget(id)
 
+    def _forget_uncopied_requests(self):
+        """The copy may lack a deletion, or the placement of the peer that a member has failed for."""
+        self.record.deleted.clear()
+        self.record.forced.clear()
+        self.record.failures.update(key.action for key in self.record.bereaved)
+
     def write_fails(self):
         self.world.disk.writes_left = self.dice.randint(0, 8)
 
@@ -108,9 +116,10 @@ class Faults:
         fault = self.dice.choice(_NODE_FAULTS)
         if fault == "agent dies":
             vm.session = None
+            vm.agent_is_frozen = False
             self.agents.die(vm)
         elif fault == "vanishes":
-            self.world.destroy(vm)
+            self.troubles.lose(vm)
         elif fault == "is cut off":
             vm.cut_off = True
             vm.alive = False
@@ -124,11 +133,9 @@ class Faults:
         self.agents.jobs()
 
     def _reboot(self, vm):
-        vm.session = None
         vm.alive = False
         self.record.troubled.add(vm.id)
-        for key in list(vm.processes):
-            vm.end(key, "lost", None)
+        self.world.switch_off(vm)
 
     def cloud_fault(self):
         world = self.world
@@ -144,3 +151,4 @@ class Faults:
         world.disk.writes_left = None
         world.objects.room = math.inf
         world.shortages = {}
+        self.troubles.end_plain_ray_work()

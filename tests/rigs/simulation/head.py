@@ -36,11 +36,14 @@ class SteppedWorld(World):
         self._kill_library()
         self.links.clear()
         size = self.config.settings.retention.size
-        inventory = Inventory(self.store, size and size * MIB, lambda: self.now + self.library_is_ahead_by)
+        inventory = Inventory(self.store, size and size * MIB, self._library_time)
         storeroom = SteppedStoreroom(self.objects, not self.has_bucket, self.loop, self._bucket_fails)
         self.scheduler = self.new_scheduler(code=inventory)
         self.library = Library(inventory, storeroom, FILE_SERVER, self.scheduler, self.copied)
         self._freeing = None
+
+    def _library_time(self):
+        return self.wall_time() + self.library_is_ahead_by
 
     def _kill_library(self):
         """A cancelled task takes no further step, so this is as sudden as a crash."""
@@ -109,7 +112,11 @@ class SteppedWorld(World):
     def end_attempt(self, vm, key, code, **more):
         super().exit(vm, key, code, **more)
 
+    def stop(self, vm):
+        self.on_release(vm)
+        super().stop(vm)
+
     def _end_or_stop_if_due(self, vm):
         super()._end_or_stop_if_due(vm)
-        if vm.stopped or vm.id not in self.vms:
+        if vm.id not in self.vms:
             self.on_release(vm)

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from rayfleet.specs.action import ActionSpec
+
 _SAYS_NOTHING = (None, "unknown", "placed", "not_queued")
 
 
@@ -54,6 +56,15 @@ class SchedulerPromises:
                 idle_for = world.now - max(vm.idle_since, vm.launched_at)
                 assert not vm.processes, f"{vm.id} is busy, and could be ended as idle"
                 assert vm.stopped or idle_for < 300, f"{vm.id} leaked"
+
+    def check_launch(self, launch):
+        """What an agent stores must be a spec that a user could have written."""
+        reread = ActionSpec.parse(launch.spec.dump())
+        assert reread.model_dump() == launch.spec.model_dump(), f"the spec of {launch.key} does not read back"
+
+    def check_nothing_is_left_in_ray(self):
+        self.world.tick()
+        assert not (self.world.ray.claims() or self.world.ray.agents()), "a claim or an agent is left in Ray"
 
     def check_waiting(self):
         for view in self.world.scheduler.actions(["pending"]):

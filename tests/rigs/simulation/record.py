@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+KILLER = "killer"  # the id of the action that kills its node or its supervisor
+
 
 def order_of(snapshot):
     return snapshot.attempt, snapshot.sequence
@@ -16,6 +18,11 @@ class Record:
         self.removed = set()
         self.only_witnesses = {}  # by attempt: its machine, if the restored head did not know of it
         self.troubled = set()  # the machines that the scheduler has had cause to take for dead
+        self.deleted = set()  # the machines that a person has deleted
+        self.forced = set()  # those of them that were deleted by force
+        self.failures = Counter()  # by action: its attempts that failed by themselves
+        self.bereaved = set()  # the attempts that failed because a peer was lost
+        self.kills = []  # when the killer struck
 
     def accept(self, id):
         if id not in self.accepted:

@@ -9,11 +9,13 @@ from rayfleet_actors.head.artifacts.inventory import STRAYS_KEPT
 from rigs.catalog import HEAD, worker_type
 from rigs.simulation.agents import Agents
 from rigs.simulation.data_promises import DataPromises
+from rigs.simulation.failure_promises import FailurePromises
 from rigs.simulation.faults import Faults
 from rigs.simulation.head import SteppedWorld
 from rigs.simulation.promises import SchedulerPromises
 from rigs.simulation.record import Record
 from rigs.simulation.stepping import Dice
+from rigs.simulation.troubles import Troubles
 from rigs.simulation.users import Users
 
 TYPES = (
@@ -24,6 +26,7 @@ TYPES = (
 )
 DISK_MIB = {"head": 12, "small": 12, "spot": 20, "big": 40}  # a tree has 1 to 12
 STEPS = 250
+_CALM = [4] * 60 + [30] * 700  # the seconds of each round after the faults
 
 
 class BrokenPromise(AssertionError):
@@ -40,6 +43,9 @@ def _some_settings(dice, may_prune):
         "policy": dice.choice(["least-waste", "best-fit", "spread", "whole-gpu"]),
         "linger": 3,
         "join_timeout": 200,
+        "orphan_timeout": 300,
+        "max_losses": 3,
+        "max_hourly_cost": dice.choice([None, 2.7]),
         "storage": "s3://team" if dice.chance(0.5) else None,
         "retention": retention,
     }
@@ -53,9 +59,11 @@ class Simulation:
         self.world = world = SteppedWorld(dice, TYPES, _some_settings(dice, may_prune))
         self.users = Users(world, record)
         self.agents = Agents(world, record)
-        self.faults = Faults(world, record, self.agents)
+        self.troubles = Troubles(world, record, self.agents)
+        self.faults = Faults(world, record, self.agents, self.troubles)
         self.promises = SchedulerPromises(world, record)
         self.data_promises = DataPromises(world, record, self.agents)
+        self.failure_promises = FailurePromises(world, record)
         world.disk_mib = DISK_MIB
         world.vms[next(iter(world.vms))].disk_mib = DISK_MIB["head"]
         world.on_start = self._started
@@ -65,6 +73,7 @@ class Simulation:
 
     def _started(self, vm, launch):
         self.agents.start(vm, launch)
+        self.promises.check_launch(launch)
         self.data_promises.check_launch(vm, launch)
 
     def _weights(self):
@@ -85,6 +94,13 @@ class Simulation:
             self.faults.write_fails: 2,
             self.faults.node_fault: 3,
             self.faults.cloud_fault: 1,
+            self.users.delete_node: 0.5,
+            self.users.submit_killer: 0.2,
+            self.troubles.node_goes_bad: 1.5,
+            self.troubles.member_loses_its_node: 4,
+            self.troubles.type_goes_bad: 0.15,
+            self.troubles.clock_is_set: 0.4,
+            self.troubles.plain_ray_work_comes_or_goes: 0.7,
         }
         if self.world.has_bucket:
             return weights | {self.world.copy_store: 2, self.head_is_lost: 1}
@@ -97,6 +113,7 @@ class Simulation:
                 for step in self.dice.choices(list(weights), list(weights.values()), k=STEPS):
                     self._take(step)
                 self._recover()
+                self.promises.check_nothing_is_left_in_ray()
                 self.promises.check_endings()
                 self._collect_everything()
         except Exception as error:
@@ -123,6 +140,7 @@ class Simulation:
     def _check(self):
         self.data_promises.check()  # first, as it notes the actions that were rightly removed
         self.promises.check()
+        self.failure_promises.check()
 
     def time_passes(self):
         world = self.world
@@ -131,12 +149,13 @@ class Simulation:
             world.autoscale()
         world.free_what_was_let_go()
         world.tick()
+        self.failure_promises.check_after_tick()
         if world.now % 4 == 0:  # explaining the whole queue at each step would double the run's time
             self.promises.check_waiting()
 
     def process_ends(self):
         if process := self.dice.one_of(self.world.processes()):
-            self.world.exit(*process, code=int(self.dice.chance(0.2)))
+            self.troubles.try_to_end(*process, code=int(self.dice.chance(0.2)))
 
     def library_works(self):
         world = self.world
@@ -157,14 +176,9 @@ class Simulation:
         world = self.world
         self.faults.end()
         world.loop.is_hurried = True
-        for _ in range(400):
-            world.now += 4
-            world.run(1)
-            self._check()
-            for process in world.processes():
-                world.exit(*process)
-            world.loop.settle()
-            self._check()
+        self.failure_promises.begin_calm()
+        for seconds in _CALM:
+            self._calm_round(seconds)
             counts = world.scheduler.counts()
             has_work = any(counts[state] for state in LIVE_STATES)
             if not (has_work or world.workers() or world.scheduler.is_taking_over):
@@ -173,6 +187,21 @@ class Simulation:
         assert not left, f"work is left undone: {left}"
         nodes = [(node["id"], node["state"], node["reason"]) for node in world.scheduler.nodes()]
         raise AssertionError(f"nodes have leaked: {nodes}")
+
+    def _calm_round(self, seconds):
+        world = self.world
+        world.now += seconds
+        world.run(1)
+        self._check()
+        self.failure_promises.check_after_tick()
+        self.failure_promises.check_states()
+        for process in world.processes():
+            self.troubles.try_to_end(*process)
+        world.loop.settle()
+        self._check()
+        self.users.clear_up()
+        if self.dice.chance(0.02):
+            self.troubles.clock_is_set()
 
     def _collect_everything(self):
         world = self.world

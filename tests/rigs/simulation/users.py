@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from rayfleet.errors import Conflict, InvalidInput, NotFound
 from rayfleet.protocol.views import ENDED_STATES
+from rigs.simulation.record import KILLER
 from rigs.simulation.storage import some_tree
 
 _REFUSALS = (Conflict, InvalidInput, NotFound)
@@ -31,6 +32,10 @@ class Users:
             self.world.loop.start(self._upload_and_send(specs))
         else:
             self._send(specs)
+
+    def submit_killer(self):
+        if KILLER not in (*self.record.accepted, *self.record.removed):
+            self._send([{"id": KILLER, "gpu_memory": "2GiB", "resume_from": None}])
 
     def _repeat(self, specs):
         """A client repeats a request whose answer it missed. It does so long before any removal."""
@@ -60,7 +65,8 @@ class Users:
     def _spec(self, id, group):
         dice = self.dice
         slice = {"gpu_memory": f"{dice.randint(1, 22)}GiB"}
-        size = dice.choice([slice] * 5 + [{"gpus": dice.choice([1, 2])}, {}])
+        auto = {"gpu_memory": "auto", "gpus": "all", "name": "auto"}
+        size = dice.choice([slice] * 10 + [{"gpus": dice.choice([1, 2])}, {}] * 2 + [auto])
         dependency = dice.one_of(self.record.accepted) if dice.chance(0.1) else None
         source = dice.one_of(self.record.snapshots or self.record.accepted) if dice.chance(0.15) else None
         return size | {
@@ -83,13 +89,36 @@ class Users:
         action = dice.one_of(self.record.snapshots if dice.chance(0.5) else self.record.accepted)
         with suppress(*_REFUSALS):
             if vm and dice.chance(0.25):
-                scheduler.operate_node(dice.choice(["drain", "delete", "restart"]), vm.id)
+                scheduler.operate_node(dice.choice(["drain", "restart"]), vm.id)
             elif dice.chance(0.12):
                 scheduler.add_node(dice.choice(["small", "big"]), keep_for=30)
             elif action and dice.chance(0.4):
                 scheduler.stop(action, discard_outputs=dice.chance(0.2))
             elif action:
                 scheduler.restart(action, downstream=dice.chance(0.5))
+
+    def delete_node(self):
+        """Whatever a listed worker is doing, its deletion is never refused."""
+        listed = [view["id"] for view in self.world.scheduler.nodes() if not view["head"]]
+        if id := self.dice.one_of(listed):
+            force = self.dice.chance(0.5)
+            self.world.scheduler.operate_node("delete", id, force)
+            self.record.deleted.add(id)
+            if force:
+                self.record.forced.add(id)
+                self.record.troubled.add(id)
+                self.record.counts["nodes deleted by force"] += 1
+
+    def clear_up(self):
+        """Stop the actions that would never end, and delete the machines that were left stopped."""
+        scheduler = self.world.scheduler
+        for vm, key in self.world.processes():
+            if not (vm.can_end(key) or vm.processes[key].stopping):
+                with suppress(NotFound):
+                    scheduler.stop(key.action)
+        for view in scheduler.nodes():
+            if view["state"] == "stopped":
+                scheduler.operate_node("delete", view["id"])
 
     def remove(self):
         """Ask to remove an action, which mostly is one that has ended."""
