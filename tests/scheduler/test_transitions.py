@@ -196,7 +196,7 @@ def test_random_triggers_move_a_node_legally_or_leave_it_as_it_was(world, seed):
     # Many triggers end a node, so each is weighed down by the number of those with its target.
     targets = [transition.target for transition in node_table.TRANSITIONS.values()]
     weights = [1 / targets.count(target) ** 2 for target in targets]
-    for trigger in chance.choices(list(node_table.TRANSITIONS), weights, k=2000):
+    for trigger in chance.choices(list(node_table.TRANSITIONS), weights, k=5000):
         before = nodes.get(node.key)
         events = world.scheduler.last_event()
         try:

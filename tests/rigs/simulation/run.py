@@ -195,6 +195,8 @@ class Simulation:
         self._check()
         self.failure_promises.check_after_tick()
         self.failure_promises.check_states()
+        if self.dice.chance(0.4):
+            self.troubles.member_loses_its_node()
         for process in world.processes():
             self.troubles.try_to_end(*process)
         world.loop.settle()

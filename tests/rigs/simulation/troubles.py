@@ -1,4 +1,4 @@
-"""Faults that never heal by themselves: bad nodes, frozen parts, a set clock, an action that kills its node."""
+"""Faults that never heal by themselves: bad nodes, frozen parts, a set clock, an action that kills nodes."""
 
 from rigs.simulation.record import KILLER
 

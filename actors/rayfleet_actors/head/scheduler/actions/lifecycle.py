@@ -206,9 +206,8 @@ class Lifecycle:
 
     def hold_back_dependents(self, action: Action) -> None:
         """Make those that its success had let through wait for it again."""
-        for other in list(self._actions.live.values()):
-            if action.id in other.after and other.state == "pending":
-                self.readmit(other)
+        for other in self._queue.let_through_by(action):
+            self.readmit(other)
 
     def _end(self, action: Action, trigger: Trigger, reason: Reason) -> None:
         if action.state == "pending":

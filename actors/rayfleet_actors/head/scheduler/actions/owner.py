@@ -20,16 +20,13 @@ _MOST_SAMPLES = 240
 
 
 class Actions:
-    """Keeps the live actions in memory, and stores, announces and logs each change."""
+    """Keeps the live actions in memory, and stores, announces and logs each change.
 
-    def __init__(self, books: Books, live: dict[str, Action] | None = None) -> None:
+    An action is named in `books.changes` before anything can fail. A rollback reads only those again.
+    """
+
+    def __init__(self, books: Books, live: dict[str, Action]) -> None:
         self._books = books
-        if live is None:
-            loaded = (action for action in books.history.live() if action.state not in ENDED_STATES)
-            live = {action.id: action for action in sorted(loaded, key=lambda action: action.seq)}
-            for action in live.values():
-                if action.placed:
-                    books.contact(action.placed.node).actions[action.id] = action
         self._live = live
         self.live: Mapping[str, Action] = MappingProxyType(self._live)
         self._unsaved: dict[str, Action] = {}
@@ -71,6 +68,7 @@ class Actions:
         """Take in an action as it was when an earlier head launched it. It replaces a pending record."""
         attempt = action.attempt
         assert attempt is not None
+        self._books.changes.actions.add(action.id)
         self._books.decisions.note(f"adopting action {action.id} from {attempt.node}")
         if known:
             _assign(action, seq=known.seq, state=known.state)
@@ -189,6 +187,7 @@ class Actions:
         """Show what its agent is busy with, such as a pull, unless the action is being stopped."""
         attempt = _present_attempt(action)
         if attempt.intent is None or attempt.unsaved_until:
+            self._books.changes.actions.add(action.id)
             _assign(action, reason=activity)
 
     def give_up_outputs(self, action: Action) -> None:
@@ -202,6 +201,7 @@ class Actions:
         attempt = _present_attempt(action)
         if attempt.started_at is None or action.lease:
             return
+        self._save(action)
         saved = self._books.references.snapshot(action.id)
         safe_until = saved.taken_at if saved and saved.attempt == attempt.number else attempt.started_at
         seconds = max(self._books.now() - safe_until, 0.0)
@@ -220,6 +220,7 @@ class Actions:
         self, action: Action, intent: Intent | None, code: EndingCode, reason: str, exit_code: int | None
     ) -> None:
         """Record the end of its attempt and free what that held. The action's own state changes next."""
+        self._save(action)
         books = self._books
         attempt = _present_attempt(action)
         now = books.now()
@@ -236,6 +237,7 @@ class Actions:
     # Changes that shape the next attempt.
 
     def replace_spec(self, action: Action, spec_json: str, same_container: bool, changed: bool) -> None:
+        self._books.changes.actions.add(action.id)
         grown_mib = None if changed else action.grown_mib
         _assign(action, spec_json=spec_json, same_container=same_container, grown_mib=grown_mib)
         self._books.history.save_spec(action)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from rayfleet_actors.head.scheduler.actions.dependencies import Revival
 from rayfleet_actors.head.scheduler.actions.inputs import Inputs
 from rayfleet_actors.head.scheduler.actions.intake import Intake, Restart
 from rayfleet_actors.head.scheduler.actions.lifecycle import Lifecycle
@@ -45,20 +46,15 @@ class Restarts:
         dependents: dict[str, list[str]] = defaultdict(list)
         for dependent, dependency in self._history.stopped_by_others():
             dependents[dependency].append(dependent)
-        order = [member.id for member in self._actions.members(root)]
-        revived = set(order)
+        revival = Revival(self._history, self._actions)
+        cleared = [word for member in self._actions.members(root) for word in revival.add(member.id)]
         restarts = []
-        for id in order:  # it grows meanwhile
-            for action in filter(None, map(self._actions.find, dependents[id])):
-                if action.id in revived or user not in (None, action.user):
+        for word in cleared:  # it grows meanwhile
+            for action in filter(None, map(self._actions.find, dependents[word])):
+                if action.id in revival or user not in (None, action.user):
                     continue
                 members = self._actions.members(action)
-                if all(self._can_go_on(member, revived) for member in members):
+                if all(map(revival.lets_go_on, members)):
                     restarts.append(self._intake.restart(action, changes={}, same_container=False))
-                    order += (member.id for member in members)
-                    revived.update(member.id for member in members)
+                    cleared += [each for member in members for each in revival.add(member.id)]
         return restarts
-
-    def _can_go_on(self, action: Action, revived: set[str]) -> bool:
-        others = (self._actions.find(id) for id in action.after if id not in revived)
-        return not any(other and other.state in ("failed", "stopped") for other in others)
