@@ -58,6 +58,7 @@ class Namespaces:
 class Host(Namespaces):
     def __init__(self, network, number):
         super().__init__()
+        self.name = f"host{number}"
         self.address = f"{network.subnet}.{number}"
         self.folder = network.folder / str(number)
         self.home = self.folder / "home"
@@ -73,7 +74,7 @@ class Host(Namespaces):
         for name in (".bashrc", ".bash_profile"):
             (self.home / name).write_text(profile)
         (folder / "passwd").write_text(f"root:x:0:0::{self.home}:/bin/bash\nsshd:x:99:99::/:/bin/false\n")
-        (folder / "hosts").write_text(f"127.0.0.1 localhost\n{self.address} host{self._number}\n")
+        (folder / "hosts").write_text(f"127.0.0.1 localhost\n{self.address} {self.name}\n")
         (folder / "resolv.conf").write_text("options timeout:1 attempts:1\n")
         (folder / "sshd_config").write_text(
             f"HostKey {network.key}\nAuthorizedKeysFile {network.key}.pub\nStrictModes no\nUsePAM no\n"
@@ -83,7 +84,7 @@ class Host(Namespaces):
         network.plug(f"port{self._number}", "eth0", self.pid)
         # An empty /run also hides this machine's Docker engine and init system from the host.
         self.run(f"""
-            hostname host{self._number}
+            hostname {self.name}
             ip link set lo up; ip address add {self.address}/24 dev eth0; ip link set eth0 up
             mount -t tmpfs none /run; mkdir -p /run/sshd /tmp/ray_tmp_mount
             mount --bind {folder}/mounts /tmp/ray_tmp_mount

@@ -10,7 +10,7 @@ import psutil
 import rayfleet
 from rigs.waiting import until
 
-_TITLES = {
+TITLES = {
     "scheduler": "ray::SchedulerActor",
     "agent": "ray::AgentActor",
     "supervisor": "supervisor",
@@ -44,7 +44,7 @@ class Arena:
     def _kill(self, victim, chance):
         """Say whether there was one to kill."""
         nodes = [self.cluster.head] if victim == "scheduler" else self.cluster.workers()
-        found = [(node, process) for node in nodes for process in node.processes(_TITLES[victim])]
+        found = [(node, process) for node in nodes for process in node.processes(TITLES[victim])]
         if not found:
             return False
         node, process = chance.choice(found)

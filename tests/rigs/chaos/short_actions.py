@@ -25,6 +25,7 @@ class ShortActions:
         self.count = count
         self.pause = seconds / count
         self.accepted = []
+        self._excused = set()
 
     def submit_all(self, chance, killing_is_over):
         """At least `count`, and for as long as the killing lasts, so that every kill meets work."""
@@ -41,10 +42,18 @@ class ShortActions:
             with self.arena.submitting, suppress(rayfleet.Unavailable):
                 self.accepted.append(self.arena.fleet.submit(_WORK, **spec).id)
 
+    def excuse_frozen(self):
+        """Excuse the actions that are under way. A frozen machine's attempts keep their locks."""
+        steps = Counter((id, attempt) for _, id, attempt, *_ in self._runs())
+        self._excused |= {id for (id, _), count in steps.items() if count == 1}
+
+    def _runs(self):
+        return [line.split() for line in (self.book / "runs").read_text().splitlines()]
+
     def outcome(self):
         """Wait for them all. Give a line that says what was done, and the faults."""
         results = self.arena.fleet.wait(self.accepted, 300)
-        runs = [line.split() for line in (self.book / "runs").read_text().splitlines()]
+        runs = self._runs()
         starts = Counter((id, attempt) for step, id, attempt, *_ in runs if step == "start")
         finished = {(id, attempt) for step, id, attempt, *_ in runs if step == "end"}
         lost = [
@@ -55,12 +64,13 @@ class ShortActions:
         for result in lost[:10]:
             print(result, file=sys.stderr)
         twice = self.book / "twice"
+        doubled = twice.read_text().split() if twice.exists() else []
         return f"{len(self.accepted)} short actions, {len(starts)} attempts", {
             "actions not accepted": max(self.count - len(self.accepted), 0),
             "actions lost": len(lost),
             "logs lost": sum(map(self._has_lost_its_log, results)),
             "attempts started twice": sum(times > 1 for times in starts.values()),
-            "actions run twice at once": len(twice.read_text().split()) if twice.exists() else 0,
+            "actions run twice at once": sum(id not in self._excused for id in doubled),
             "MiB overbooked": max(_fullest_card(runs, finished) - CARD_MIB, 0),
         }
 
