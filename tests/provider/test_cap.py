@@ -139,7 +139,7 @@ def test_a_new_cap_binds_without_a_restart_and_outlasts_damage_to_the_file(head)
     assert is_refused(head, "big") and not is_refused(head, "small")
 
 
-def test_ray_jobs_are_told_of_a_refusal_once_however_often_ray_asks(head, monkeypatch):
+def test_ray_jobs_are_told_of_a_refusal_but_not_each_time_that_ray_asks(head, monkeypatch):
     monkeypatch.setattr(event_logger, "_event_logger", {})
     monkeypatch.setattr(logging.getLogger("_ray_event_logger"), "handlers", [])
     events = event_logger.get_event_logger(Event.SourceType.AUTOSCALER, head.state)  # as Ray's monitor does

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 _CLUSTER_FILE = "~/ray_bootstrap_config.yaml"
 _SHOWN_FOR = 30  # seconds after a refusal; Ray asks again in each pass for as long as it wants the node
-_ANNOUNCED_EVERY = 300
+_ANNOUNCED_EVERY = 30  # or it would be lost among Ray's lines, which say in each pass that a node is added
 
 
 class OverTheCap(CloudError):
@@ -159,7 +159,7 @@ class Budget:
     def _note_refusal(self, type_name: str, cause: str) -> None:
         now = self._clock()
         last = self._refusals.get(type_name)
-        if last and now - last.at < _SHOWN_FOR and now - last.announced_at < _ANNOUNCED_EVERY:
+        if last and now - last.announced_at < _ANNOUNCED_EVERY:
             self._refusals[type_name] = _Refusal(cause, now, last.announced_at)
             return
         self._refusals[type_name] = _Refusal(cause, now, now)
