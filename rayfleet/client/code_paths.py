@@ -6,6 +6,8 @@ import re
 import shlex
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -68,12 +70,11 @@ def relative_to_code(fields: dict[str, Any], code: Path) -> None:
     if start is None:
         return
     root = os.path.abspath(code)
-    lines = fields["requirements"] = list(fields["requirements"])
-    for index, line in enumerate(lines):
-        for path in _paths_in(line):
-            if Path(path).is_relative_to(root):
-                inside = os.path.relpath(path, os.path.join(root, start))
-                lines[index] = with_path(lines[index], path, inside if inside == "." else f"./{inside}")
+    lines = fields["requirements"]
+    for index, path, _ in _located(tuple(map(str, lines))):
+        if Path(path).is_relative_to(root):
+            inside = os.path.relpath(path, os.path.join(root, start))
+            lines[index] = with_path(lines[index], path, inside if inside == "." else f"./{inside}")
 
 
 def _wanted(fields: Mapping[str, Any]) -> Iterator[Wanted]:
@@ -114,19 +115,22 @@ def _pip_folder(fields: Mapping[str, Any]) -> str | None:
 
 
 def _pips_paths(fields: Mapping[str, Any], needed: bool = False) -> list[str]:
+    """List the requirements' local paths. pip only warns of missing links, so those are not `needed`."""
     lines = fields.get("requirements")
-    return [path for line in lines for path in _paths_in(line, needed)] if isinstance(lines, list) else []
+    found = _located(tuple(map(str, lines))) if isinstance(lines, list) else []
+    return [path for _, path, role in found if not (needed and role == "find_links")]
 
 
-def _paths_in(line: object, needed: bool = False) -> list[str]:
-    """List a line's local paths. pip only warns of missing links, so those are not `needed`."""
+@lru_cache(maxsize=16)  # the actions of a sweep have the same list
+def _located(entries: tuple[str, ...]) -> list[tuple[int, str, str]]:
+    """Give each local path of the requirements, after its entry's index and before its role."""
     from rayfleet.specs.requirements import logical_lines, read_line
 
-    try:
-        found = [local for _, text in logical_lines(str(line)) for local in read_line(text)]
-    except InvalidInput:
-        return []  # the scheduler says where the mistake stands
-    return [path for path, role in found if not (needed and role == "find_links")]
+    found: list[tuple[int, str, str]] = []
+    for index, entry in enumerate(entries):
+        with suppress(InvalidInput):  # the scheduler says where the mistake stands
+            found += [(index, *local) for _, line in logical_lines(entry) for local in read_line(line)]
+    return found
 
 
 def _program_files(command: object) -> list[str]:

@@ -269,7 +269,7 @@ class ActionSpec(Spec):
         if self.code and not (UPLOADED_CODE.fullmatch(self.code) or CODE_URL.fullmatch(self.code)):
             problems["code"] = "a folder must be sent by the SDK or CLI; from elsewhere give an archive's URL"
         try:
-            check_requirements(self.requirements)
+            check_requirements(tuple(self.requirements))
         except InvalidInput as error:
             problems["requirements"] = str(error)
         if self.env_file:

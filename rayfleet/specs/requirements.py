@@ -96,7 +96,8 @@ def refuse_other_tools(path: str) -> None:
             raise InvalidInput(f"{name[:100]} {why}")
 
 
-def check_requirements(entries: list[str]) -> None:
+@lru_cache(maxsize=16)  # the actions of a sweep have the same list
+def check_requirements(entries: tuple[str, ...]) -> None:
     lines = [line for entry in entries for _, line in logical_lines(entry)]
     if len(lines) > MOST_LINES:
         raise InvalidInput(f"has over {MOST_LINES:,} lines; is it the right file?")
@@ -104,7 +105,7 @@ def check_requirements(entries: list[str]) -> None:
         read_line(line)
 
 
-@lru_cache(maxsize=MOST_LINES)  # the actions of a sweep have the same lines
+@lru_cache(maxsize=MOST_LINES)
 def read_line(line: str) -> tuple[Local, ...]:
     """Give the local paths that a line names. Raises InvalidInput if pip would refuse the line."""
     if names_a_list(line):
