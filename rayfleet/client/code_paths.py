@@ -3,7 +3,7 @@
 import os
 import posixpath
 import re
-import shlex
+import stat
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
@@ -15,6 +15,7 @@ from rayfleet.errors import InvalidInput
 from rayfleet.specs.cautions import Caution
 
 _INTERPRETER = re.compile(r"python[0-9.]*|bash|sh")
+_A_FILE = re.compile(r"\w[\w./-]*\.py|\./[\w./-]+")  # bash looks for `run.sh` on the PATH too
 _PLAIN_LINE = re.compile(r"[\w ./=:,@+-]{1,1000}")
 
 
@@ -38,6 +39,7 @@ def check_in_code(fields: Mapping[str, Any], code: Path, sent: Collection[str]) 
         else:
             fix = f"is not in the code, as there is no {place}; check the path"
         raise InvalidInput(f"{field}: {typed} {fix}")
+    _check_start(fields, root)
 
 
 def check_without_code(fields: Mapping[str, Any], cloud: Callable[[], str]) -> None:
@@ -80,16 +82,14 @@ def relative_to_code(fields: dict[str, Any], code: Path) -> None:
 def _wanted(fields: Mapping[str, Any]) -> Iterator[Wanted]:
     """List the relative paths without which the action is sure to fail."""
     workdir = _workdir(fields)
-    # Docker makes a missing folder, and an entry point may go anywhere.
-    is_process = not fields.get("image") and not fields.get("kind") and workdir is not None
+    is_process = not fields.get("image") and not fields.get("kind")  # Docker makes a missing folder
     if is_process and workdir and workdir != ".":
         yield Wanted("workdir", workdir, workdir)
     start = _pip_folder(fields)
     if start is not None:
         yield from _from(start, "requirements", _pips_paths(fields, needed=True), fields)
-    if is_process and workdir and not fields.get("resume_from"):
-        field = "script" if fields.get("script") else "command"
-        yield from _from(workdir, field, _program_files(fields.get(field)), fields)
+    if workdir and not fields.get("resume_from"):
+        yield from _from(workdir, _program_field(fields), _program_files(_plain_words(fields)), fields)
 
 
 def _from(start: str, field: str, paths: list[str], fields: Mapping[str, Any]) -> Iterator[Wanted]:
@@ -133,17 +133,40 @@ def _located(entries: tuple[str, ...]) -> list[tuple[int, str, str]]:
     return found
 
 
-def _program_files(command: object) -> list[str]:
-    """Name the file of a command that is plainly `./FILE`, or an interpreter and its file."""
-    if isinstance(command, str) and _PLAIN_LINE.fullmatch(command.strip()):
-        command = shlex.split(command)
-    if not isinstance(command, list | tuple) or not command:
+def _plain_words(fields: Mapping[str, Any]) -> list[str]:
+    """Give the words of a process's program, unless it takes a shell to tell what they are."""
+    command = fields.get("script") or fields.get("command")
+    if fields.get("image") or fields.get("kind"):  # an entry point may go anywhere
         return []
-    program, *arguments = map(str, command)
-    if program.startswith("./"):
-        return [program]
-    files = [word for word in arguments[:2] if word != "-u"][:1]
-    if not _INTERPRETER.fullmatch(program):
-        return []
-    # bash also looks on the PATH.
-    return [file for file in files if re.fullmatch(r"\w[\w./-]*\.py|\./[\w./-]+", file)]
+    if isinstance(command, str):
+        return command.split() if _PLAIN_LINE.fullmatch(command.strip()) else []
+    return list(map(str, command)) if isinstance(command, list | tuple) else []
+
+
+def _program_files(words: list[str]) -> list[str]:
+    """Name the file of a command that is `./FILE`, or an interpreter and its file."""
+    if not words or not _INTERPRETER.fullmatch(words[0]):
+        return [word for word in words[:1] if word.startswith("./")]
+    first_argument = [word for word in words[1:3] if word != "-u"][:1]
+    return [word for word in first_argument if _A_FILE.fullmatch(word)]
+
+
+def _check_start(fields: Mapping[str, Any], root: Path) -> None:
+    """Check that a program of the code's own can be started as it is named."""
+    words = _plain_words(fields)
+    workdir = _workdir(fields)
+    if not words or workdir is None or not os.path.isfile(file := root / workdir / words[0]):
+        return
+    field = _program_field(fields)
+    name = words[0]
+    if name.startswith("./") and not file.stat().st_mode & stat.S_IXUSR:
+        raise InvalidInput(
+            f"{field}: {name} is not executable; run `chmod +x` on it, or name its interpreter"
+        )
+    if "/" not in name and name.endswith((".py", ".sh")):
+        message = f"{field}: {name} is looked for on the PATH; for the one in the code, write ./{name}"
+        warnings.warn(message, Caution, stacklevel=1)
+
+
+def _program_field(fields: Mapping[str, Any]) -> str:
+    return "script" if fields.get("script") else "command"

@@ -146,6 +146,7 @@ def test_a_step_may_wait_for_one_whose_name_has_a_space(cli, rig):
         ("--code app --workdir src true", "workdir: src is not in the code"),
         ("--code app --workdir ../app2 true", "workdir: ../app2 is outside the code"),
         ("--code app python -u trian.py", "command: trian.py is not in the code"),
+        ("--code app ./pins.txt", "./pins.txt is not executable"),
         ("--env-file none.env true", "env_file: cannot read none.env"),
     ],
 )
@@ -154,6 +155,12 @@ def test_a_mistake_that_can_be_known_is_refused_at_once(cli, rig, line, words):
     write({"app/pyproject.toml": "[tool.poetry]", "app/.gitignore": "*.whl", "app/dist/a.whl": ""})
 
     assert words in cli.error("submit", *line.split())
+
+
+def test_a_script_that_is_only_a_files_name_is_warned_of(cli, rig):
+    write({"app/run.sh": "true"})
+
+    assert "write ./run.sh" in cli("submit", "--dry-run", "--code", "app", "--script", "run.sh").stderr
 
 
 def test_on_a_cloud_a_path_without_code_is_refused_or_warned_of(cli, rig, monkeypatch):
