@@ -5,11 +5,19 @@ import re
 import shlex
 import tomllib
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 
 from rayfleet.errors import InvalidInput
 from rayfleet.formats.text import decode, read_bounded
-from rayfleet.specs.requirements import logical_lines, names_a_list, read_line, refuse_other_tools
+from rayfleet.specs.requirements import (
+    MOST_LINES,
+    Local,
+    logical_lines,
+    names_a_list,
+    read_line,
+    refuse_other_tools,
+)
 
 _MOST_BYTES = 256 * 1024
 _MOST_DEPTH = 8
@@ -91,9 +99,14 @@ class _Reader:
                 raise InvalidInput(f"{file}, line {number}: {error}") from None
 
 
+@lru_cache(maxsize=MOST_LINES)  # each action of a sweep has the same file
+def _paths_of(line: str) -> tuple[Local, ...]:
+    return read_line(line)
+
+
 def _anchored(line: str, folder: Path) -> str:
     """Check a file's line. pip looks for constraints and links beside the file, which it will not see."""
-    for path, role in read_line(line):
+    for path, role in _paths_of(line):
         beside = os.path.abspath(folder / path)
         if role in ("constraint", "find_links") and os.path.exists(beside):
             return with_path(line, path, beside)

@@ -13,6 +13,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from rayfleet.errors import InvalidInput
 
 MOST_LINES = 5000
+_MOST_OPTION_WORDS = 50  # in one line, beside its hashes: the parser's time grows with their square
 
 _SWITCHES = ("--no-index", "--pre", "--prefer-binary", "--require-hashes", "--no-require-hashes")
 _WITH_A_VALUE = (
@@ -37,8 +38,9 @@ _WITH_A_LETTER = {
 _WITH_A_PATH = ("requirement", "constraint", "editable", "find_links")
 
 _COMMENT = re.compile(r"(^|\s)#.*")
+_HASH = re.compile(r"--hash[= ]\w+:\w+")
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://|(git|hg|svn|bzr)\+")
-_NAME_AT = re.compile(r"[\w.-]+\s*(\[[^\]]*\])?\s*@\s*")
+_NAME_AT = re.compile(r"[\w.-]++\s*+(\[[^\]]*\])?\s*+@\s*")
 _CONDAS_BUILD = re.compile(r"@ file:///(croot|opt/conda/conda-bld|home/conda/feedstock_root)/")
 _ARCHIVES = (".whl", ".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz", ".tar.xz", ".txz")
 _LISTS = (".txt", ".in")
@@ -105,7 +107,6 @@ def check_requirements(entries: tuple[str, ...]) -> None:
         read_line(line)
 
 
-@lru_cache(maxsize=MOST_LINES)
 def read_line(line: str) -> tuple[Local, ...]:
     """Give the local paths that a line names. Raises InvalidInput if pip would refuse the line."""
     if names_a_list(line):
@@ -167,9 +168,12 @@ def _without_extras(place: str) -> str:
 
 def _read_options(text: str) -> list[Local]:
     try:
-        given, others = _parser().parse_known_args(shlex.split(text))
+        words = shlex.split(_HASH.sub("", text))
+        if len(words) > _MOST_OPTION_WORDS:
+            raise ValueError(f"its options are over {_MOST_OPTION_WORDS} words")
+        given, others = _parser().parse_known_args(words)
     except ValueError as error:
-        raise InvalidInput(f"{text[:60]!r} cannot be read by pip ({error}); mend it") from None
+        raise InvalidInput(f"{text[:60]!r} cannot be read ({error}); mend it") from None
     if unknown := [word for word in others if word.startswith("-")]:
         raise InvalidInput(
             f"pip takes no {unknown[0][:40]} in a list of requirements; remove it, "

@@ -182,7 +182,7 @@ def test_a_projects_dependencies_and_a_lock_file_are_read_with_their_paths_in_th
     id = cli.out("submit", "--after", blocker, "--code", ".", *(f"-r{each}" for each in given), "true")
     view = cli.json("show", id)
 
-    in_the_code = ["-c ./deps/pins.txt", "-e file:.", "./dist/tiny-1.0-py3-none-any.whl"]
+    in_the_code = ["-c ./deps/pins.txt", "-e file:.", "dist/tiny-1.0-py3-none-any.whl"]
     assert view["spec"]["requirements"] == ["tiny>=1", "--no-index", *in_the_code, "ruamel.yaml"]
 
 

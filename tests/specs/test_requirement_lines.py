@@ -31,7 +31,7 @@ BAD = {
     "torch; python_version": "write it like",
     "--no-deps": "PIP_NO_DEPS=1",
     "torch -U": "takes no -U",
-    "--index-url": "cannot be read by pip",
+    "--index-url": "expected one argument",
 }
 
 

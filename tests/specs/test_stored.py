@@ -69,6 +69,7 @@ ACTION = {
 SERVICE = {
     "autoscaling": {"metric": "memory", "target": "2GiB", "window": "1m", "inactivity_ttl": "1h"},
     "readiness": "health",
+    "keep_prefix": True,
     "auth": "None",
     "queue_size": 5,
     "queue_timeout": "3s",

@@ -31,7 +31,7 @@ def for_pip(node: Mapping[str, str]) -> dict[str, str]:
     return {name: node[name] for name in _FOR_PIP if name in node}
 
 
-def of_attempt(job: Job, config: AgentConfig, outputs: str, under: Mapping[str, str] = {}) -> dict[str, str]:
+def of_attempt(job: Job, config: AgentConfig, outputs: str, under: Mapping[str, str]) -> dict[str, str]:
     """Return an attempt's own variables, which will lie over `under`: the node's, or the image's.
 
     `outputs` is that folder as the attempt sees it.
