@@ -4,9 +4,12 @@ import asyncio
 import time
 from collections.abc import Collection, Coroutine, Generator
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 _T = TypeVar("_T")
-_TURN_SECONDS = 0.0005
+_SHORTEST_TURN = 0.0005  # seconds
+_LONGEST_TURN = 0.005
+_next_turn: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
 
 
 async def happened(event: asyncio.Event, within: float | None) -> bool:
@@ -39,13 +42,27 @@ async def first_of(*works: Coroutine[Any, Any, _T]) -> _T:
 
 
 async def in_turns(steps: Generator[None, None, _T]) -> _T:
-    """Do long work in the short steps that it is made of, and let the loop serve others in between."""
+    """Do long work in the short steps that it is made of, and let the loop serve others in between.
+
+    After its first turn it queues with all other long work, so that together they take one turn at a time.
+    """
+    queue = _next_turn.setdefault(asyncio.get_running_loop(), asyncio.Lock())
     try:
+        _take_turn(steps, _SHORTEST_TURN)
         while True:
-            turn_ends = time.perf_counter() + _TURN_SECONDS
-            while time.perf_counter() < turn_ends:
-                next(steps)
-            await asyncio.sleep(0)
+            async with queue:
+                paused_at = time.perf_counter()
+                await asyncio.sleep(0)
+                # On a busy loop the turns grow with what the others take, or the work would never end.
+                others_took = time.perf_counter() - paused_at
+                _take_turn(steps, min(max(others_took, _SHORTEST_TURN), _LONGEST_TURN))
     except StopIteration as end:
         result: _T = end.value
         return result
+
+
+def _take_turn(steps: Generator[None, None, object], seconds: float) -> None:
+    ends_at = time.perf_counter() + seconds
+    next(steps)
+    while time.perf_counter() < ends_at:
+        next(steps)

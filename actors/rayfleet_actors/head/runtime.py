@@ -31,13 +31,13 @@ from rayfleet_actors.head.link import Link
 from rayfleet_actors.head.scheduler.books import Changes
 from rayfleet_actors.head.scheduler.cluster import AgentWish, Cluster
 from rayfleet_actors.head.scheduler.core import Scheduler
-from rayfleet_actors.head.store import retention
 from rayfleet_actors.head.store.database import HEAD_FOLDER, Store
 from rayfleet_actors.protocol.checks import Check, finding
 from rayfleet_actors.protocol.messages import Agent, AttemptKey
 from rayfleet_actors.waiting import cancel_all
 
 _PRUNE_SECONDS = 300
+_BETWEEN_BATCHES = 0.02  # seconds, when there is much to prune
 _CHECK_SECONDS = 45
 _ORDER_SECONDS = 1
 _FREE_SECONDS = 1  # at least, between two rounds that free replaced snapshots
@@ -237,9 +237,9 @@ class Runtime:
                 if not self._ballast.give_up():
                     raise
                 continue
-            if len(pruned.actions) + len(pruned.attempts) < retention.BATCH:
+            if not pruned.is_partial:
                 return
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(_BETWEEN_BATCHES)
 
 
 async def _nothing_to_copy() -> None:

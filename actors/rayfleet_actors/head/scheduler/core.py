@@ -217,7 +217,7 @@ class Scheduler(Reading):
             parts.supply.follow(self._nodes_set_aside)
             parts.purchasing.describe_market()
             if cloud:
-                held = holders(self.config, parts.nodes, parts.seen)
+                held = holders(self.config, parts.nodes, parts.seen, self._clock)
                 billing.record_rentals(self.store, self.config, cloud, held)
             parts.queue.wake()
             parts.leases.tick()

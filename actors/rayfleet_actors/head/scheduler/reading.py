@@ -82,7 +82,7 @@ class Reading(Transactions):
 
     def newest_actions(self, state: State | None, text: str, limit: int) -> Steps[list[ActionView]]:
         """Show the newest actions whose id, name or project contains `text`."""
-        ids = yield from self._books.history.newest_in_steps(state, text, limit)
+        ids = yield from self._books.history.newest(state, text, limit)
         return (yield from self._views(ids, [state] if state else []))
 
     def _views(self, ids: list[str], states: Sequence[str]) -> Steps[list[ActionView]]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from rayfleet.errors import Conflict, NotFound
 from rayfleet.planning.pricing.cost import attempt_cost
-from rayfleet.planning.steps import Steps, finish
+from rayfleet.planning.steps import Steps
 from rayfleet.protocol.views import LIVE_STATES, EventView, SampleView, State
 from rayfleet.specs.action import ActionSpec
 from rayfleet_actors.head.store.database import Store
@@ -210,10 +210,7 @@ class History:
             values += label
         return self._search(tests, values, limit, self._stretches(after), "seq")
 
-    def newest(self, state: str | None, text: str, limit: int) -> list[str]:
-        return finish(self.newest_in_steps(state, text, limit))
-
-    def newest_in_steps(self, state: str | None, text: str, limit: int) -> Steps[list[str]]:
+    def newest(self, state: str | None, text: str, limit: int) -> Steps[list[str]]:
         """List the ids of the actions whose id, name or project contains `text`, newest first."""
         words = "id || ' ' || coalesce(name, '') || ' ' || coalesce(project, '')"
         tests = {f"instr(lower({words}), lower(?))": text}

@@ -2,14 +2,17 @@
 
 from dataclasses import dataclass
 
+from rayfleet.protocol.views import ENDED_STATES
 from rayfleet.specs.settings import Retention
 from rayfleet_actors.head.store import removal
 from rayfleet_actors.head.store.database import Store
+from rayfleet_actors.head.store.history import History
 from rayfleet_actors.head.store.rows import json_field
 from rayfleet_actors.protocol.messages import AttemptKey
 
-BATCH = 1000
+_BATCH = 100
 _EVENTS_AN_ACTION = 10
+_STRIDE = 10_000  # events; far fewer than the numbers that a restored head skips
 _MOST_PROFILES = 10_000
 
 
@@ -17,26 +20,30 @@ _MOST_PROFILES = 10_000
 class Pruned:
     actions: list[str]
     attempts: list[AttemptKey]  # old ones, of actions that are kept
+    is_partial: bool  # more may be past the limits
 
 
 def prune(store: Store, limits: Retention, now: float) -> Pruned:
     """Drop one batch of what is past the limits. The caller removes the logs of the result."""
     oldest = now - limits.age
     actions = _drop_actions(store, limits, now)
-    attempts = _drop_attempts(store, oldest)
+    # Looking for old attempts passes over those of old actions, so it waits until these are gone.
+    attempts = _drop_attempts(store, oldest) if len(actions) < _BATCH else {}
     removed = _drop_removed_attempts(store, min(oldest, now - removal.ID_RESTS))
     _note_pruned_until(store, [*actions.values(), *attempts.values(), *removed])
     _prune_small_records(store, oldest)
-    _prune_events(store, limits, oldest)
-    return Pruned(list(actions), list(attempts))
+    events = _prune_events(store, limits, oldest)
+    is_partial = max(len(actions), len(attempts), events / _EVENTS_AN_ACTION) >= _BATCH
+    return Pruned(list(actions), list(attempts), is_partial)
 
 
 def _drop_actions(store: Store, limits: Retention, now: float) -> dict[str, float]:
     """Drop ended actions that are too old or too many. A group goes whole, as it may have to start again."""
-    ((ended,),) = store.rows("SELECT count(*) FROM actions WHERE ended_at NOT NULL")
+    counts = History(store).counts()
+    ended = sum(counts.get(state, 0) for state in ENDED_STATES)
     surplus = ended - limits.actions
     doomed: dict[str, float] = {}
-    for at, _, id, group in removal.removable(store, BATCH):
+    for at, _, id, group in removal.removable(store, _BATCH):
         is_too_old = at < now - limits.age
         is_surplus = len(doomed) < surplus and at < now - removal.ID_RESTS
         if is_too_old or is_surplus:
@@ -51,7 +58,7 @@ def _drop_attempts(store: Store, oldest: float) -> dict[AttemptKey, float]:
     rows = store.rows(
         "SELECT action, number, attempts.ended_at FROM attempts JOIN actions ON id = action "
         f"WHERE attempts.ended_at < ? AND number < {json_field('actions.record', 'number')} LIMIT ?",
-        (oldest, BATCH),
+        (oldest, _BATCH),
     )
     doomed = {AttemptKey(action, number): at for action, number, at in rows}
     for key in doomed:
@@ -85,22 +92,37 @@ def _prune_small_records(store: Store, oldest: float) -> None:
     )
 
 
-def _prune_events(store: Store, limits: Retention, oldest: float) -> None:
-    """Drop events that are too old or too many. Only age drops one that a publisher has yet to deliver."""
+def _prune_events(store: Store, limits: Retention, oldest: float) -> int:
+    """Drop events that are too old or too many, and count them.
+
+    Only age drops one that a publisher has yet to deliver.
+    """
     ((low, high),) = store.rows("SELECT (SELECT min(number) FROM events), (SELECT max(number) FROM events)")
     if low is None:
-        return
+        return 0
     delivered = min(store.shelf("cursors").loaded(int).values(), default=high)
     last_surplus = min(delivered, _last_surplus_event(store, limits.actions * _EVENTS_AN_ACTION, low, high))
-    batch_end = min(low + BATCH * _EVENTS_AN_ACTION, high)
-    store.write(
-        "DELETE FROM events WHERE number < ? AND (at < ? OR number <= ?)", (batch_end, oldest, last_surplus)
-    )
+    batch_end = min(low + _BATCH * _EVENTS_AN_ACTION, high)
+    sql = "DELETE FROM events WHERE number < ? AND (at < ? OR number <= ?) RETURNING number"
+    return len(store.rows(sql, (batch_end, oldest, last_surplus)))
 
 
 def _last_surplus_event(store: Store, most: int, low: int, high: int) -> int:
     """Count back from the latest event, as a restored head leaves a gap in their numbers. 0 if none is."""
     if high - low < most:
         return 0
-    rows = store.rows("SELECT number FROM events ORDER BY number DESC LIMIT 1 OFFSET ?", (most,))
-    return int(rows[0][0]) if rows else 0
+    number = high
+    for counted in range(0, most, _STRIDE):
+        earlier = _event_before(store, number, min(_STRIDE, most - counted))
+        if earlier is None:
+            return 0
+        number = earlier
+    return number
+
+
+def _event_before(store: Store, number: int, count: int) -> int | None:
+    """Find the event that is `count` before this one. Only across a gap must the events be gone through."""
+    rows = store.rows("SELECT number FROM events WHERE number = ?", (number - count,)) or store.rows(
+        "SELECT number FROM events WHERE number <= ? ORDER BY number DESC LIMIT 1 OFFSET ?", (number, count)
+    )
+    return int(rows[0][0]) if rows else None
