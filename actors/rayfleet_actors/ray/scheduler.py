@@ -1,6 +1,5 @@
 """The head behind the scheduler's actor, joined to Ray's claims, agents and gateway."""
 
-import gc
 import os
 from collections.abc import Mapping
 from functools import partial
@@ -14,6 +13,7 @@ from rayfleet.storage.files import state_folder
 from rayfleet_actors.head.assembly import Assembly, assemble
 from rayfleet_actors.head.config import FleetConfig
 from rayfleet_actors.head.log_file import keep_log
+from rayfleet_actors.head.short_collections import keep_collections_short
 from rayfleet_actors.head.startup import Startup
 from rayfleet_actors.protocol.calls import answer
 from rayfleet_actors.protocol.messages import Head
@@ -52,5 +52,5 @@ async def _assemble(raw_config: dict[str, Any], port: int, token: str) -> Assemb
         node_address=ray.util.get_node_ip_address(),
         machine=ray.get_runtime_context().get_node_labels().get(NODE_ID_LABEL),
     )
-    gc.freeze()  # what was imported is never garbage, and scanning it delays requests
+    keep_collections_short()
     return assembly
