@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -118,38 +119,47 @@ def _fields_of(data: object) -> dict[str, Any]:
 def _anchored(data: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Copy an action's fields, with the paths on this machine made absolute from `folder`."""
     fields = respelt(data)
-
-    def absolute(path: str) -> str:
-        return os.path.abspath(folder / os.path.expanduser(path))
-
-    def requirement(text: str) -> str:
-        from rayfleet.client.requirements import is_a_list
-
-        if text.startswith("-r "):
-            return f"-r {requirement(text.removeprefix('-r ').strip())}"
-        is_file = is_a_list(text, Path(absolute(text))) or ("." in text and os.path.isfile(absolute(text)))
-        in_code = "code" in fields and not os.path.exists(absolute(text))
-        return absolute(text) if is_file and not in_code and not is_remote(text) else text
-
-    def volume(text: str) -> str:
-        source, colon, rest = text.partition(":")
-        return absolute(source) + colon + rest if source.startswith(".") else text
-
-    def code(text: str) -> str:
-        return text if is_remote(text) else absolute(text)
-
     if "inputs" in fields:
         fields["inputs"] = named_inputs(fields["inputs"], folder)
     if isinstance(fields.get("code"), int | float):
         fields["code"] = str(fields["code"])
-    anchors = {"code": code, "requirements": requirement, "volumes": volume, "env_file": absolute}
+    anchors: dict[str, Callable[[str, Path], str]] = {
+        "code": _code,
+        "requirements": partial(_requirement, has_code="code" in fields),
+        "volumes": _volume,
+        "env_file": _absolute,
+    }
     for name, anchor in anchors.items():
         value = fields.get(name)
         if isinstance(value, list):
-            fields[name] = [anchor(item) if _is_path(item) else item for item in value]
+            fields[name] = [anchor(item, folder) if _is_path(item) else item for item in value]
         elif _is_path(value):
-            fields[name] = anchor(str(value))
+            fields[name] = anchor(str(value), folder)
     return fields
+
+
+def _absolute(path: str, folder: Path) -> str:
+    return os.path.abspath(folder / os.path.expanduser(path))
+
+
+def _code(text: str, folder: Path) -> str:
+    return text if is_remote(text) else _absolute(text, folder)
+
+
+def _volume(text: str, folder: Path) -> str:
+    source, colon, rest = text.partition(":")
+    return _absolute(source, folder) + colon + rest if source.startswith(".") else text
+
+
+def _requirement(text: str, folder: Path, has_code: bool) -> str:
+    from rayfleet.client.requirements import is_a_list
+
+    if text.startswith("-r "):
+        return f"-r {_requirement(text.removeprefix('-r ').strip(), folder, has_code)}"
+    place = _absolute(text, folder)
+    is_file = is_a_list(text, Path(place)) or ("." in text and os.path.isfile(place))
+    in_code = has_code and not os.path.exists(place)
+    return place if is_file and not in_code and not is_remote(text) else text
 
 
 def _is_path(value: object) -> bool:

@@ -21,7 +21,7 @@ from rayfleet.errors import InvalidInput
 from rayfleet.specs.container import check_port, check_volume
 from rayfleet.specs.data import DEFAULT_SYNC, Inputs, Outputs, SyncInterval, check_apart, source_problem
 from rayfleet.specs.fields import AnyCase, InvalidFields, Mib, Seconds, Spec, Text, Texts, one_or_many
-from rayfleet.specs.programs import MOST_ARGUMENT_BYTES, tidy_script
+from rayfleet.specs.programs import size_problems, tidy_script
 from rayfleet.specs.requirements import check_requirements
 from rayfleet.specs.stored import ReadBack
 from rayfleet.specs.units import format_mib, parse_mib, read_mib
@@ -264,7 +264,8 @@ class ActionSpec(Spec):
     def check_runnable(self) -> None:
         """Check what can only be judged once the action's kind has filled in its part."""
         problems = (
-            self._image_problems() | self._card_problems() | self._size_problems() | self._word_problems()
+            self._image_problems() | self._card_problems() | self._word_problems()
+        problems |= size_problems(self.command, self.script, self.env)
         )
         if self.code and not (UPLOADED_CODE.fullmatch(self.code) or CODE_URL.fullmatch(self.code)):
             problems["code"] = "a folder must be sent by the SDK or CLI; from elsewhere give an archive's URL"
@@ -289,22 +290,6 @@ class ActionSpec(Spec):
             if getattr(self, name) != type(self).model_fields[name].default:
                 problems[name] = "applies to containers only; give an image too"
         return problems
-
-    def _size_problems(self) -> dict[str, str]:
-        texts = {
-            "command": [self.command] if isinstance(self.command, str) else self.command or [],
-            "script": [self.script or ""],
-            "env": list(self.env.values()),
-        }
-        message = (
-            f"has a text of over {MOST_ARGUMENT_BYTES // 1024} KiB, which Linux passes to no program; "
-            "send it as a file, in code or inputs"
-        )
-        return {
-            name: message
-            for name, parts in texts.items()
-            if any(len(part.encode()) > MOST_ARGUMENT_BYTES for part in parts)
-        }
 
     def _word_problems(self) -> dict[str, str]:
         commands = {"command": self.command, "health_check": self.health_check and self.health_check.command}

@@ -7,7 +7,7 @@ from typing import Any
 from rayfleet.errors import InvalidInput
 
 # Linux takes 128 KiB for one argument or variable. The rest is for what a launcher puts before a script.
-MOST_ARGUMENT_BYTES = 127 * 1024
+_MOST_ARGUMENT_BYTES = 127 * 1024
 
 _WAYS = ("command", "script")
 _SHEBANG = re.compile(r"#!.*")
@@ -29,6 +29,26 @@ def tidy_script(text: str) -> str:
             f"is run by bash, whatever {shebang[0][:40]!r} says; put it in a file, and run that"
         )
     return script
+
+
+def size_problems(
+    command: str | list[str] | None, script: str | None, env: Mapping[str, str]
+) -> dict[str, str]:
+    """Name the fields that have a text with which no program could be started."""
+    texts = {
+        "command": [command] if isinstance(command, str) else command or [],
+        "script": [script or ""],
+        "env": list(env.values()),
+    }
+    message = (
+        f"has a text of over {_MOST_ARGUMENT_BYTES // 1024} KiB, which Linux passes to no program; "
+        "send it as a file, in code or inputs"
+    )
+    return {
+        name: message
+        for name, parts in texts.items()
+        if any(len(part.encode()) > _MOST_ARGUMENT_BYTES for part in parts)
+    }
 
 
 def without_other_program(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
