@@ -204,7 +204,10 @@ class Runtime:
     async def _tick(self) -> None:
         self._ballast.give_way()  # also for the files through which the provider is heard and told
         view = await self._cluster.reconcile(self.scheduler.claim_wishes())
-        self.scheduler.tick(view, self.cloud_report())
+        cloud = self.cloud_report()
+        await asyncio.sleep(0)  # each of these steps goes through every node, so others get a turn between
+        self.scheduler.tick(view, cloud)
+        await asyncio.sleep(0)
         await self._keep_links(self.scheduler.agent_wishes())
         await self._order_machines()
 

@@ -41,6 +41,15 @@ class Reading(Transactions):
             raise NotFound(f"There is no action {reference!r}.")
         return action
 
+    def id_of(self, reference: str) -> str:
+        """Find the id that a reference means, without loading the action."""
+        return reference if reference in self._parts.actions.live else self._books.history.resolve(reference)
+
+    def live_state(self, id: str) -> State | None:
+        """Give a live action's state, or None for any other. It reads nothing from the store."""
+        action = self._parts.actions.live.get(id)
+        return action.state if action else None
+
     def _view(self, action: Action) -> ActionView:
         snapshot = self._books.references.snapshot(action.id)
         view = action_view(action, self._books.history, self._clock(), snapshot)
