@@ -40,7 +40,7 @@ class ShortActions:
     def _submit(self, **spec):
         while spec["id"] not in self.accepted[-1:]:
             with self.arena.submitting, suppress(rayfleet.Unavailable):
-                self.accepted.append(self.arena.fleet.submit(_WORK, **spec).id)
+                self.accepted.append(self.arena.fleet.submit(script=_WORK, **spec).id)
 
     def excuse_frozen(self):
         """Excuse the actions that are under way. A frozen machine's attempts keep their locks."""

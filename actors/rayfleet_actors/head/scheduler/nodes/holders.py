@@ -14,11 +14,8 @@ Holder = Literal["fleet", "ray"]
 _LAUNCH_LAG = 30  # seconds after a claim's end in which its machine may still be launched
 
 
-def holders(
-    config: FleetConfig, nodes: Nodes, seen: Sightings, clock: Clock | None = None
-) -> dict[str, Holder]:
+def holders(config: FleetConfig, nodes: Nodes, seen: Sightings, clock: Clock) -> dict[str, Holder]:
     """Name the holder of each worker of which it can be told. Call it in every tick."""
-    clock = clock or Clock()
     claimed = {node.machine for node in nodes if node.in_service}
     unwanted_since = _unwanted_since(config, nodes, seen, clock)
 
