@@ -25,6 +25,9 @@ class Handler(BaseHTTPRequestHandler):
                 time.sleep(float(parse_qs(url.query)["seconds"][0]))
             self.answer(200, json.dumps(self.about()).encode())
 
+    def do_OPTIONS(self):
+        self.answer(204, b"")
+
     def do_POST(self):
         self.do_GET()
 
@@ -32,12 +35,17 @@ class Handler(BaseHTTPRequestHandler):
         return {
             "name": NAME,
             "replica": os.environ.get("RAYFLEET_ACTION_ID"),
+            "path": self.path,
+            "prefix": os.environ.get("RAYFLEET_PATH_PREFIX"),
             "pid": os.getpid(),
             "headers": {name.lower(): value for name, value in self.headers.items()},
         }
 
     def answer(self, status, body):
         self.send_response(status)
+        if origin := os.environ.get("ALLOWED_ORIGIN"):
+            self.send_header("access-control-allow-origin", origin)
+            self.send_header("access-control-allow-headers", "authorization")
         self.send_header("content-length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)

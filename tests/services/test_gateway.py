@@ -1,101 +1,19 @@
 """The gateway in front of real HTTP servers, on the event loop that it uses in production."""
 
 import asyncio
-import contextlib
-import functools
 import hashlib
-import inspect
 import socket
-import time
 from dataclasses import replace
 
 import aiohttp
 import pytest
-import uvloop
 
 from rayfleet.errors import Unavailable
 from rayfleet_actors.gateway import replica, server
-from rayfleet_actors.gateway.server import Gateway
-from rayfleet_actors.protocol.gateway import Endpoint, Route, Routes, token_digest
-from rigs.web_app import WebApp
+from rayfleet_actors.protocol.gateway import Route, Routes, token_digest
+from rigs.gateway import on_a_gateway
 
 pytestmark = pytest.mark.slow
-
-FLEET_TOKENS = {token_digest(b"cluster"): True, token_digest(b"reader"): False}
-
-
-class Rig:
-    def __init__(self, folder, stack):
-        self.folder, self.stack = folder, stack
-
-    async def open(self):
-        await self.start_gateway(0)
-        self.http = await self.stack.enter_async_context(aiohttp.ClientSession())
-        self.url = f"http://127.0.0.1:{self.gateway.port}/model"
-        return self
-
-    async def start_gateway(self, port):
-        self.gateway = Gateway(port, self.folder, sample_seconds=0.05)
-        await self.gateway.start()
-        self.stack.push_async_callback(self.gateway.close)
-
-    async def app(self, name="a"):
-        app = await WebApp(name).start()
-        self.stack.push_async_callback(app.stop)
-        return app
-
-    async def route(self, *apps, ready=True, readiness="/health", **settings):
-        endpoints = [Endpoint(app.name, f"127.0.0.1:{app.port}", readiness) for app in apps]
-        self.routes = Routes({"model": Route(endpoints, **settings)}, FLEET_TOKENS)
-        await self.traffic()
-        if ready:
-            await self.until(lambda now: all(now.endpoints[app.name].ready for app in apps))
-
-    async def serve(self, **settings):
-        app = await self.app()
-        await self.route(app, **settings)
-        return app
-
-    async def traffic(self):
-        return (await self.gateway.sync(self.routes, 0))["model"]
-
-    async def until(self, condition):
-        deadline = time.monotonic() + 60
-        while not condition(traffic := await self.traffic()):
-            assert time.monotonic() < deadline, traffic
-            await asyncio.sleep(0.005)
-        return traffic
-
-    def ask(self, path="/", method="GET", **options):
-        async def request():
-            async with self.http.request(method, self.url + path, **options) as response:
-                return response.status, await response.json()
-
-        return asyncio.create_task(request())
-
-    async def connect(self):
-        reader, writer = await asyncio.open_connection("127.0.0.1", self.gateway.port)
-        self.stack.callback(writer.close)
-        return reader, writer
-
-    async def raw(self, data):
-        reader, writer = await self.connect()
-        writer.write(data)
-        return await reader.read()
-
-
-def on_a_gateway(test):
-    @functools.wraps(test)
-    def run(tmp_path, **arguments):
-        async def main():
-            async with contextlib.AsyncExitStack() as stack, asyncio.timeout(120):
-                await test(await Rig(tmp_path, stack).open(), **arguments)
-
-        uvloop.run(main())
-
-    rig, *others = inspect.signature(test).parameters.values()
-    run.__signature__ = inspect.Signature([rig.replace(name="tmp_path"), *others])
-    return run
 
 
 @pytest.mark.parametrize(
@@ -147,15 +65,10 @@ async def test_pipelined_requests_are_answered_in_order_and_head_has_no_body(rig
 
 @on_a_gateway
 async def test_a_body_that_ends_with_its_connection_is_passed_on(rig):
-    async def old_server(reader, writer):
-        if await reader.read(1000):
-            writer.write(b"HTTP/1.0 200 OK\r\nContent-Type: application/json\r\n\r\n[1, 2]")
-        writer.close()
-
-    old = await rig.stack.enter_async_context(await asyncio.start_server(old_server, "127.0.0.1", 0))
-    app = WebApp("old")
-    app.port = old.sockets[0].getsockname()[1]
-    await rig.route(app, readiness=None)
+    old = await rig.raw_app(
+        lambda request: b"HTTP/1.0 200 OK\r\nContent-Type: application/json\r\n\r\n[1, 2]"
+    )
+    await rig.route(old, readiness=None)
     assert [await rig.ask(), await rig.ask()] == [(200, [1, 2])] * 2
 
 

@@ -5,6 +5,8 @@ import os
 import re
 import signal
 import ssl
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
@@ -12,10 +14,8 @@ from types import SimpleNamespace
 import httpx
 import pytest
 import yaml
-from click.testing import CliRunner
 
 import rayfleet
-from rayfleet.cli.root import root
 from rayfleet.errors import (
     ActionTooLarge,
     Conflict,
@@ -29,52 +29,19 @@ from rayfleet.errors import (
 from rayfleet.protocol.views import LIVE_STATES
 from rayfleet.specs.listen import ListenSettings
 from rayfleet.specs.service import ServiceSpec
-from rayfleet_actors.gateway.server import Gateway
 from rayfleet_actors.head.access.tls import certificate
-from rayfleet_actors.head.services import driver, rollout
 from rayfleet_actors.head.services.address import Address
 from rayfleet_actors.protocol.messages import Submitter
-from rigs.catalog import HEAD, worker_type
 from rigs.disks import refuse_events
-from rigs.fleet import InProcessFleet, free_port
+from rigs.fleet import free_port
 from rigs.images import docker, image
 from rigs.load import Load
+from rigs.page import chromium
 from rigs.waiting import until
 
 pytestmark = pytest.mark.slow
 
-ONE_CARD = (HEAD, worker_type("small", [16], max_workers=1))
 NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # saves loading every authority for each plain request
-
-
-@pytest.fixture
-def settings():
-    return {}
-
-
-@pytest.fixture
-def rig(tmp_path, monkeypatch, settings):
-    monkeypatch.setattr(driver, "_TICK_SECONDS", 0.05)
-    monkeypatch.setattr(rollout, "PROVING_SECONDS", 0.1)
-    gateway = Gateway(0, tmp_path, sample_seconds=0.05)
-    with InProcessFleet(tmp_path, types=ONE_CARD, fleet=settings, gateway=gateway) as rig:
-        yield rig
-
-
-@pytest.fixture
-def fleet(rig):
-    with rayfleet.connect(rig.url, token=rig.token) as fleet:
-        yield fleet
-
-
-@pytest.fixture
-def cli(rig):
-    def run(*arguments, exits=0, **options):
-        result = CliRunner().invoke(root, ["service", *map(str, arguments)], env=rig.environment, **options)
-        assert result.exit_code == exits, result.output or result.exception
-        return result
-
-    return run
 
 
 def get(service, path="/", **headers):
@@ -154,6 +121,72 @@ def test_a_version_that_is_not_ready_by_its_deadline_leaves_the_old_one_serving(
     assert (service.refresh()["state"], service.info["version"]) == ("ready", 1)
     assert fleet.services.deploy(model(min_scale=1)).wait(60)["failure"] is None
     assert live(fleet) == old
+
+
+OPENS_THEN_DIES = """
+import os, socket, time
+listener = socket.create_server(("127.0.0.1", int(os.environ["PORT"])))
+time.sleep(0.3)
+raise SystemExit("the weights are missing")
+"""
+
+
+def test_a_version_that_opens_its_port_and_dies_leaves_the_old_one_serving_and_says_why(fleet, model):
+    good = model(min_scale=1) | {"readiness": None}
+    service = fleet.services.deploy(good)
+    service.wait(60)
+    with Load(service.url, clients=1) as load:
+        broken = fleet.services.deploy(good | {"command": [sys.executable, "-Sc", OPENS_THEN_DIES]})
+        with pytest.raises(
+            FleetError, match=r"3 replicas in a row.*the weights are missing.*Version 1 goes on"
+        ):
+            broken.wait(60)
+    assert (load.seen("name"), load.failures) == ({"one"}, [])
+
+
+def test_a_container_is_not_ready_just_because_dockers_proxy_has_opened_its_port(fleet):
+    with image() as name:
+        fields = {
+            "name": "boxed",
+            "image": name,
+            "command": "sleep 600",
+            "gpu_memory": "2GiB",
+            "stop_grace": 0,
+        }
+        service = fleet.services.deploy(fields)
+        until(lambda: "$PORT" in (service.refresh()["reason"] or ""), "a probe to fail")
+        assert (service.info["state"], service.info["replicas"]) == ("starting", 0)
+
+
+def test_keep_prefix_is_a_new_version_whose_replicas_see_the_whole_path(fleet, cli, model):
+    service = fleet.services.deploy(model())
+    before = get(service, "/a?b").json()
+    cli("deploy", "-f", "-", "--keep-prefix", "--wait", input=json.dumps(model()))
+    until(lambda: get(service, "/a?b").json()["path"] == "/model/a?b", "the new version to answer")
+    assert (before["path"], before["prefix"], get(service).json()["prefix"]) == ("/a?b", "/model", "/model")
+    assert fleet.services.dry_run(model(), keep_prefix=True)["change"] == "none"
+
+
+def test_a_page_of_another_origin_wakes_and_reads_a_guarded_service_only_with_its_token(rig, fleet, model):
+    service = fleet.services.deploy(model(env={"ALLOWED_ORIGIN": rig.url}, auth="token", initial_scale=0))
+    service.wait(60)
+    fetch = """([url, token]) => fetch(url, {headers: {authorization: `Bearer ${token}`}})
+        .then(response => response.json()).then(answer => answer.name, () => "blocked")"""
+    with chromium() as browser:
+        page = browser.new_page()
+        page.goto(f"{rig.url}/health")
+        assert page.evaluate(fetch, [service.url, "wrong"]) == "blocked"
+        assert not live(fleet)
+        assert page.evaluate(fetch, [service.url, service.token]) == "one"
+        assert page.evaluate(fetch, [f"{service.url}/awake", service.token]) == "one"
+
+
+def test_the_wall_clock_does_not_move_a_deadline(fleet, model, monkeypatch):
+    service = fleet.services.deploy(model(env={"BROKEN": "1"}, progress_deadline=0.5))
+    real_time = time.time
+    monkeypatch.setattr(time, "time", lambda: real_time() - 900)
+    with pytest.raises(FleetError, match="not ready within its progress_deadline"):
+        service.wait(60)
 
 
 def test_a_service_that_never_works_backs_off_says_why_and_turns_requests_away(fleet, model):

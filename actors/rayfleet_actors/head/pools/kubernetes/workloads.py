@@ -21,6 +21,7 @@ from rayfleet_actors.head.stored import Reader, StoredSpec
 
 _ANNOTATION = "rayfleet/service"
 _PORT = 8080
+_PROVING_SECONDS = 10  # an open port, which is all that a pod without a readiness path shows, proves little
 
 
 @dataclass(frozen=True)
@@ -180,6 +181,7 @@ def _deployment(spec: ServiceSpec, metadata: Object, template: Object) -> list[t
         replicas=_fixed_count(scaling) if scaling.follows_requests else None,  # else it is the autoscaler's
         selector={"matchLabels": selector},
         strategy={"rollingUpdate": {"maxUnavailable": 0}},
+        minReadySeconds=None if spec.readiness else min(_PROVING_SECONDS, int(scaling.progress_deadline / 2)),
         progressDeadlineSeconds=math.ceil(scaling.progress_deadline),
         template=template,
     )
