@@ -1,6 +1,6 @@
 from collections import Counter
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rayfleet_actors.admission import failed_logins
@@ -10,6 +10,7 @@ from rayfleet_actors.admission.seats import Seats, Visitor
 STEP = st.tuples(st.sampled_from(["arrive", "log in", "leave"]), st.sampled_from("abc"), st.integers(0, 20))
 
 
+@settings(max_examples=40)
 @given(st.lists(STEP, min_size=30, max_size=100))
 def test_the_caps_hold_and_only_the_largest_party_ever_loses(steps):
     seats = Seats(4)

@@ -24,8 +24,11 @@ class Rig:
     async def open(self):
         await self.start_gateway(0)
         self.http = await self.stack.enter_async_context(aiohttp.ClientSession())
-        self.url = f"http://127.0.0.1:{self.gateway.port}/model"
         return self
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.gateway.port}/model"
 
     async def start_gateway(self, port):
         self.gateway = Gateway(port, self.folder, sample_seconds=0.05)

@@ -27,6 +27,7 @@ async def trickle_until_dropped(reader, writer):
 @on_a_gateway
 async def test_a_client_that_stops_reading_loses_its_place_at_the_replica(rig, monkeypatch, is_websocket):
     monkeypatch.setattr(sockets, "STALL_SECONDS", 0.3)
+    await rig.start_gateway(0)
     head = b"HTTP/1.1 101 X\r\n" + UPGRADE if is_websocket else b"HTTP/1.1 200 OK\r\n"
     app = await rig.raw_app(lambda request: head + b"\r\n" + bytes(2**25 if b"/much" in request else 0))
     await rig.route(app, readiness=None if is_websocket else "/")
@@ -39,6 +40,7 @@ async def test_a_client_that_stops_reading_loses_its_place_at_the_replica(rig, m
 @on_a_gateway
 async def test_a_client_that_reads_slowly_or_waits_for_its_answer_keeps_it(rig, monkeypatch):
     monkeypatch.setattr(sockets, "STALL_SECONDS", 1)
+    await rig.start_gateway(0)
     app = await rig.serve()
     waiting = rig.ask("/wait")
     reader, writer = await rig.connect()

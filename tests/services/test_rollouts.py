@@ -1,4 +1,4 @@
-"""How versions prove themselves and are given up, on the real scheduler and at times that the test chooses."""
+"""How versions prove themselves and are given up, on the real scheduler and in the test's own time."""
 
 from dataclasses import replace
 

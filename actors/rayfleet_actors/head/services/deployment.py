@@ -11,15 +11,17 @@ from rayfleet.planning.replicas import back_off
 from rayfleet.protocol.views import ENDED_STATES, ActionView
 from rayfleet.specs.service import Autoscaling
 from rayfleet.specs.units import format_seconds
+from rayfleet_actors.head.artifacts.log_reading import last_words
 from rayfleet_actors.head.scheduler.core import Scheduler
-from rayfleet_actors.head.services.logs import last_words
 from rayfleet_actors.head.services.records import SHELF, Record, Version
 from rayfleet_actors.head.services.replicas import Replicas
 from rayfleet_actors.head.services.rollout import MOST_CRASHES, STEADY_SECONDS, Judge
 from rayfleet_actors.head.services.scaling import Scaler, within_bounds
 from rayfleet_actors.protocol.gateway import Traffic
+from rayfleet_actors.protocol.messages import AttemptKey
 
 _ENDED_REMEMBERED = 10
+_MOST_LAST_WORDS = 200  # characters
 _NOT_ITS_FAULT = ("stop_requested", "node_fault", "node_drained", "spot_reclaimed", "preempted")
 
 logger = logging.getLogger(__name__)
@@ -280,8 +282,8 @@ class Deployment:
         if action["reason_code"] in _NOT_ITS_FAULT:
             return
         cause = f"replica {id} ended: {action['reason']}"
-        if words := last_words(self._scheduler.logs, action):
-            cause += f", after it logged {words!r}"
+        if lines := last_words(self._scheduler.logs, AttemptKey(id, action["attempt"])):
+            cause += f", after it logged {lines[-1][:_MOST_LAST_WORDS]!r}"
         self._note_crash(id, cause, now, kills_nodes=action["reason_code"] == "too_many_losses")
 
     def _note_crash(self, id: str, cause: str, now: float, kills_nodes: bool = False) -> None:

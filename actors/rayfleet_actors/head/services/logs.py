@@ -15,7 +15,6 @@ from rayfleet_actors.protocol.messages import AttemptKey
 
 _PAGE_BYTES = 2 * 2**20
 _SMALLEST_SHARE = 4096
-_MOST_LAST_WORDS = 200  # characters
 _CURSOR = re.compile(r"([0-9]{1,9}):([0-9]{1,18})")  # an attempt, and an offset in its log
 
 
@@ -33,14 +32,6 @@ def read_logs(
                 parts.append(ServiceLogView(replica=id, text=text, cursor=cursor))
     forgotten = cursors.keys() - set(replicas)
     return parts + [ServiceLogView(replica=id, text="", cursor="") for id in forgotten]
-
-
-def last_words(logs: Logs, action: ActionView) -> str:
-    """Give the last line of an ended replica's log, which mostly says what it died of."""
-    key = AttemptKey(action["id"], action["attempt"])
-    _, data = logs.read(key, max(logs.size(key) - _SMALLEST_SHARE, 0), _SMALLEST_SHARE)
-    lines = data.decode(errors="replace").strip().splitlines()
-    return lines[-1].strip()[:_MOST_LAST_WORDS] if lines else ""
 
 
 def _position(
