@@ -5,6 +5,7 @@ import select
 import socket
 import ssl
 from contextlib import ExitStack, suppress
+from http.client import HTTPResponse
 from urllib.parse import urlsplit
 
 import pytest
@@ -62,7 +63,10 @@ def head(line, token="", length=0):
 
 
 def status_of(peer):
-    return int(peer.recv(2**16).split()[1])
+    with HTTPResponse(peer) as response:
+        response.begin()
+        response.read(2**16)
+        return response.status
 
 
 def is_dropped(peer, trickle=b""):

@@ -113,6 +113,7 @@ def test_a_body_that_is_too_large_is_refused_before_it_is_sent(rig, request_line
         (lambda: b"[" * 33 + b"]" * 33, 413, "32 levels"),
         (lambda: b"[" * 100_000, 413, "32 levels"),
         (lambda: b'{"actions": [' + b"{}," * MOST_BATCH + b"{}]}", 413, "at most 10000"),
+        (lambda: b'{"other": [' + b"0," * MOST_BATCH + b"0]}", 413, "other takes at most 10000"),
         (lambda: b'{"actions": [{"command": "\\ud800"}]}', 400, "not valid JSON"),
         (lambda: b'{"actions": [{"command": "a", "cpus": NaN}]}', 400, "not valid JSON"),
         (lambda: b"command: true", 400, "not valid JSON"),

@@ -8,7 +8,7 @@ from pydantic_core import from_json
 from starlette.requests import Request
 
 from rayfleet.errors import InvalidInput, LimitExceeded
-from rayfleet.protocol.wire import MOST_NESTING
+from rayfleet.protocol.wire import MOST_BATCH, MOST_NESTING
 from rayfleet.specs.units import MIB
 
 MOST_VALUES = 1_000_000  # each takes some 70 bytes once it is parsed, however few it took to write
@@ -70,8 +70,16 @@ def _parsed(body: bytes) -> Any:
         if "recursion limit" in str(error):  # the parser has one type of error for everything
             raise _too_deep() from None
         raise InvalidInput(f"The body is not valid JSON in UTF-8: {error}") from None
+    _check_lengths(value)
     _check_nesting(value)
     return value
+
+
+def _check_lengths(whole: Any) -> None:
+    """Refuse a long field now. Validating it would first make an error of each wrong item."""
+    for name, field in whole.items() if isinstance(whole, dict) else ():
+        if isinstance(field, dict | list) and len(field) > MOST_BATCH:
+            raise LimitExceeded(f"{name[:40]} takes at most {MOST_BATCH} items; send several requests.")
 
 
 def _check_nesting(whole: Any) -> None:

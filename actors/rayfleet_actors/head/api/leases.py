@@ -7,8 +7,8 @@ from fastapi import Request, Response
 
 from rayfleet.errors import NotFound
 from rayfleet.protocol.views import ENDED_STATES, LeaseView
-from rayfleet_actors.head.api.actions import Accepted, Submission, accept
-from rayfleet_actors.head.api.context import Wait, own_action, reply, runtime_of, scheduler_of
+from rayfleet_actors.head.api.actions import Accepted, Submission
+from rayfleet_actors.head.api.context import Wait, caller_of, own_action, reply, runtime_of, scheduler_of
 from rayfleet_actors.head.api.guard import guarded_router, needs
 
 router = guarded_router(tags=["leases"])
@@ -19,7 +19,10 @@ _RENEW_EVERY = 1.0
 @needs("submit")
 async def reserve(request: Request, body: Submission) -> Response:
     """Queue for room. A lease ends once nobody has kept it for 10 seconds."""
-    return accept(request, body, lease=True)
+    user = caller_of(request).user
+    submitter = body.submitter.submitter()
+    ids = scheduler_of(request).submit(body.actions, user=user, submitter=submitter, lease=True)
+    return reply(Accepted(ids=ids))
 
 
 @router.get("/v1/leases/{id}", response_model=LeaseView)

@@ -8,21 +8,18 @@ from typing import Any, Literal, NamedTuple
 
 from rayfleet.errors import FleetError, NotFound, StoreError
 from rayfleet.planning.replicas import back_off
-from rayfleet.protocol.views import ENDED_STATES, ActionView
+from rayfleet.protocol.views import ENDED_STATES
 from rayfleet.specs.service import Autoscaling
 from rayfleet.specs.units import format_seconds
-from rayfleet_actors.head.artifacts.log_reading import last_words
 from rayfleet_actors.head.scheduler.core import Scheduler
+from rayfleet_actors.head.services.crashes import count_crash, crash_of
 from rayfleet_actors.head.services.records import SHELF, Record, Version
 from rayfleet_actors.head.services.replicas import Replicas
-from rayfleet_actors.head.services.rollout import MOST_CRASHES, STEADY_SECONDS, Judge
+from rayfleet_actors.head.services.rollout import STEADY_SECONDS, Judge
 from rayfleet_actors.head.services.scaling import Scaler, within_bounds
 from rayfleet_actors.protocol.gateway import Traffic
-from rayfleet_actors.protocol.messages import AttemptKey
 
 _ENDED_REMEMBERED = 10
-_MOST_LAST_WORDS = 200  # characters
-_NOT_ITS_FAULT = ("stop_requested", "node_fault", "node_drained", "spot_reclaimed", "preempted")
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +70,8 @@ class Deployment:
                 continue
             self.replicas.actions[id] = action
             if action["state"] in ENDED_STATES:
-                self._note_ending(action, now)
+                if cause := crash_of(action, self._scheduler.logs):
+                    self._note_crash(id, cause, now, kills_nodes=action["reason_code"] == "too_many_losses")
                 self.record.ended = [*self.record.ended, id][-_ENDED_REMEMBERED:]
                 self._forget(id)
 
@@ -277,29 +275,12 @@ class Deployment:
             self._note_crash(id, f"no replica can be submitted: {error}", now)
             self._forget(id)
 
-    def _note_ending(self, action: ActionView, now: float) -> None:
-        id = action["id"]
-        if action["reason_code"] in _NOT_ITS_FAULT:
-            return
-        cause = f"replica {id} ended: {action['reason']}"
-        if lines := last_words(self._scheduler.logs, AttemptKey(id, action["attempt"])):
-            cause += f", after it logged {lines[-1][:_MOST_LAST_WORDS]!r}"
-        self._note_crash(id, cause, now, kills_nodes=action["reason_code"] == "too_many_losses")
-
     def _note_crash(self, id: str, cause: str, now: float, kills_nodes: bool = False) -> None:
         version = self.replicas.version_of(id)
         slot = self.record.slots[id]
         if version is None or slot.retired_at is not None:
             return
-        # Replicas that were started side by side count once, however many of them crash.
-        in_a_row = slot.crashes_before + 1
-        version.crashes = max(version.recent_crashes(now), in_a_row)
-        version.crashed_at = now
-        version.crash = cause
-        if kills_nodes:
-            version.halted = f"may be what kills its nodes: {cause}"
-        elif in_a_row >= MOST_CRASHES:
-            version.halted = f"lost {in_a_row} replicas in a row: {cause}"
+        count_crash(version, slot, cause, now, kills_nodes)
         logger.info("Service %s loses a replica (%s in a row): %r", self.record.name, version.crashes, cause)
 
     def _forget(self, id: str) -> None:

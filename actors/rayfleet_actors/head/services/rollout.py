@@ -1,4 +1,4 @@
-"""Judges a service's versions: when one has proved itself, and when it is given up. It changes nothing."""
+"""Judges a service's versions: when one has proved itself, and when it is given up."""
 
 from rayfleet.specs.units import format_seconds
 from rayfleet_actors.head.services.records import Version
@@ -6,7 +6,6 @@ from rayfleet_actors.head.services.replicas import Replicas
 
 PROVING_SECONDS = 10  # for which a new version must stay ready before it replaces one that works
 STEADY_SECONDS = 60  # a replica that was ready for this long did not crash "in a row" with those before it
-MOST_CRASHES = 20  # in a row; with their pauses, about an hour
 MOST_CRASHES_WITH_A_FALLBACK = 3
 
 
