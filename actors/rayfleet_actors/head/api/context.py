@@ -54,12 +54,16 @@ def caller_of(request: Request) -> Caller:
     return caller
 
 
-def find_action(request: Request, reference: str) -> ActionView:
-    """Find the action that the caller means: their own first, unless they say that they hold its id."""
+def find_id(request: Request, reference: str) -> str:
+    """Find the id that the caller means: their own action's first, unless they say that they hold an id."""
     scheduler = scheduler_of(request)
     if request.headers.get(PREFER_HEADER) != "id":
         reference = own_first(scheduler.store, reference, caller_of(request).user)
-    return scheduler.action(reference)
+    return scheduler.id_of(reference)
+
+
+def find_action(request: Request, reference: str) -> ActionView:
+    return scheduler_of(request).action(find_id(request, reference))
 
 
 def own_action(request: Request, id: str) -> ActionView:
