@@ -119,6 +119,9 @@ class Board:
             return None
         if self.policy.prepare(self):
             self._verdicts.clear()
+        if only := self._without_a_choice(need):
+            grant = only.room.fit(need) if only.open else None
+            return None if grant is None else (only, grant)
         verdicts = self._verdicts_on(need)
         if need.data and self._follows_data:
             row = self._row_with_most_data(need, verdicts.costs)
@@ -131,6 +134,13 @@ class Board:
         if need.whole:
             return host, tuple((at, host.room.free[at]) for at in cards)
         return host, tuple((at, need.gpu_mib or 0) for at in cards)
+
+    def _without_a_choice(self, need: Need) -> Host | None:
+        """Give the only node, if the need leaves no choice of cards on it. Weighing would be in vain."""
+        if len(self._rows) > 1:
+            return None
+        (host,) = self._rows
+        return host if need.gpus == 0 or len(host.room.free) <= 1 else None
 
     def _row_with_most_data(self, need: Need, costs: Array) -> int:
         """Of the nodes with room, take one that has least to fetch. The policy chooses among those."""
