@@ -8,7 +8,7 @@ from pydantic import Field, SkipValidation
 from typing_extensions import TypedDict
 
 from rayfleet.errors import InvalidInput, NotFound
-from rayfleet.protocol.views import ENDED_STATES, ActionView, DryRunView, SampleView, State
+from rayfleet.protocol.views import ActionView, DryRunView, SampleView, State
 from rayfleet.protocol.wire import MOST_BATCH, MOST_PAGE, has_reached
 from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.fields import Text
@@ -17,6 +17,7 @@ from rayfleet_actors.head.api.context import (
     Wait,
     caller_of,
     find_action,
+    find_id,
     look_up_for_dry_run,
     own_action,
     reply,
@@ -113,18 +114,13 @@ async def wait(request: Request, body: Awaited, wait: Wait = 0) -> Response:
     """These actions, in this order, as soon as all have ended (or run), or else after `wait` seconds."""
     runtime = runtime_of(request)
     deadline = time.monotonic() + wait
-    listing = Listing()
     turns = Turns()
     id_of: dict[str, str] = {}
-    unfinished = []
     for name in dict.fromkeys(body.ids):  # first, so that an unknown one is refused at once
-        view = find_action(request, name)
-        id_of[name] = view["id"]
-        listing.add(view)
-        if wait and not has_reached(view, body.until):
-            unfinished.append(view["id"])
+        id_of[name] = find_id(request, name)
         await turns.give_way()
-    for id in dict.fromkeys(unfinished):
+    listing = Listing()
+    for id in dict.fromkeys(id_of.values()):
         listing.add(await _awaited(runtime, id, body.until, deadline))
         await turns.give_way()
     return listing.reply(id_of[name] for name in body.ids)
@@ -134,8 +130,7 @@ async def _awaited(runtime: Runtime, id: str, until: str, deadline: float) -> Ac
     """Give an action's view once it has come that far, or at the deadline."""
     scheduler = runtime.scheduler
     while (left := deadline - time.monotonic()) > 0:
-        state, _ = scheduler.state(id)  # which costs far less than a view
-        if state in ENDED_STATES or state == until:
+        if scheduler.live_state(id) in (None, until):  # a view costs far more
             view = scheduler.action(id)
             if has_reached(view, until):
                 return view
