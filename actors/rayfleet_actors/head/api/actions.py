@@ -91,13 +91,6 @@ class Why(TypedDict):
     log: list[str]  # its last lines, if the action has failed
 
 
-def accept(request: Request, body: Submission, *, lease: bool) -> Response:
-    user = caller_of(request).user
-    submitter = body.submitter.submitter()
-    ids = scheduler_of(request).submit(body.actions, user=user, submitter=submitter, lease=lease)
-    return reply(Accepted(ids=ids))
-
-
 @router.post("/v1/actions", response_model=Accepted)
 @needs("submit")
 async def submit(request: Request, body: Submission) -> Response:
