@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from rayfleet_actors.agent import fitness
 from rayfleet_actors.agent import node as node_module
 from rayfleet_actors.agent.supervisor.folders import NodeFolder, supervisor_pid
 from rayfleet_actors.agent.tracker import Watch, memory
@@ -98,6 +99,16 @@ def test_the_kernel_would_kill_an_action_before_the_supervisor(either):
     child = until(lambda: pids_of(sleep))[0]
 
     until(lambda: score(child) > score(supervisor_pid(NodeFolder(either.state))))
+
+
+def test_a_process_that_the_kernel_kills_for_lack_of_memory_is_told_so(node, monkeypatch):
+    monkeypatch.setattr(fitness, "LEAST_VICTIM_MIB", 0)
+    monkeypatch.setattr(fitness, "kernels_kills", lambda: 0)
+    assert node.run("kill -9 $$").outcome == "exited"
+
+    monkeypatch.setattr(fitness, "kernels_kills", lambda: 2**60)
+
+    assert [node.run(command).outcome for command in ("kill -9 $$", "false")] == ["out_of_memory", "exited"]
 
 
 def test_nobody_within_their_reservation_is_ever_chosen():

@@ -12,10 +12,12 @@ import pytest
 
 from rayfleet_actors.agent import fitness, guards, monitor
 from rayfleet_actors.agent import node as node_module
+from rayfleet_actors.agent.inputs import origins
 from rayfleet_actors.agent.launchers.process import _Process
 from rayfleet_actors.agent.supervisor import supervision
 from rayfleet_actors.agent.supervisor.folders import NodeFolder, supervisor_pid
 from rayfleet_actors.agent.workspace import places
+from rayfleet_actors.protocol.data import Input
 from rigs.agent import Node
 from rigs.disks import fill, small_disk
 from rigs.waiting import until
@@ -100,6 +102,17 @@ def test_the_kind_of_an_error_decides_whose_it_is(node, monkeypatch, error, outc
     monkeypatch.setattr(places, "make_folders", fail)
 
     assert node.run("true").outcome == outcome
+
+
+def test_that_holds_through_the_words_that_the_fetch_of_an_input_adds(node, monkeypatch):
+    def fail(*_, **__):
+        raise OSError(errno.EIO, "bad")
+
+    monkeypatch.setattr(origins, "download", fail)
+
+    status = node.run("true", inputs=[Input("data", tree=node.head.store({"a": b"b"}))])
+
+    assert status.outcome == "node_fault" and status.reason.startswith("input data: ")
 
 
 def test_a_supervisor_that_is_short_of_descriptors_refuses_new_actions_and_keeps_its_own(node):

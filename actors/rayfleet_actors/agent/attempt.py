@@ -204,18 +204,17 @@ class Attempt:
             running = await begin()
             end = await self._watch(running) if running else Exit(None)
         except Exception as error:
-            if not isinstance(error, FleetError | OSError):
-                _log.exception("Attempt %s failed", self.name)
-            reason = str(error) or type(error).__name__
-            end = Exit(None, "lost", reason) if running else await self._failed_start(error, reason)
+            end = await self._end_by(error, was_running=running is not None)
         if running:
             may_have_run = running.started_at is not None or end.outcome == "lost"
             await self._node.launchers.end_children(self.job.known_as)
         ordered = self._stopper.as_seen_from(end)
         told = explain(end, ordered, self.job, self.folder)
         self._stopper.order(told.outcome, told.reason)  # no later cause counts
-        if told.outcome == "exited" and told.code and (fault := await self._node.fitness.blame_for_failure()):
-            told = replace(told, outcome="node_fault", reason=f"exit code {told.code}, and {fault}")
+        if told.outcome == "exited" and told.code:
+            told = await self._node.fitness.failed_run(
+                told, self.job, self.status.peak.get("memory_mib") or 0
+            )
         self._foretell(told.outcome, told.reason)
         if may_have_run:
             told = await self._save_outputs(end, ordered, told)
@@ -223,10 +222,13 @@ class Attempt:
         self._report(told)
         add_to_record(self.folder, ended=vars(self.status))
 
-    async def _failed_start(self, error: Exception, reason: str) -> Exit:
+    async def _end_by(self, error: Exception, was_running: bool) -> Exit:
+        if not isinstance(error, FleetError | OSError):
+            _log.exception("Attempt %s failed", self.name)
+        if was_running:
+            return Exit(None, "lost", str(error) or type(error).__name__)
         is_alone = len(self._node.live_jobs()) == 1
-        fault = await self._node.fitness.blame_for_start(error, self._had_room and is_alone)
-        return Exit(None, "node_fault", fault) if fault else Exit(None, "launch_failed", reason)
+        return await self._node.fitness.failed_start(error, self._had_room and is_alone)
 
     async def _salvage(self, job: Job, end: Exit) -> None:
         """End the attempt and save its outputs. Its record is left alone, as its format is not known."""

@@ -48,13 +48,16 @@ class Lender:
         """Put all of a job's inputs in place, and describe each in `job.facts["inputs"]`."""
         job.facts["inputs"] = {}
         turns = asyncio.Semaphore(_AT_ONCE)
+        failure = None
         async with showing_progress(job, "fetching its inputs", partial(self._progress_of, job)):
             try:
                 async with asyncio.TaskGroup() as group:
                     for given in job.launch.inputs:
                         group.create_task(self._lend_one(job, given, disk, turns))
             except ExceptionGroup as failures:
-                raise failures.exceptions[0] from None
+                failure = failures.exceptions[0]
+        if failure:
+            raise failure  # and not in the handler, where it would lose the cause that says whose fault it is
         if job.launch.spec.image is None:
             self._checks.forget()
 

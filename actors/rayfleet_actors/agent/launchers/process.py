@@ -1,8 +1,11 @@
 """The launcher of actions without an image."""
 
+import asyncio
 import errno
 import os
+import signal
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -18,7 +21,7 @@ from rayfleet_actors.agent.launchers.reserved import keeps_work, reserved_by
 from rayfleet_actors.agent.launchers.streams import CommandStream
 from rayfleet_actors.agent.supervisor import protocol
 from rayfleet_actors.agent.supervisor.clocks import Stamp
-from rayfleet_actors.agent.supervisor.family import TAG_LIMIT
+from rayfleet_actors.agent.supervisor.family import TAG_LIMIT, signal_all
 from rayfleet_actors.agent.supervisor.folders import read_record
 from rayfleet_actors.agent.supervisor.supervision import Supervision, Watch
 from rayfleet_actors.agent.threads import on_own_thread
@@ -190,7 +193,17 @@ class _Process:
         return Exit(facts["exit_code"], at=facts["at"], stamp=stamp)
 
     async def kill(self) -> None:
-        self._note_stuck(await self._supervision.kill_family(self._job.name))
+        """Kill its processes without the supervisor, and wait until they are gone or count as stuck."""
+        deadline = time.monotonic() + protocol.KILL_PATIENCE
+        while True:
+            families = await asyncio.to_thread(self._supervision.families.scan)
+            pids = families.get(self._supervision.tag_of(self._job.name), [])
+            if signal_all(pids, signal.SIGKILL) == pids:  # none is left that may be signalled
+                return
+            if time.monotonic() >= deadline:
+                self._note_stuck(pids)
+                return
+            await asyncio.sleep(0.02)
 
     def _note_stuck(self, pids: list[int]) -> None:
         if pids:

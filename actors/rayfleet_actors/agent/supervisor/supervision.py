@@ -4,11 +4,9 @@ import asyncio
 import json
 import logging
 import os
-import signal
 import socket
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +17,7 @@ import tenacity
 from rayfleet.errors import Unavailable
 from rayfleet_actors.agent.errors import NodeFault
 from rayfleet_actors.agent.supervisor import protocol
-from rayfleet_actors.agent.supervisor.family import Families, signal_all, tag_of
+from rayfleet_actors.agent.supervisor.family import Families, tag_of
 from rayfleet_actors.agent.supervisor.faults import Faults
 from rayfleet_actors.agent.supervisor.folders import NodeFolder, short_path
 from rayfleet_actors.agent.supervisor.protocol import PING, Greeting, Message
@@ -169,18 +167,6 @@ class Supervision:
         """Stop waiting for an end that an older supervisor would wait for without limit."""
         if self._watches.get(name) is watch:
             self._watches.pop(name).end(None)
-
-    async def kill_family(self, name: str) -> list[int]:
-        """Kill an attempt's processes without the supervisor. Returns those that have not died in time."""
-        deadline = time.monotonic() + protocol.KILL_PATIENCE
-        while True:
-            families = await asyncio.to_thread(self.families.scan)
-            pids = families.get(self.tag_of(name), [])
-            if signal_all(pids, signal.SIGKILL) == pids:  # none is left that may be signalled
-                return []
-            if time.monotonic() >= deadline:
-                return pids
-            await asyncio.sleep(0.02)
 
     async def close(self) -> None:
         while self._listening and not self._listening.done():  # one that replaces starts the next

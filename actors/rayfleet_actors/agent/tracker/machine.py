@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from rayfleet.protocol.views import DiskView
@@ -25,6 +26,14 @@ def read_disks(paths: Iterable[Path]) -> list[DiskView]:
             disks.setdefault(device, DiskView(path=str(path), total_mib=total, free_mib=free))
             break
     return list(disks.values())
+
+
+def kernels_kills() -> int:
+    """Count the processes that the kernel has killed for lack of memory since the boot."""
+    with suppress(OSError, ValueError):
+        words = Path("/proc/vmstat").read_text().split()
+        return int(words[words.index("oom_kill") + 1])
+    return 0
 
 
 def share_used(disk: DiskView) -> float:
