@@ -124,7 +124,7 @@ def _standing(view: ActionView) -> _Fields:
     if view["healthy"] is not None:
         yield "health", "passing" if view["healthy"] else "failing"
     yield "progress", progress_of(view)
-    yield "command", (command_of(view) or "").splitlines()
+    yield "script" if view["spec"].get("script") else "command", (command_of(view) or "").splitlines()
     yield "node", view["node"]
     if cards or view["spec"].get("gpu_memory") or view["spec"].get("gpus"):
         yield "gpu", cards or f"{gpu_of(view)} asked for"
@@ -183,5 +183,5 @@ def _attempt(attempt: AttemptView) -> str:
 def _request(view: ActionView) -> _Fields:
     yield "service", view["service"]
     for field, value in view["spec"].items():
-        if field not in ("id", "name", "command", "gpu_memory", "gpus", "inputs"):
+        if field not in ("id", "name", "command", "script", "gpu_memory", "gpus", "inputs"):
             yield field, field_lines(value, "=") if isinstance(value, dict) else field_value(field, value)

@@ -90,6 +90,12 @@ def test_why_quotes_the_end_of_a_failed_actions_log_and_no_other(cli, fleet):
     assert "\n" not in fine.why()
 
 
+def test_show_gives_a_script_once(cli, fleet):
+    shown = cli.out("show", fleet.submit(script="echo one\necho two").id)
+
+    assert shown.count("echo two") == 1 and "\nscript " in shown
+
+
 class TestAmongSeveralUsers:
     @pytest.fixture
     def ann(self, fleet):

@@ -79,7 +79,7 @@ function facts(action) {
   const pairs = (mapping) => Object.entries(mapping ?? {}).map(([key, value]) => `${key}=${value}`).join(", ");
   const metrics = pairs({ ...action.progress?.not_finite, ...action.progress?.metrics });
   const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
-  const command = Array.isArray(spec.command) ? spec.command.map(quoted).join(" ") : spec.command;
+  const command = Array.isArray(spec.command) ? spec.command.map(quoted).join(" ") : (spec.command ?? spec.script);
   const cards = action.gpus.map((slice) => `card ${slice.index}`).join(", ");
   const entries = {
     Id: joined(action.id, action.attempt > 1 && `attempt ${action.attempt}`),
