@@ -1,6 +1,7 @@
 """The one object that the scheduler and `simulate` talk to."""
 
 import copy
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -280,6 +281,14 @@ class Planner:
     def explain(self, id: str, now: float) -> Waiting:
         """Say what a queued request waits for."""
         return explain.explain(self._state, id, now)
+
+    def has_node_coming(self, id: str) -> bool:
+        """Say whether a queued request has a place on a node that is on its way. It is quick."""
+        found = self._state.queue.find(id)
+        if found is None:
+            return False
+        lane, ticket = found
+        return bisect_left(lane.tickets, ticket) < lane.covered and bool(lane.coming)
 
     def why(self, id: str, now: float) -> str:
         """Give the sentence of `explain` alone."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from rayfleet.planning.lanes import Lane, Queue, Rank, rank
-from rayfleet.planning.model import ALL_CARDS, Need
+from rayfleet.planning.model import ALL_CARDS, Need, WaitCode
 from rayfleet.planning.placement.board import Board, Policy
 from rayfleet.planning.placement.ledger import Booking, Host, Ledger
 from rayfleet.planning.placement.policies import BestFit, Spread
@@ -57,6 +57,9 @@ class State:
         self.outlook = Outlook(self.ledger.bookings, enabled=settings.policy == "least-waste")
         self.queue = Queue()
         self.kept: dict[Lane, KeptRoom] = {}  # each of these lanes has one ticket
+        # Why no running node takes a need, as of these versions of the ledger and the market.
+        self.lacks: dict[Need, tuple[WaitCode, str]] = {}
+        self.lacks_as_of = (0, 0)
 
     def blank(self) -> "State":
         """Make a state that knows nothing but what this one's policy has learnt."""
@@ -90,7 +93,8 @@ class State:
         self.market = other.market.for_trial()
         self.outlook = other.outlook.for_trial(self.ledger.bookings)
         self.queue, copies = other.queue.copy(lanes)
-        for lane, kept in other.kept.items():
+        for lane in filter(copies.__contains__, other.kept):
+            kept = other.kept[lane]
             promises = list(map(copy.copy, kept.promises))
             drains = [self.ledger.hosts[host.node.id] for host in kept.drains if other.ledger.has(host)]
             self.kept[copies[lane]] = replace(kept, promises=promises, drains=drains, enforced=False)

@@ -110,12 +110,23 @@ def _no_place(state: State, lane: Lane, need: Need, now: float) -> _Cause:
     A plain lack of room is normal, so there the code names what keeps a new node away, if anything does.
     """
     if len(lane.needs) == 1:
-        lack = _lack(state, need)
+        lack = _remembered_lack(state, need)
     else:
         lack = _Cause("no_room", "starts together, and there is not room for all")
     supply = _no_new_node(state, need, now)
     code = supply.code if lack.code == "no_room" else lack.code
     return _Cause(code, f"{lack.clause}, and {supply.clause}")
+
+
+def _remembered_lack(state: State, need: Need) -> _Cause:
+    """Go through the nodes only once for a list of many equal requests."""
+    versions = (state.ledger.version, state.market.version)
+    if versions != state.lacks_as_of:
+        state.lacks_as_of = versions
+        state.lacks.clear()
+    if need not in state.lacks:
+        state.lacks[need] = _lack(state, need)
+    return _Cause(*state.lacks[need])
 
 
 def _lack(state: State, need: Need) -> _Cause:

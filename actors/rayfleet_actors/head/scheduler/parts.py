@@ -51,7 +51,9 @@ class Parts:
         self._live: dict[str, Action] = earlier._live if earlier else {}
         self.actions = Actions(books, self._live)
         self.inputs = Inputs(books, self.actions, size_of_url)
-        self.queue = Queue(books, self.actions, self.inputs, earlier.queue.notes if earlier else QueueNotes())
+        self.queue: Queue = Queue(
+            books, self.actions, self.inputs, earlier.queue.notes if earlier else QueueNotes()
+        )
         self.lifecycle = Lifecycle(books, self.actions, self.inputs, self.queue)
         self.leases = Leases(books, self.actions, self.lifecycle)
         self.intake = Intake(books, self.actions, self.inputs, self.queue, secrets, code, new_id)
@@ -126,7 +128,10 @@ class Parts:
 
     def _restore_placed(self, action: Action, attempt: Attempt, request: Request | None = None) -> None:
         self.books.contact(attempt.node).actions[action.id] = action
-        self.dispatch.restore(action, attempt, request)
+        if request:  # it saves parsing the spec
+            self.dispatch.rebook(request, attempt)
+        else:
+            self.dispatch.restore(action, attempt)
 
     def _restore_lease(self, action: Action) -> None:
         if action.lease:

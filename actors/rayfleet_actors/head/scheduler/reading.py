@@ -148,6 +148,10 @@ class Reading(Transactions):
     def cost_in_steps(self, by: str, since: float | None) -> Steps[CostView]:
         return billing.cost_view(self.store, self._clock(), by, since)
 
+    def check(self, specs: Sequence[object]) -> None:
+        """Refuse a batch as a dry run would, without working out what it would launch."""
+        finish(self._parts.intake.batch(specs, Origin(None, Submitter()), unsent={}))
+
     def dry_run(
         self, specs: Sequence[object], tree_sizes: Mapping[str, int] | None = None, user: str | None = None
     ) -> DryRunView:

@@ -35,12 +35,14 @@ class Dispatch:
         self._launches = launches
         self._node_on = node_on
 
-    def restore(self, action: Action, attempt: Attempt, known: Request | None = None) -> None:
-        """Book again what a stored attempt holds. A request that is `known` saves reading its spec."""
+    def restore(self, action: Action, attempt: Attempt) -> None:
+        """Book again, after a restart, what a stored attempt holds."""
         if attempt.node not in self._books.config.pools:
-            slices = [Slice(each["uuid"], each["index"], each["memory_mib"]) for each in attempt.slices]
-            request = known or self._queue.request(action, action.spec, attempt.need)
-            self._books.planner.restore(request, attempt.node, slices)
+            self.rebook(self._queue.request(action, action.spec, attempt.need), attempt)
+
+    def rebook(self, request: Request, attempt: Attempt) -> None:
+        slices = [Slice(each["uuid"], each["index"], each["memory_mib"]) for each in attempt.slices]
+        self._books.planner.restore(request, attempt.node, slices)
 
     def place(self) -> None:
         """Start all that can start now. Every transaction ends with this."""

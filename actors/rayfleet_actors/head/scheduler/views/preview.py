@@ -61,7 +61,8 @@ def _place(planner: Planner, units: list[list[Request]], now: float) -> Steps[se
     placed: set[str] = set()
     for piece in pieces(_in_order_of_service(units), _PLACED_AT_A_TIME):
         for unit in piece:
-            planner.enqueue(*unit)
+            if not any(planner.booked(request.id) for request in unit):  # else it was submitted meanwhile
+                planner.enqueue(*unit)
         placed.update(placement.id for placement in planner.place(now).placements)
         yield
     return placed
