@@ -75,12 +75,15 @@ def test_an_operation_that_comes_during_a_shutdown_is_left_for_the_next_head():
 def test_the_topic_is_told_that_an_operation_is_done_only_once_the_copy_has_it(outage, commits, monkeypatch):
     world = World()
     reader = Mock(read=lambda options: [message(operation="node.add", type="small")])
-    monkeypatch.setattr(consumer, "_Reader", lambda *_: reader)
+    monkeypatch.setattr(consumer, "Reader", lambda *_: reader)
+    monkeypatch.setattr(consumer, "check_topic", lambda *_: None)
     monkeypatch.setattr(consumer, "client_options", lambda *_: {})
     copied = AsyncMock(side_effect=outage)
-    runtime = SimpleNamespace(scheduler=world.scheduler, config=world.config, sources=None, copied=copied)
+    runtime = SimpleNamespace(
+        scheduler=world.scheduler, config=world.config, sources=None, head_checks=[], copied=copied
+    )
 
-    asyncio.run(consumer.Consumer(runtime, Mock())._handle_batch())
+    asyncio.run(consumer.Consumer(runtime, Mock())._read_on())
 
     assert len(events(world, "operation.result")) == 1
     assert reader.commit.call_count == commits

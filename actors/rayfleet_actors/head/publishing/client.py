@@ -6,6 +6,8 @@ from typing import Any
 from rayfleet.specs.publishing import KafkaSettings
 from rayfleet_actors.head.runtime import Runtime
 
+KAFKA_FIX = "check the brokers, their topics and provider.fleet.kafka"
+
 
 def client_options(runtime: Runtime, settings: KafkaSettings) -> dict[str, Any]:
     """Give the options as they are now. Ask for each connection, as the password may be set or changed."""

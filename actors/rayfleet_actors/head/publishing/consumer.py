@@ -1,65 +1,36 @@
 """Reads the operations topic in a thread, and commits only what has been stored."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import chain
 from typing import Any, TypeVar
 
 from rayfleet.errors import Unavailable
 from rayfleet.specs.publishing import KafkaSettings
-from rayfleet_actors.head.publishing.client import client_options
-from rayfleet_actors.head.publishing.health import Health
+from rayfleet_actors.head.publishing.ages import Ages
+from rayfleet_actors.head.publishing.client import KAFKA_FIX, client_options
+from rayfleet_actors.head.publishing.health import Health, retrying
 from rayfleet_actors.head.publishing.operations import Received, carry_out, look_up
+from rayfleet_actors.head.publishing.reader import Reader
+from rayfleet_actors.head.publishing.topics import check_topic
 from rayfleet_actors.head.runtime import Runtime
 
 T = TypeVar("T")
-_SESSION_MS = 10_000  # how long the group waits for a scheduler that was killed
-
-
-class _Reader:
-    """Wraps kafka-python's consumer. That is not thread-safe, so all of this runs in one thread."""
-
-    def __init__(self, settings: KafkaSettings, group: str) -> None:
-        self._topic = settings.topics.operations
-        self._group = group
-        self._client: Any = None
-
-    def read(self, options: dict[str, Any]) -> list[Received]:
-        from kafka import KafkaConsumer
-
-        self._client = self._client or KafkaConsumer(
-            self._topic,
-            **options,
-            group_id=self._group,
-            enable_auto_commit=False,
-            auto_offset_reset="earliest",
-            session_timeout_ms=_SESSION_MS,
-            metadata_max_age_ms=_SESSION_MS,  # to notice soon a topic that is created later
-        )
-        batches = self._client.poll(timeout_ms=500, max_records=100).values()
-        records = chain.from_iterable(batches)
-        return [Received(each.topic, each.partition, each.offset, each.value or b"") for each in records]
-
-    def commit(self) -> None:
-        self._client.commit(timeout_ms=_SESSION_MS)
-
-    def close(self) -> None:
-        client = self._client
-        self._client = None
-        if client:
-            with suppress(Exception):
-                client.close(autocommit=False, timeout_ms=1000)
+QUIET_SECONDS = 30.0  # after which the broker and the topic are checked, as a poll is silent without them
 
 
 class Consumer:
     def __init__(self, runtime: Runtime, settings: KafkaSettings) -> None:
         self._runtime = runtime
         self._settings = settings
-        self._reader = _Reader(settings, settings.group or f"rayfleet-{runtime.config.cluster}")
+        self._topic = settings.topics.operations
+        self._reader = Reader(self._topic, settings.group or f"rayfleet-{runtime.config.cluster}")
         self._thread = ThreadPoolExecutor(1, "kafka-consumer")
-        self._health = Health(runtime, "kafka-operations")
+        self._health = Health(runtime, "kafka-operations", KAFKA_FIX)
+        self._ages = Ages(runtime.scheduler, time.time())
+        self._needs_check = True
 
     def close(self) -> None:
         self._thread.submit(self._reader.close)
@@ -67,29 +38,47 @@ class Consumer:
 
     async def run(self) -> None:
         while True:
-            await self._health.retrying(Exception)(self._handle_batch)
-            self._health.succeeded()
+            await retrying(Exception)(self._read_on)
 
-    async def _handle_batch(self) -> None:
+    async def _read_on(self) -> None:
         try:
-            for received in await self._next_batch():
-                refusal = await look_up(self._runtime, received)
-                carry_out(self._runtime.scheduler, received, refusal)
-                await asyncio.sleep(0)
-            # A new head must find in the topic what the copy lacks. A later batch's commit covers this one.
-            with suppress(Unavailable):
-                await self._runtime.copied()
-                await self._in_thread(self._reader.commit)
+            with self._health.judged():
+                if batch := await self._next_batch():
+                    await self._handle(batch)
         except Exception:
             # A new consumer goes back to the last commit, and what was handled is then skipped.
+            self._needs_check = True
             await self._in_thread(self._reader.close)
             raise
 
     async def _next_batch(self) -> list[Received]:
-        batch: list[Received] = []
-        while not batch:
-            batch = await self._in_thread(self._reader.read, client_options(self._runtime, self._settings))
-        return batch
+        """Wait for messages. Gives none after a quiet time in which nothing has failed."""
+        if self._needs_check:
+            await self._check()
+        quiet_until = time.monotonic() + QUIET_SECONDS
+        while time.monotonic() < quiet_until:
+            if batch := await self._in_thread(self._reader.read, self._options()):
+                return batch
+        await self._check()
+        return []
+
+    async def _check(self) -> None:
+        await self._in_thread(check_topic, self._options(), self._topic)
+        self._needs_check = False
+
+    async def _handle(self, batch: list[Received]) -> None:
+        for received in batch:
+            too_old = self._ages.refusal(received.sent_at, time.time())
+            refusal = too_old or await look_up(self._runtime, received)
+            carry_out(self._runtime.scheduler, received, refusal, keeps_id=bool(too_old))
+            await asyncio.sleep(0)
+        # A new head must find in the topic what the copy lacks. A later batch's commit covers this one.
+        with suppress(Unavailable):
+            await self._runtime.copied()
+            await self._in_thread(self._reader.commit)
+
+    def _options(self) -> dict[str, Any]:
+        return client_options(self._runtime, self._settings)
 
     async def _in_thread(self, function: Callable[..., T], *arguments: object) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)

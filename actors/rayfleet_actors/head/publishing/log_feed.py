@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from rayfleet.errors import NotFound, StoreError
+from rayfleet.protocol.lines import whole_lines
 from rayfleet.protocol.views import ENDED_STATES, EventView
 from rayfleet_actors.head.publishing.feeds import message_about
 from rayfleet_actors.head.publishing.outbox import Outbox
@@ -50,7 +51,7 @@ class LogFeed:
         for start in range(0, len(keys), _ATTEMPTS_AT_A_TIME):
             pieces = map(self._next_piece, keys[start : start + _ATTEMPTS_AT_A_TIME])
             messages = [piece for piece in pieces if piece]
-            await self._producer.deliver(messages)
+            await self._producer.deliver(self._producer.settings.topics.logs, messages)
             if any(len(message.value["data"]["text"]) > _LARGE_PIECE for message in messages):
                 behind = True
         return behind
@@ -58,7 +59,7 @@ class LogFeed:
     def _next_piece(self, key: AttemptKey) -> Message | None:
         ended = self._has_ended(key)
         start, data = self._runtime.scheduler.logs.read(key, self._offsets[key], _PIECE_BYTES)
-        lines = data[: data.rfind(b"\n") + 1]
+        lines = whole_lines(data)
         half_line_can_wait = not ended and len(data) < _PIECE_BYTES
         if lines or half_line_can_wait:
             data = lines
@@ -68,8 +69,7 @@ class LogFeed:
                 del self._offsets[key]
             return None
         piece = {"attempt": key.number, "offset": start, "text": data.decode(errors="replace")}
-        topic = self._producer.settings.topics.logs
-        return message_about(self._runtime, topic, "action.log", key.action, piece)
+        return message_about(self._runtime, "action.log", key.action, piece)
 
     def _has_ended(self, key: AttemptKey) -> bool:
         try:

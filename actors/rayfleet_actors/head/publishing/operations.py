@@ -24,6 +24,8 @@ class Received(NamedTuple):
     partition: int
     offset: int
     value: bytes
+    sent_at: float | None = None
+    damage: str | None = None  # why its record cannot be decoded
 
 
 class _Operation(Spec):
@@ -115,7 +117,7 @@ _OPERATIONS: dict[str, type[_Operation]] = {
 async def look_up(runtime: Runtime, received: Received) -> str | None:
     """Say why a message's URL inputs are refused, if they are. Its other mistakes are for `carry_out`."""
     try:
-        operation = _parse(_decode(received.value))
+        operation = _parse(_decode(received))
     except FleetError:
         return None
     try:
@@ -128,18 +130,21 @@ async def look_up(runtime: Runtime, received: Received) -> str | None:
     return None
 
 
-def carry_out(scheduler: Scheduler, received: Received, refusal: str | None = None) -> None:
+def carry_out(
+    scheduler: Scheduler, received: Received, refusal: str | None = None, *, keeps_id: bool = False
+) -> None:
     """Carry out a message, or record its `refusal`, unless it is for another cluster or was handled before.
 
     Its effect, its result and the mark that it was handled are stored together, or not at all.
+    With `keeps_id`, only its place is marked, so that it can be sent again under the same id.
     """
     source = {"topic": received.topic, "partition": received.partition, "offset": received.offset}
     # With the checksum, a topic that is made anew and counts from 0 again is not taken for a repeat.
-    key = f"{received.topic}/{received.partition}/{received.offset}/{zlib.crc32(received.value):08x}"
+    place = key = f"{received.topic}/{received.partition}/{received.offset}/{zlib.crc32(received.value):08x}"
     operation = None
     result: dict[str, Any] = {}
     try:
-        fields = _decode(received.value)
+        fields = _decode(received)
         if isinstance(fields.get("cluster"), str) and fields["cluster"] != scheduler.config.cluster:
             return
         operation = _parse(fields)
@@ -147,7 +152,7 @@ def carry_out(scheduler: Scheduler, received: Received, refusal: str | None = No
     except FleetError as error:
         result = {"ok": False, "error": str(error)}
     handled = scheduler.store.shelf("operations")
-    if handled.get(key) is not None:
+    if handled.get(key) is not None or handled.get(place) is not None:
         return
     if scheduler.is_shutting_down:
         raise Unavailable("The cluster is being shut down, so operations wait in their topic.")
@@ -159,7 +164,7 @@ def carry_out(scheduler: Scheduler, received: Received, refusal: str | None = No
         if not result["ok"]:
             message = received.value[:_KEPT_BYTES].decode(errors="backslashreplace")
             scheduler.announce(DEAD_LETTER, key, {"error": result["error"], "message": message, **source})
-        handled.put(key, time.time())
+        handled.put(place if keeps_id else key, time.time())
 
 
 def _run(operation: _Operation, scheduler: Scheduler) -> dict[str, Any]:
@@ -171,7 +176,10 @@ def _run(operation: _Operation, scheduler: Scheduler) -> dict[str, Any]:
         return {"ok": False, "error": str(error)}
 
 
-def _decode(value: bytes) -> dict[str, Any]:
+def _decode(received: Received) -> dict[str, Any]:
+    if received.damage:
+        raise InvalidInput(f"the record cannot be decoded ({received.damage}); send it again")
+    value = received.value
     if len(value) > MOST_BODY_BYTES:
         raise InvalidInput(f"the message is over {MOST_BODY_BYTES >> 20} MiB; send several")
     try:

@@ -8,6 +8,7 @@ from rayfleet.errors import StoreError
 from rayfleet.protocol.views import EventView
 from rayfleet_actors.head.runtime import Runtime
 
+DEAD_LETTERS = "kafka-dead-letters"
 _BATCH = 200
 _GATHER_SECONDS = 0.05  # so that a burst of events costs a few writes of the cursor, not one each
 
@@ -30,7 +31,9 @@ class Outbox:
         for name in known - set(names):
             cursors.delete(name)
         for name in set(names) - known:
-            cursors.put(name, runtime.scheduler.last_event())
+            # Earlier releases delivered dead letters with the other events.
+            shared = cursors.number("kafka") if name == DEAD_LETTERS else None
+            cursors.put(name, runtime.scheduler.last_event() if shared is None else shared)
         return {name: cls(runtime, name) for name in names}
 
     async def pending(self, wait: float = 30) -> list[EventView]:

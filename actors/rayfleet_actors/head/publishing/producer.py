@@ -10,13 +10,13 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from rayfleet.specs.publishing import KafkaSettings
-from rayfleet_actors.head.publishing.client import client_options
-from rayfleet_actors.head.publishing.health import Health
+from rayfleet_actors.head.publishing.client import KAFKA_FIX, client_options
+from rayfleet_actors.head.publishing.health import Health, retrying
+from rayfleet_actors.head.publishing.topics import TopicProblem, check_topic, problem_of
 from rayfleet_actors.head.runtime import Runtime
 
 
 class Message(NamedTuple):
-    topic: str
     key: str
     value: Mapping[str, Any]
 
@@ -24,36 +24,65 @@ class Message(NamedTuple):
 class Producer:
     def __init__(self, runtime: Runtime, settings: KafkaSettings) -> None:
         self.settings = settings
-        self.health = Health(runtime, "kafka")
+        self._health = Health(runtime, "kafka", KAFKA_FIX)
+        unused = {"operations"} if settings.logs else {"operations", "logs"}
+        names = dict.fromkeys(settings.topics.model_dump(exclude=unused).values())
+        self._topics = {name: Health(runtime, f"kafka/{name}", KAFKA_FIX) for name in names}
+        self._checked: set[str] = set()  # since the last failure
         self._runtime = runtime
         self._thread = ThreadPoolExecutor(1, "kafka-producer")
+        self._checkers = ThreadPoolExecutor(
+            2 * len(names), "kafka-topics"
+        )  # so that no topic waits for another
         self._client: Any = None
 
     def close(self) -> None:
         self._thread.submit(self._disconnect)
         self._thread.shutdown(wait=False)
+        self._checkers.shutdown(wait=False, cancel_futures=True)
 
-    async def deliver(self, messages: Sequence[Message]) -> None:
+    def is_down(self, topic: str) -> bool:
+        return self._health.down or self._topics[topic].down
+
+    async def check_topics(self) -> None:
+        """Have each topic that cannot be used named now, and not only when its first message comes."""
+        await asyncio.gather(*(retrying(Exception)(self._try, topic, []) for topic in self._topics))
+
+    async def deliver(self, topic: str, messages: Sequence[Message]) -> None:
         """Send the messages, each key's in order, and wait as long as it takes for the broker to have all."""
         for wave in _waves(messages):
-            await self.health.retrying(Exception)(self._send_in_thread, wave)
-            self.health.succeeded()
+            await retrying(Exception)(self._try, topic, wave)
 
-    async def offer(self, messages: Sequence[Message]) -> None:
+    async def offer(self, topic: str, messages: Sequence[Message]) -> None:
         """Send samples once. If the broker does not take them they are dropped, as the next replace them."""
-        if not messages or self.health.down:
-            return
+        if messages and not self._health.down:
+            with suppress(Exception):
+                await self._try(topic, messages)
+
+    async def _try(self, topic: str, messages: Sequence[Message]) -> None:
+        """Send once, and note whether the broker or only this topic has failed."""
+        loop = asyncio.get_running_loop()
         try:
-            await self._send_in_thread(messages)
+            options = client_options(self._runtime, self.settings)
+            if topic not in self._checked:
+                await loop.run_in_executor(self._checkers, check_topic, options, topic)
+                self._checked.add(topic)
+            if messages:
+                await loop.run_in_executor(self._thread, self._send, options, topic, messages)
+        except TopicProblem as problem:
+            self._checked.discard(topic)
+            self._health.succeeded()
+            self._topics[topic].failed(problem)
+            raise
         except Exception as error:
-            self.health.failed(error)
+            self._checked.clear()
+            self._health.failed(error)
+            raise
+        self._health.succeeded()
+        self._topics[topic].succeeded()
 
-    async def _send_in_thread(self, messages: Sequence[Message]) -> None:
-        options = client_options(self._runtime, self.settings)
-        await asyncio.get_running_loop().run_in_executor(self._thread, self._send, options, messages)
-
-    def _send(self, options: dict[str, Any], messages: Sequence[Message]) -> None:
-        from kafka import KafkaProducer
+    def _send(self, options: dict[str, Any], topic: str, messages: Sequence[Message]) -> None:
+        from kafka import KafkaProducer, errors
 
         timeout_ms = int(self.settings.delivery_timeout * 1000)
         sent = []
@@ -65,11 +94,18 @@ class Producer:
                 delivery_timeout_ms=timeout_ms,
                 request_timeout_ms=timeout_ms // 2,
             )
-            for topic, key, value in messages:
+            for key, value in messages:
                 sent.append(self._client.send(topic, key=key.encode(), value=json.dumps(value).encode()))
             deadline = time.monotonic() + self.settings.delivery_timeout
             for record in sent:  # each is asked, since `flush` raises nothing for one that has expired
                 record.get(timeout=max(deadline - time.monotonic(), 0))
+        except (
+            errors.TopicAuthorizationFailedError,
+            errors.UnknownTopicOrPartitionError,
+            errors.MessageSizeTooLargeError,
+        ) as error:
+            self._disconnect()
+            raise problem_of(topic, type(error)) from None
         except Exception:
             self._disconnect()
             raise
@@ -90,10 +126,10 @@ def _waves(messages: Sequence[Message]) -> list[list[Message]]:
     Within one wave, a later record can be delivered although an earlier one has expired.
     """
     waves: list[list[Message]] = []
-    seen: Counter[tuple[str, str]] = Counter()
+    seen: Counter[str] = Counter()
     for message in messages:
-        depth = seen[message.topic, message.key]
-        seen[message.topic, message.key] += 1
+        depth = seen[message.key]
+        seen[message.key] += 1
         if depth == len(waves):
             waves.append([])
         waves[depth].append(message)

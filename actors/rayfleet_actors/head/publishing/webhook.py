@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import hmac
 import json
+from collections.abc import Callable
 from typing import NamedTuple
 
 import httpx
@@ -11,7 +12,7 @@ import httpx
 from rayfleet.errors import FleetError, Unavailable
 from rayfleet.protocol.views import EventView
 from rayfleet.specs.publishing import WebhookSettings
-from rayfleet_actors.head.publishing.health import Health
+from rayfleet_actors.head.publishing.health import Health, retrying
 from rayfleet_actors.head.publishing.outbox import Outbox
 from rayfleet_actors.head.runtime import Runtime
 
@@ -23,7 +24,7 @@ class Primary(NamedTuple):
     """Kafka's feed of events, for a webhook that only stands in for it."""
 
     outbox: Outbox
-    health: Health
+    is_down: Callable[[], bool]
 
 
 class Webhook:
@@ -36,24 +37,26 @@ class Webhook:
         self._settings = settings
         self._outbox = outbox
         self._instead_of = instead_of
-        self._health = Health(runtime, "webhook")
+        self._health = Health(runtime, "webhook", "check its server and provider.fleet.webhook")
 
     async def run(self) -> None:
-        async with httpx.AsyncClient(timeout=_TIMEOUT) as client:
+        async with httpx.AsyncClient(timeout=None) as client:
             while True:
-                retrying = self._health.retrying(httpx.HTTPError, httpx.InvalidURL, FleetError)
-                await retrying(self._post_pending, client)
+                await retrying(httpx.HTTPError, httpx.InvalidURL, FleetError, TimeoutError)(
+                    self._post_pending, client
+                )
 
     async def _post_pending(self, client: httpx.AsyncClient) -> None:
         if self._instead_of:
             self._outbox.advance(self._instead_of.outbox.delivered)
-            if not self._instead_of.health.down:
+            if not self._instead_of.is_down():
                 await asyncio.sleep(_STANDBY_SECONDS)
                 return
         if pending := await self._outbox.pending():
-            await self._post(client, pending)
+            with self._health.judged():
+                async with asyncio.timeout(_TIMEOUT):  # the client's own would be for each read
+                    await self._post(client, pending)
             self._outbox.advance(pending[-1]["number"])
-            self._health.succeeded()
 
     async def _post(self, client: httpx.AsyncClient, events: list[EventView]) -> None:
         body = json.dumps({"events": events}).encode()

@@ -24,6 +24,7 @@ from rayfleet_actors.head.store.database import HEAD_FOLDER, STORE_FILE
 from rayfleet_actors.protocol.checks import Check, finding
 
 PACE = Pace()
+_REWORDING_SECONDS = 60  # at least, between events that give another cause of one outage
 _STORE_THREADS = 3  # for changes, for a whole, and for the fence
 _LONGEST_QUIET_LAG = 120  # a first whole of a large store takes a while, and is no outage
 _MOST_NAMED = 10
@@ -62,7 +63,8 @@ class Keeper:
         self._shelf = self._store.shelf(copying.SHELF)
         self._restored_note: str | None = None
         self._missed_keys: list[Wrapped] | None = None  # None until this head's own are in the store
-        self._is_down = False
+        self._announced: str | None = None  # the cause of an outage
+        self._announced_at = 0.0
 
         store_threads = Threads(_STORE_THREADS, "copy")
         log_threads = Threads(log_copier.AT_ONCE + 1, "copy-logs")
@@ -144,11 +146,14 @@ class Keeper:
 
     def _announce_health(self) -> None:
         outage = self._outage()
-        if bool(outage) == self._is_down:
+        is_reworded = bool(outage and self._announced)
+        is_too_soon = is_reworded and time.monotonic() - self._announced_at < _REWORDING_SECONDS
+        if outage == self._announced or is_too_soon:
             return
         data = {"state": "down" if outage else "up", "reason": outage}
         self._runtime.scheduler.announce("connection.state", "copy", data)
-        self._is_down = bool(outage)
+        self._announced = outage
+        self._announced_at = time.monotonic()
         if outage:
             logger.warning("The copy is falling behind, so the head's loss would cost more. %s", outage)
         else:

@@ -17,6 +17,7 @@ from rayfleet_actors.agent.launchers.containers import failures
 from rayfleet_actors.agent.launchers.containers.failures import EngineError, EngineFault
 from rayfleet_actors.agent.launchers.containers.user_settings import BadSettings, Login, login_for
 from rayfleet_actors.agent.launchers.launcher import Job
+from rayfleet_actors.agent.threads import on_own_thread
 
 FIRST_PAUSE = 2.0
 LONGEST_PAUSE = 120.0
@@ -97,7 +98,7 @@ def _registry_of(repository: str) -> str:
 
 async def _login_of_node(job: Job, registry: str) -> Login | None:
     try:
-        return await asyncio.to_thread(login_for, registry)
+        return await on_own_thread(lambda _: login_for(registry))
     except BadSettings as error:  # the command too goes on without
         job.notice(f"its image is pulled without the node's log-in, as {error}")
         return None

@@ -17,7 +17,7 @@ from rayfleet.specs.container_rules import USUAL_SOCKET
 from rayfleet_actors.agent.errors import LaunchFailed
 
 Login = dict[str, Any]  # as Docker's API takes it
-_HELPER_SECONDS = 60
+_HELPER_SECONDS = 30
 
 
 class BadSettings(LaunchFailed):
