@@ -38,7 +38,10 @@ def webhook(failures=0):
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            body = self.rfile.read(int(self.headers["content-length"]))
+            size = int(self.headers["content-length"])
+            body = self.rfile.read(size)
+            if len(body) < size:  # the head has stopped in mid-request
+                return
             status = statuses.pop() if statuses else 204
             if status == 204:
                 accepted.append((self.headers, body))

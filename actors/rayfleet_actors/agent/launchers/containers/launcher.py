@@ -24,7 +24,6 @@ from rayfleet_actors.agent.launchers.containers.leftovers import remove_everythi
 from rayfleet_actors.agent.launchers.containers.running import (
     NEVER,
     RunningContainer,
-    boot_id,
     take_files_back,
     while_docker_restarts,
 )
@@ -33,6 +32,7 @@ from rayfleet_actors.agent.launchers.containers.working_folder import WorkingFol
 from rayfleet_actors.agent.launchers.launcher import Job, Running
 from rayfleet_actors.agent.launchers.ports import Ports
 from rayfleet_actors.agent.progress import SOCKET_NAME
+from rayfleet_actors.agent.supervisor.clocks import boot_id
 from rayfleet_actors.agent.supervisor.folders import begin_record
 from rayfleet_actors.agent.supervisor.supervision import Supervision
 from rayfleet_actors.agent.threads import on_own_thread
