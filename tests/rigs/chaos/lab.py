@@ -49,7 +49,7 @@ class Lab(Arena):
     def print_logs(self):
         for host in (self.head, *self.workers):
             logs = [*host.folder.glob("ray/session_latest/logs/monitor.*")]
-            logs += host.home.glob(".rayfleet/nodes/*/head/*.log")
+            logs += host.home.glob(".rayfleet/nodes/*/scheduler.log")
             for log in logs:
                 print(f"==> {log} <==\n{log.read_text(errors='replace')[-6000:]}")
 
@@ -65,6 +65,8 @@ def open_lab(lost_node_timeout):
     """All that runs in it ends with its namespaces."""
     with hosts.network() as network, temporary_home() as home:
         head, *workers = (network.add_host(_QUICK_HEALTH_CHECKS).address for _ in range(3))
+        for host in network.hosts:  # or an attempt would wait for the folder of its stale self
+            host.run("mount -t tmpfs none /var/tmp")
         types = {
             "head": {"node_config": {"hosts": [head]}},
             "gpu": {"node_config": {"hosts": workers, **_NODE}},
