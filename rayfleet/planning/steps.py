@@ -10,7 +10,7 @@ T = TypeVar("T")
 # Each `yield` is a pause, and what it returns is the result. The work between two pauses is bounded.
 Steps = Generator[None, None, T]
 
-_SORTED_AT_A_TIME = 1000
+_AT_A_TIME = 500
 
 
 def finish(steps: Steps[T]) -> T:
@@ -38,7 +38,31 @@ def gathered(items: Iterable[T], at_a_time: int = 1) -> Steps[list[T]]:
     return found
 
 
+def drained(items: list[T]) -> Iterator[T]:
+    """Go through a list and empty it, so that its items are freed one by one and not all at the end."""
+    items.reverse()
+    while items:
+        yield items.pop()
+
+
+def let_go(items: list[T] | set[T]) -> Steps[None]:
+    """Empty a large container. Freeing all that it has at once would be a long step."""
+    while items:
+        for _ in range(min(len(items), _AT_A_TIME)):
+            items.pop()
+        yield
+
+
 def in_order(items: Iterable[T], key: Callable[[T], Any]) -> Steps[list[T]]:
     """Sort, as `sorted` does."""
-    runs = yield from gathered(sorted(piece, key=key) for piece in pieces(items, _SORTED_AT_A_TIME))
-    return (yield from gathered(heapq.merge(*runs, key=key), _SORTED_AT_A_TIME // 10))
+    # The garbage collector scans a new list whole. The tuples made below set it off while these are short.
+    result: list[T] = []
+    runs = []
+    keyed = ((key(item), number, item) for number, item in enumerate(items))
+    for piece in pieces(keyed, _AT_A_TIME):
+        runs.append(sorted(piece))
+        yield
+    for piece in pieces(heapq.merge(*map(drained, runs)), _AT_A_TIME):
+        result += (item for _, _, item in piece)
+        yield
+    return result

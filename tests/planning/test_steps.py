@@ -1,4 +1,5 @@
 import asyncio
+import copy
 import json
 import random
 from operator import itemgetter
@@ -29,14 +30,30 @@ def test_work_in_turns_lets_other_tasks_run():
 
 
 @pytest.mark.parametrize(
-    "view", [[], {}, list(range(35)), {"by": 'a"b', "lines": [{"key": []}] * 21, "n": None}]
+    "view",
+    [[], {}, list(range(1980)), list(range(4321)), {"by": 'a"b', "lines": [{"key": []}] * 21, "n": None}],
 )
 def test_a_reply_that_is_encoded_in_turns_is_the_same_json(view):
+    sent = []
+
     def steps():
         yield
-        return view
+        return copy.deepcopy(view)
 
-    assert json.loads(asyncio.run(reply_in_turns(steps())).body) == view
+    async def send(message):
+        sent.append(message)
+
+    async def answer():
+        response = await reply_in_turns(steps())
+        await response({}, None, send)
+
+    asyncio.run(answer())
+
+    start, *parts = sent
+    body = b"".join(part["body"] for part in parts)
+    assert json.loads(body) == view
+    assert int(dict(start["headers"])[b"content-length"]) == len(body)
+    assert [part["more_body"] for part in parts] == [True] * (len(parts) - 1) + [False]
 
 
 def test_a_stay_is_charged_to_each_rental_of_its_machine_that_it_overlaps():

@@ -3,11 +3,11 @@
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import attrgetter, itemgetter
 
 from rayfleet.errors import InvalidInput
-from rayfleet.planning.steps import Steps, finish, in_order, pieces
+from rayfleet.planning.steps import Steps, finish, in_order, let_go, pieces
 
 UNLABELLED = "(none)"
 PLAIN_RAY = "plain Ray"
@@ -104,8 +104,12 @@ def bill_in_steps(rentals: Iterable[Rental], stays: Iterable[Stay], by: str, sin
     result = Bill([], Line(PLAIN_RAY), Line("idle"), Line("total"))
     for spell in spells:
         yield from _charge(spell, lines, result)
-    result.lines.extend((yield from in_order(lines.values(), lambda line: (-(line.dollars or 0), line.name))))
-    return result
+    # Not sooner: while as much is freed as is made, the garbage collector saves it all for one long pause.
+    for spell in spells:
+        yield from let_go(spell.visits)
+    unsorted = (lines.popitem()[1] for _ in range(len(lines)))
+    dearest_first = yield from in_order(unsorted, key=lambda line: (-(line.dollars or 0), line.name))
+    return replace(result, lines=dearest_first)
 
 
 @dataclass(slots=True)
@@ -155,7 +159,6 @@ def _charge(spell: _Spell, lines: dict[str, Line], result: Bill) -> Steps[None]:
             used += hours
             whole += whole_hours
         yield
-    spell.visits.clear()
     meter.advance(rental.end)
     hours = (rental.end - spell.start) / _HOUR
     # Whole cards would have left idle the cards that these actions left idle.

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 from rayfleet.planning.pricing.cost import Line, Rental, Stay, bill_in_steps
-from rayfleet.planning.steps import Steps, gathered
+from rayfleet.planning.steps import Steps, gathered, let_go
 from rayfleet.protocol.exchange import CloudReport, Machine
 from rayfleet.protocol.views import CostLine, CostView
 from rayfleet.specs.action import DEFAULT_PROJECT
@@ -66,10 +66,13 @@ def cost_view(store: Store, now: float, by: str = "action", since: float | None 
     since = max(since or 0.0, store.shelf("meta").number("pruned_until") or 0.0)
     ((hourly_now,),) = store.rows("SELECT total(price) FROM rentals WHERE open")
     rentals = yield from gathered(_rentals(store, now), _PAGE)
-    stays = _stays(store, now, since, with_labels=by.startswith("label:"))
+    seen: set[object] = set()
+    stays = _stays(store, now, since, seen, with_labels=by.startswith("label:"))
     split = yield from bill_in_steps(rentals, stays, by, since)
     plain_ray = [split.plain_ray] if split.plain_ray.node_hours else []
     lines = yield from gathered(map(_line, chain(split.lines, plain_ray, [split.idle])), _PAGE)
+    yield from let_go(seen)
+    yield from let_go(split.lines)
     return CostView(
         by=by,
         lines=lines,
@@ -87,11 +90,11 @@ def _rentals(store: Store, now: float) -> Iterator[Rental]:
         yield Rental(node, type, price, start, now if is_open else seen_at, plain_ray=holder == "ray")
 
 
-def _stays(store: Store, now: float, since: float, with_labels: bool) -> Iterator[Stay]:
+def _stays(store: Store, now: float, since: float, seen: set[object], with_labels: bool) -> Iterator[Stay]:
     """Read the attempts that still run, then the ended ones, then those of removed actions.
 
     The scheduler goes on between pages, but an attempt only ever moves forward in that order. So none is
-    missed, and one that is met twice is left out the second time.
+    missed, and `seen` keeps any from counting twice.
     """
     columns = "action, node, placed_at, a.ended_at, share, whole_share, project"
     kept = (
@@ -105,7 +108,6 @@ def _stays(store: Store, now: float, since: float, with_labels: bool) -> Iterato
         _paged(store, f"SELECT a.ended_at, a.rowid, {kept} {by_end}", start=(since, 0)),
         _paged(store, f"SELECT a.rowid, {removed} WHERE a.rowid > ? ORDER BY a.rowid", start=(0,)),
     )
-    seen = set()
     for action, node, start, ended_at, share, whole_share, project, labels in rows:
         end = now if ended_at is None else min(ended_at, now)
         if (action, start, end) not in seen:
