@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from rayfleet.errors import Conflict
 from rayfleet_actors.agent import checks
 from rayfleet_actors.agent.errors import NodeFault
-from rayfleet_actors.agent.launchers.containers import engine, failures, user_settings
+from rayfleet_actors.agent.launchers.containers import engine, failures, launcher, user_settings
 from rayfleet_actors.agent.launchers.containers.user_settings import chosen_socket
 from rigs.agent import Node, free_port
 from rigs.images import docker, need_docker
@@ -111,6 +112,21 @@ def test_a_machine_that_never_had_docker_fails_the_action_and_not_the_node(home,
     status = node.run("true", image="app")
 
     assert status.outcome == "launch_failed" and "Docker is not installed" in status.reason
+
+
+@pytest.mark.slow
+def test_under_rootless_docker_a_container_is_reached_by_its_published_ports_alone(containers, monkeypatch):
+    monkeypatch.setattr(launcher, "is_rootless", lambda info: True)
+    serve = "echo page > /index.html; httpd -p 81; httpd -p 82; httpd -f -p 80"
+    key = containers.launch(serve, ports=[81, 83], health_check={"port": 80, "interval": 0.1})
+
+    containers.wait(key, lambda status: status.healthy)
+
+    assert containers.talk(key, b"GET / HTTP/1.0\r\n\r\n", port=81)[0].endswith(b"page\n")
+    with pytest.raises(Conflict, match="add 82 to the action's ports"):
+        containers.talk(key, port=82)
+    with pytest.raises(Conflict, match="does not listen"):  # although Docker would accept the connection
+        containers.talk(key, port=83)
 
 
 @pytest.mark.slow
