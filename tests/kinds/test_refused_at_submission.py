@@ -109,3 +109,14 @@ def test_doctor_warns_of_a_kind_whose_port_the_file_does_not_open():
     (check,) = doctor._kinds({"provider": {"fleet": {"kinds": kinds}}})
 
     assert check["status"] == "warn" and "web: ports" in check["detail"] and "ports.open" in check["detail"]
+
+
+def test_a_script_takes_the_place_of_a_kinds_command_and_a_kind_cannot_name_a_file_of_variables():
+    scheduler = World(fleet={"kinds": {"job": {"command": "own", "requires": "command"}}}).scheduler
+
+    (id,) = scheduler.submit([{"kind": "job", "script": "mine"}])
+
+    spec = scheduler.action(id)["spec"]
+    assert (spec.get("command"), spec["script"]) == (None, "mine")
+    with pytest.raises(InvalidInput, match="give a kind its variables as env"):
+        FleetSettings.parse({"kinds": {"job": {"env_file": ".env"}}})
