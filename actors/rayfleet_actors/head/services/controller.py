@@ -24,6 +24,7 @@ from rayfleet_actors.head.services.views import service_view
 from rayfleet_actors.head.stored import Unreadable
 from rayfleet_actors.protocol.gateway import GatewayLink, token_digest
 from rayfleet_actors.protocol.messages import Submitter
+from rayfleet_actors.waiting import in_turns
 
 MOST_SERVICES = 500
 _TAKEOVER_POLL_SECONDS = 1
@@ -117,11 +118,15 @@ class Controller:
         record = self._find(name).record
         return read_logs(self._scheduler, [*record.ended, *record.slots], cursors, tail)
 
-    def plan(self, spec: ServiceSpec, user: str | None, submitter: Submitter, force: bool) -> ServicePlanView:
+    async def plan(
+        self, spec: ServiceSpec, user: str | None, submitter: Submitter, force: bool
+    ) -> ServicePlanView:
         spec = pinned(spec, self._scheduler, user)
-        self._scheduler.dry_run([spec.action()])  # refuses what no replica could ever run
+        self._scheduler.check([spec.action()])  # refuses what no replica could ever run
         change, more_replicas = self._planned(spec, submitter, force)
-        placement = self._scheduler.dry_run([spec.action()] * more_replicas)
+        placement = await in_turns(
+            self._scheduler.dry_run_in_steps([spec.action()] * more_replicas, {}, user)
+        )
         return ServicePlanView(name=spec.name, change=change, placement=placement, manifests=[])
 
     def _planned(self, spec: ServiceSpec, submitter: Submitter, force: bool) -> tuple[_Change, int]:
@@ -210,7 +215,7 @@ class Controller:
         return service_view(service.replicas, url, self._driver.gateway_problem)
 
     def _check_runnable(self, spec: ServiceSpec) -> None:
-        self._scheduler.dry_run([spec.action()])  # refuses what no replica could ever run
+        self._scheduler.check([spec.action()])  # refuses what no replica could ever run
         digest = _uploaded_code(spec)
         if digest and not self._runtime.library.has_code(digest):
             raise InvalidFields([(("code",), "that folder is not on the head; deploy with the SDK or CLI")])

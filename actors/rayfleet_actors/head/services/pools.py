@@ -28,7 +28,7 @@ class Services:
     ) -> ServicePlanView:
         backend = await self._backend_for(spec)
         if backend is None:
-            return self._fleet.plan(spec, user, submitter, force)
+            return await self._fleet.plan(spec, user, submitter, force)
         exists = await _runs(backend, spec.name)
         return ServicePlanView(
             name=spec.name,
