@@ -3,6 +3,7 @@
 import math
 import re
 from fractions import Fraction
+from functools import lru_cache
 
 from rayfleet.errors import InvalidInput
 
@@ -38,7 +39,11 @@ def parse_mib(value: object) -> int:
 
 def read_mib(value: object) -> int:
     """Read any size as whole MiB, rounded up. Every unit is binary, as NVIDIA counts."""
-    text = " ".join(str(value).split())
+    return _mib_in(" ".join(str(value).split()))
+
+
+@lru_cache(maxsize=256)  # a sweep repeats a few sizes, and exact fractions are slow
+def _mib_in(text: str) -> int:
     if re.fullmatch(_NUMBER, text):
         raise InvalidInput(f"{text} has no unit; write {text}GiB or {text}MiB")
     match = _SIZE.fullmatch(text)

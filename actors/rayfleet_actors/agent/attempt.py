@@ -302,9 +302,11 @@ class Attempt:
 
     async def _save_outputs(self, end: Exit, ordered: Ending | None, told: Exit) -> Exit:
         """Save its last outputs, however long that takes. Returns the end to tell of, in place of `told`."""
-        self.update(usage={}, used_by_card={})
+        if self.status.usage:
+            self.update(usage={}, used_by_card={})
         saved = await self._saving.save_last(end, ordered)
-        self.update(outputs_lost=saved.is_incomplete)
+        if saved.is_incomplete:
+            self.update(outputs_lost=True)
         if saved.failure and (told.outcome, told.code) == ("exited", 0):
             return replace(told, outcome="launch_failed", reason=saved.failure)  # no success without results
         return told

@@ -18,6 +18,8 @@ from rayfleet_actors.protocol.messages import (
 from rayfleet_actors.waiting import happened
 
 _SMALLEST_SHARE = 2**16
+# News that frees no room waits this long, so that a short action's start and end cost the head one write.
+_UNHURRIED_SECONDS = 0.02
 _LONGEST_SILENCE = 10.0  # samples make a scheduler that is there poll every second
 
 
@@ -29,6 +31,7 @@ class Reports:
         self._offsets: dict[AttemptKey, int] = {}
         self._node: NodeStatus | None = None
         self._news = asyncio.Event()
+        self._reminder: asyncio.TimerHandle | None = None
         self._heard_since = 0.0
         self._heard_at = float("-inf")
 
@@ -53,7 +56,15 @@ class Reports:
             self._statuses[attempt.key] = attempt
         if attempt.log_size > self._offsets.get(attempt.key, 0):
             self._logs[attempt.key] = attempt
-        self._news.set()
+        if attempt.status.phase == "ended" or attempt.key in self._logs:
+            self._news.set()
+        elif self._reminder is None:
+            self._reminder = asyncio.get_running_loop().call_later(_UNHURRIED_SECONDS, self._remind)
+
+    def _remind(self) -> None:
+        self._reminder = None
+        if self._statuses:
+            self._news.set()
 
     def node_changed(self, status: NodeStatus) -> None:
         self._node = status

@@ -204,7 +204,7 @@ class Agent(Protocol):
     async def poll(self, session: str, wait: float) -> Report:
         """What has changed, as soon as anything has, or nothing after `wait` seconds.
 
-        A change of phase or new log wakes it at once, and samples of usage about once a second.
+        An end or new log wakes it at once, any other change within a moment, and samples once a second.
         """
 
     async def open_stream(self, key: AttemptKey, target: StreamTarget) -> str:

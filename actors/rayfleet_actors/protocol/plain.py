@@ -16,7 +16,11 @@ def plain(value: Any) -> Any:
     if isinstance(value, _SCALARS):
         return value
     if isinstance(value, dict):
-        return {plain(key): plain(item) for key, item in value.items()}
+        # Most fields are scalars under a name, and two calls for each would be most of a message's cost.
+        return {
+            key if isinstance(key, str) else plain(key): item if isinstance(item, _SCALARS) else plain(item)
+            for key, item in value.items()
+        }
     if isinstance(value, list):
         return [plain(item) for item in value]
     if isinstance(value, tuple):

@@ -1,6 +1,7 @@
 """This release's agent behind its actor: plain calls in, and a line back to the scheduler."""
 
 import asyncio
+import gc
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, cast
@@ -35,6 +36,10 @@ class AgentService:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._agent, name)
+
+    async def start(self) -> None:
+        await self._agent.start()
+        gc.freeze()  # what was imported is never garbage, and scanning it delays starts
 
     async def answer(self, method: str, arguments: Mapping[str, Any]) -> Reply:
         return await answer(RemoteAgent, self, method, arguments)

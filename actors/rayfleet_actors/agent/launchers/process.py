@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from rayfleet.specs.action import ActionSpec
@@ -86,7 +86,7 @@ class ProcessLauncher:
         spec = job.launch.spec
         work = f"{job.places[0]}/work"
         workdir = job.facts["workdir"] = self._workdir(job, work)
-        if PurePosixPath(workdir).is_relative_to(work):
+        if workdir == work or workdir.startswith(f"{work}/"):
             if workdir != work and not os.path.isdir(workdir):
                 raise LaunchFailed(f"workdir {workdir}: {os.strerror(errno.ENOENT)}")
             job.facts["working_folder"] = "." if workdir == work else _real_path_below(workdir, work)

@@ -25,7 +25,7 @@ from rayfleet_actors.agent.saving.writers import Writers
 from rayfleet_actors.agent.supervisor.clocks import monotonic_of
 from rayfleet_actors.agent.threads import on_own_thread
 from rayfleet_actors.agent.workspace.patterns import Patterns
-from rayfleet_actors.waiting import first_of
+from rayfleet_actors.waiting import first_of, happened
 
 _log = logging.getLogger(__name__)
 CLOCK_STEP = 0.06  # a file that was written within it could change again and keep its times
@@ -75,9 +75,9 @@ class WhileRunning:
                 await self._serve_requests(running)
             elif not sync:
                 await self._asked.wait()
-            else:
+            elif not await happened(self._asked, max(due - time.monotonic(), _LEAST_INTERVAL)):
                 # A request does not wait behind an upload of an older state; what was sent is not lost.
-                due = await first_of(self._save_when(due, running), self._until_asked(due))
+                due = await first_of(self._save_as_due(running), self._until_asked(due))
 
     def refuse_requests(self) -> None:
         self._is_over = True
@@ -112,10 +112,9 @@ class WhileRunning:
         if not self._requests:
             self._asked.clear()
 
-    async def _save_when(self, due: float, running: Running) -> float:
-        """Save at this monotonic time, or as soon after it as can be. Returns when the next is due."""
+    async def _save_as_due(self, running: Running) -> float:
+        """Save as soon as can be. Returns the monotonic time at which the next save is due."""
         sync = self._sender.job.launch.spec.sync
-        await asyncio.sleep(max(due - time.monotonic(), _LEAST_INTERVAL))
         try:
             return await self._save(running, is_vouched_for=False) + sync
         except Exception as error:

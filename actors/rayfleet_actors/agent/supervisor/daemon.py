@@ -221,7 +221,7 @@ class _Supervisor:
     def _sweep(self) -> None:
         """Signal the processes of the jobs that are ending, and finish each job that has none left."""
         now = time.monotonic()
-        families = self._families.scan()
+        families = self._families.scan(since=min(job.began for job in self._ending))
         self._sweep_at = now + _SWEEP_SECONDS
         for job in list(self._ending):
             if facts := job.signal_family(families.get(job.tag, []), now):

@@ -8,6 +8,7 @@ hundred thousand years it limits nothing. A process that resets its limits is st
 import hashlib
 import os
 import resource
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
@@ -74,6 +75,7 @@ class _Seen(NamedTuple):
     inode: int  # of its folder in /proc, which changes when its id is reused
     tag: int
     ours: bool  # this user's
+    at: float  # when it was first seen, by the monotonic clock
 
 
 class Families:
@@ -84,8 +86,11 @@ class Families:
         self.supervisor = supervisor  # it wears each tag for a moment, to hand it down
         self._seen: dict[int, _Seen] = {}
 
-    def scan(self, *, with_dead: bool = False) -> dict[int, list[int]]:
-        """List the living processes by tag. `with_dead` adds those that their parent has yet to reap."""
+    def scan(self, *, with_dead: bool = False, since: float = 0.0) -> dict[int, list[int]]:
+        """List the living processes by tag. `with_dead` adds those that their parent has yet to reap.
+
+        A caller that needs only the attempts begun `since` a monotonic time is spared the older processes.
+        """
         before = self._seen
         now: dict[int, _Seen] = {}
         families: dict[int, list[int]] = {}
@@ -96,16 +101,18 @@ class Families:
                 pid = int(entry.name)
                 if pid == self.supervisor:
                     continue
-                seen = now[pid] = self._identify(pid, entry.inode(), before.get(pid), now)
+                seen = now[pid] = self._identify(pid, entry.inode(), before.get(pid), now, since)
                 if seen.tag and (with_dead or self._is_alive(pid)):
                     families.setdefault(seen.tag, []).append(pid)
         self._seen = now
         return families
 
-    def _identify(self, pid: int, inode: int, earlier: _Seen | None, others: dict[int, _Seen]) -> _Seen:
+    def _identify(
+        self, pid: int, inode: int, earlier: _Seen | None, others: dict[int, _Seen], since: float
+    ) -> _Seen:
         if earlier is None or earlier.inode != inode:
-            return _Seen(inode, self._inherited_tag(pid, others), ours=_limits(pid) is not None)
-        if earlier.tag or not earlier.ours:
+            return _Seen(inode, self._inherited_tag(pid, others), _limits(pid) is not None, time.monotonic())
+        if earlier.tag or not earlier.ours or earlier.at < since:
             return earlier
         tag = self._tag_among(_limits(pid))  # a command beside an attempt tags itself once it runs
         return earlier._replace(tag=tag) if tag else earlier

@@ -38,6 +38,7 @@ class ProcessJob(Job):
         self.tag = int(order["tag"])
         self.leftover_grace = float(order["leftover_grace"])
         self.exit_code: int | None = None
+        self.began = time.monotonic()
         self._stop = Stop()
         self._kill_at = float("inf")
         self._killed_at = float("inf")

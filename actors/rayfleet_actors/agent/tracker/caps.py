@@ -83,7 +83,7 @@ def _interpreter(command: str | Sequence[str], env: Mapping[str, str], workdir: 
             command = shlex.split(command)
         except ValueError:
             return None
-    if not command or not _INTERPRETER.fullmatch(Path(command[0]).name):
+    if not command or not _INTERPRETER.fullmatch(os.path.basename(command[0])):
         return None
     name = str(workdir / command[0]) if "/" in command[0] else command[0]
     return shutil.which(name, path=env.get("PATH"))

@@ -11,6 +11,7 @@ import os
 import stat
 import time
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,9 +33,14 @@ class Owner(NamedTuple):
 
 def owner_of(place: str) -> Owner | None:
     with suppress(OSError, FleetError, ValueError, KeyError):
-        facts = _OWNER.upgrade(json.loads(os.readlink(f"{place}/{OWNER_LINK}")), place)
-        return Owner(facts["state"], facts["workspace"])
+        return _owner_named_by(os.readlink(f"{place}/{OWNER_LINK}"), place)
     return None
+
+
+@lru_cache(maxsize=256)  # each use of a workspace's path asks
+def _owner_named_by(link: str, place: str) -> Owner:
+    facts = _OWNER.upgrade(json.loads(link), place)
+    return Owner(facts["state"], facts["workspace"])
 
 
 def folders_at(place: str) -> tuple[str, str]:
@@ -122,8 +128,8 @@ def move_out(workspace: str) -> None:
     if place_of(workspace):
         with suppress(FileNotFoundError):
             os.rename(place, at_rest(workspace))
-    if aliases := _aliases_of(workspace):
-        for alias, folders in aliases.items():
+    if os.access(f"{workspace}.aliases", os.F_OK):
+        for alias, folders in _aliases_of(workspace).items():
             _remove_alias(alias, place, folders)
         os.unlink(f"{workspace}.aliases")
     os.unlink(f"{workspace}.place")
