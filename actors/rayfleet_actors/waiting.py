@@ -51,11 +51,11 @@ async def in_turns(steps: Generator[None, None, _T]) -> _T:
         _take_turn(steps, _SHORTEST_TURN)
         while True:
             async with queue:
-                paused_at = time.perf_counter()
+                paused_at = time.thread_time()
                 await asyncio.sleep(0)
                 # On a busy loop the turns grow with what the others take, or the work would never end.
-                others_took = time.perf_counter() - paused_at
-                _take_turn(steps, min(max(others_took, _SHORTEST_TURN), _LONGEST_TURN))
+                share = (time.thread_time() - paused_at) / 2
+                _take_turn(steps, min(max(share, _SHORTEST_TURN), _LONGEST_TURN))
     except StopIteration as end:
         result: _T = end.value
         return result

@@ -1,5 +1,6 @@
 """Nodes, as `nodes` gives them: the fleet's, the cluster's other machines, and the pools."""
 
+import json
 from collections import defaultdict
 
 from rayfleet.planning.steps import Steps
@@ -9,7 +10,7 @@ from rayfleet_actors.head.scheduler.books import Books, Contact
 from rayfleet_actors.head.scheduler.nodes.appearance import state_of
 from rayfleet_actors.head.scheduler.nodes.owner import Nodes
 from rayfleet_actors.head.scheduler.nodes.sightings import Sightings
-from rayfleet_actors.head.store.records import NodeRecord
+from rayfleet_actors.head.store.records import Action, NodeRecord
 from rayfleet_actors.protocol.messages import NodeStatus
 
 
@@ -146,7 +147,7 @@ def _card_views(contact: Contact, status: NodeStatus) -> list[CardView]:
         for slice in attempt.slices:
             holder = HolderView(
                 action=action.id,
-                name=action.spec.name,
+                name=_name_of(action),
                 reserved_mib=slice["memory_mib"],
                 used_mib=attempt.used_by_card.get(slice["uuid"]),
             )
@@ -167,3 +168,12 @@ def _card_views(contact: Contact, status: NodeStatus) -> list[CardView]:
         )
         for card in status.cards
     ]
+
+
+def _name_of(action: Action) -> str | None:
+    """Read its name alone, which is many times quicker than loading its spec."""
+    try:
+        name = json.loads(action.spec_json)["name"]
+    except (ValueError, TypeError, LookupError, RecursionError):
+        return None
+    return name if isinstance(name, str) else None
