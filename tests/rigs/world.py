@@ -391,6 +391,12 @@ class World:
                 if vm.processes[key].stopping and vm.can_end(key):
                     self.exit(vm, key)
 
+    def wait(self, seconds, stride=10):
+        """Like `run`, but with a round only every few seconds."""
+        for _ in range(seconds // stride):
+            self.now += stride - 1
+            self.run(1)
+
     def submit(self, *specs, **keywords):
         return self.scheduler.submit([{"command": "work", **spec} for spec in specs], **keywords)
 

@@ -1,18 +1,28 @@
+import math
 from collections import Counter
 
 import pytest
 
 from rayfleet.planning.placement.room import Room
+from rayfleet.protocol import spending
 from rayfleet_actors.head.artifacts import snapshots
 from rayfleet_actors.head.artifacts.collector import Collector
 from rayfleet_actors.head.artifacts.commits import Commits
 from rayfleet_actors.head.artifacts.library import Library
 from rayfleet_actors.head.artifacts.removal import Removal
 from rayfleet_actors.head.scheduler.actions.dispatch import Dispatch
+from rayfleet_actors.head.scheduler.actions.held_endings import HeldEndings
 from rayfleet_actors.head.scheduler.actions.inputs import Inputs
 from rayfleet_actors.head.scheduler.actions.lifecycle import Lifecycle
+from rayfleet_actors.head.scheduler.actions.losses import Losses
 from rayfleet_actors.head.scheduler.actions.queue import Queue
+from rayfleet_actors.head.scheduler.actions.sequels import Sequels
+from rayfleet_actors.head.scheduler.clock import Clock
+from rayfleet_actors.head.scheduler.health import Health
+from rayfleet_actors.head.scheduler.nodes import overdue
+from rayfleet_actors.head.scheduler.nodes.owner import Nodes
 from rayfleet_actors.head.scheduler.nodes.service import Service
+from rayfleet_actors.head.scheduler.nodes.sightings import Sightings
 from rayfleet_actors.head.scheduler.nodes.supply import Supply
 from rayfleet_actors.head.store import removal
 from rayfleet_actors.head.store.catalog import Catalog
@@ -46,10 +56,6 @@ def test_the_promises_hold_through_many_runs_of_faults():
         simulation.run()
         counts += simulation.counts()
     assert not Counter(AT_LEAST) - counts
-
-
-def forgets_slices_on_restart(self, action, attempt):
-    pass
 
 
 def requeues_without_the_clouds_word(self, node, known_dead):
@@ -106,15 +112,39 @@ def takes_any_disk_for_large_enough(self, need):
     return True
 
 
-def never_deletes(self, names):
+def does_nothing(*_, **__):
     pass
+
+
+def finds_none(*_):
+    return set()
+
+
+def uses_a_retry_for_a_fault(self, action, attempt, reason):
+    return self._after_own_end(action, attempt, reason)
+
+
+def is_patient_for_ever(self, node, contact):
+    return math.inf
+
+
+def drains_in_spite_of_force(self, node):
+    self.drain(node, then="delete")
+
+
+def allows_any_launch(catalog, cap, billed, name, wanted):
+    return spending.Allowance(wanted)
+
+
+def is_never_silent(self, node):
+    return 0
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "method", "bug", "caught_as"),
     [
-        (Dispatch, "restore", forgets_slices_on_restart, "overbooked|unbooked|could be ended as idle"),
+        (Dispatch, "restore", does_nothing, "overbooked|unbooked|could be ended as idle"),
         (Supply, "_follow_missing", requeues_without_the_clouds_word, "twice at once|unbooked"),
         (Lifecycle, "lose", loses_an_attempt_without_a_code, "ended without a code"),
         (Queue, "explain", explains_without_a_code, "waits without a code"),
@@ -127,11 +157,39 @@ def never_deletes(self, names):
         (Removal, "_remove", removes_silently, "unasked and unannounced"),
         (Service, "follow", releases_a_node_that_only_holds_outputs, "released with unsaved outputs"),
         (Room, "has_disk_for", takes_any_disk_for_large_enough, "the disk of .* is overbooked"),
-        (Catalog, "doom", never_deletes, "left in storage"),
+        (Catalog, "doom", does_nothing, "left in storage"),
     ],
 )
 def test_a_bug_put_in_on_purpose_is_caught_with_its_seed(monkeypatch, owner, method, bug, caught_as):
     monkeypatch.setattr(owner, method, bug)
+    expect_to_be_caught(caught_as)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("owner", "method", "bug", "often", "caught_as"),
+    [
+        (Sequels, "_after_fault", uses_a_retry_for_a_fault, "node_fails_every_launch", "charged"),
+        (Health, "note_fault", does_nothing, "node_fails_every_launch", "charged with the fault of its node"),
+        (Sightings, "note_bad_node", does_nothing, "type_goes_bad", "replaced without bound"),
+        (Service, "_lasting_fault", does_nothing, "disk_of_node_fills", "closed and empty|charged"),
+        (Losses, "note_loss", does_nothing, "submit_killer", "kills nodes without bound"),
+        (HeldEndings, "hold", does_nothing, "member_loses_its_node", "loss of a peer|another's fault"),
+        (Service, "_patience_with_silence", is_patient_for_ever, "agent_freezes", "silent past its deadline"),
+        (Nodes, "silent_for", is_never_silent, "agent_freezes", "shows as ready, and is silent"),
+        (overdue, "stops", finds_none, "process_cannot_die", "(stopping an attempt|billed) past its deadline"),
+        (overdue, "launches", finds_none, "supervisor_freezes", "left undone"),
+        (Clock, "steady", Clock.__call__, "clock_is_set", "past its deadline|shows as ready|twice|unbooked"),
+        (Nodes, "delete_by_force", drains_in_spite_of_force, "delete_node", "billed after it was deleted"),
+        (spending, "allowance", allows_any_launch, "plain_ray_work_comes_or_goes", "the cap is passed"),
+    ],
+)
+def test_a_bug_in_the_answer_to_a_failure_is_caught(monkeypatch, owner, method, bug, often, caught_as):
+    monkeypatch.setattr(owner, method, bug)
+    expect_to_be_caught(caught_as, often)
+
+
+def expect_to_be_caught(caught_as, often=None):
     with pytest.raises(BrokenPromise, match=rf"seed \d+: .*({caught_as})"):
         for seed in range(100):
-            Simulation(seed).run()
+            Simulation(seed, often=often).run()

@@ -9,7 +9,7 @@ from collections import Counter
 from rayfleet.planning.pricing.faults import FIRST_PAUSE
 from rayfleet.protocol.spending import hourly_cost
 
-_SLACK = 150  # a few steps of the calm
+_SLACK = 300  # a few rounds of the calm
 _STOP_SECONDS = 30 + 600
 _ATTEMPTS = "SELECT node, record ->> 'reason_code' FROM attempts WHERE action = ?"
 _FAILED = "SELECT id, spec, record ->> 'reason_code' FROM actions WHERE state = 'failed'"

@@ -50,7 +50,8 @@ class SchedulerPromises:
         world = self.world
         if world.scheduler.is_taking_over:
             return
-        known = world.machine_orders.busy + world.machine_orders.terminate
+        orders = world.machine_orders
+        known = orders.busy + orders.terminate + orders.stop
         for vm in world.workers():
             if vm.id not in known:
                 idle_for = world.now - max(vm.idle_since, vm.launched_at)

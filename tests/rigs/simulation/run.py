@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import closing
+from itertools import zip_longest
 
 from rayfleet.errors import StoreError
 from rayfleet.protocol.views import LIVE_STATES
@@ -26,10 +27,15 @@ TYPES = (
 )
 DISK_MIB = {"head": 12, "small": 12, "spot": 20, "big": 40}  # a tree has 1 to 12
 STEPS = 250
-_CALM = [4] * 60 + [30] * 700  # the seconds of each round after the faults
+_CALM = [4] * 40 + [30] * 30 + [60] * 500  # the seconds of each round after the steps
+_ROUNDS_WITH_TROUBLES = 20
 
 
 class BrokenPromise(AssertionError):
+    pass
+
+
+def _nothing():
     pass
 
 
@@ -52,8 +58,12 @@ def _some_settings(dice, may_prune):
 
 
 class Simulation:
-    def __init__(self, seed, may_prune=True):
+    def __init__(self, seed, may_prune=True, often=None):
+        """`often` names a step that is to be taken ten times as often."""
         self.seed = seed
+        self._often = often
+        # They leave less time for work and saving, so half of the runs go without.
+        self._has_troubles = seed % 2 == 1 or often is not None
         self.dice = dice = Dice(seed)
         self.record = record = Record()
         self.world = world = SteppedWorld(dice, TYPES, _some_settings(dice, may_prune))
@@ -95,22 +105,21 @@ class Simulation:
             self.faults.node_fault: 3,
             self.faults.cloud_fault: 1,
             self.users.delete_node: 0.5,
-            self.users.submit_killer: 0.2,
-            self.troubles.node_goes_bad: 1.5,
-            self.troubles.member_loses_its_node: 4,
-            self.troubles.type_goes_bad: 0.15,
-            self.troubles.clock_is_set: 0.4,
-            self.troubles.plain_ray_work_comes_or_goes: 0.7,
         }
+        if self._has_troubles:
+            weights |= self.troubles.weights() | {
+                self.users.submit_killer: 0.4,
+                self.troubles.type_goes_bad: 0.2,
+                self.troubles.plain_ray_work_comes_or_goes: 0.5,
+            }
         if self.world.has_bucket:
             return weights | {self.world.copy_store: 2, self.head_is_lost: 1}
         return weights | {self.faults.room_on_head_changes: 1}
 
     def run(self):
-        weights = self._weights()
         try:
             with closing(self.world.loop):
-                for step in self.dice.choices(list(weights), list(weights.values()), k=STEPS):
+                for step in self._choose(self._weights(), STEPS):
                     self._take(step)
                 self._recover()
                 self.promises.check_nothing_is_left_in_ray()
@@ -121,6 +130,10 @@ class Simulation:
             raise kind(
                 f"seed {self.seed}: {error!r}. Repeat it with: scripts/simulate-faults --seed {self.seed}"
             ) from error
+
+    def _choose(self, weights, count):
+        shares = [weight * (10 if step.__name__ == self._often else 1) for step, weight in weights.items()]
+        return self.dice.choices(list(weights), shares, k=count)
 
     def counts(self):
         """Say how often the run has met each thing, which shows that its checks were not idle."""
@@ -177,8 +190,11 @@ class Simulation:
         self.faults.end()
         world.loop.is_hurried = True
         self.failure_promises.begin_calm()
-        for seconds in _CALM:
-            self._calm_round(seconds)
+        # These do not disturb the scheduler itself, so its deadlines can be measured while they go on.
+        rounds = _ROUNDS_WITH_TROUBLES if self._has_troubles else 0
+        troubles = self._choose(self.troubles.weights() | {_nothing: 4}, rounds)
+        for seconds, trouble in zip_longest(_CALM, troubles, fillvalue=_nothing):
+            self._calm_round(seconds, trouble)
             counts = world.scheduler.counts()
             has_work = any(counts[state] for state in LIVE_STATES)
             if not (has_work or world.workers() or world.scheduler.is_taking_over):
@@ -188,22 +204,19 @@ class Simulation:
         nodes = [(node["id"], node["state"], node["reason"]) for node in world.scheduler.nodes()]
         raise AssertionError(f"nodes have leaked: {nodes}")
 
-    def _calm_round(self, seconds):
+    def _calm_round(self, seconds, trouble):
         world = self.world
         world.now += seconds
         world.run(1)
         self._check()
         self.failure_promises.check_after_tick()
         self.failure_promises.check_states()
-        if self.dice.chance(0.4):
-            self.troubles.member_loses_its_node()
+        trouble()
         for process in world.processes():
             self.troubles.try_to_end(*process)
         world.loop.settle()
         self._check()
         self.users.clear_up()
-        if self.dice.chance(0.02):
-            self.troubles.clock_is_set()
 
     def _collect_everything(self):
         world = self.world

@@ -12,42 +12,46 @@ class Troubles:
         self.record = record
         self.agents = agents
 
-    def node_goes_bad(self):
-        vm = self.dice.one_of(vm for vm in self.world.workers() if not vm.stopped)
-        if vm is None:
-            return
-        trouble = self.dice.choice(
-            [
-                self._fails_every_launch,
-                self._disk_fills,
-                self._agent_freezes,
-                self._supervisor_freezes,
-                self._process_cannot_die,
-            ]
-        )
-        trouble(vm)
+    def weights(self):
+        return {
+            self.node_fails_every_launch: 0.3,
+            self.disk_of_node_fills: 0.3,
+            self.agent_freezes: 0.3,
+            self.supervisor_freezes: 0.3,
+            self.process_cannot_die: 0.6,
+            self.member_loses_its_node: 4,
+            self.clock_is_set: 0.4,
+        }
 
-    def _fails_every_launch(self, vm):
-        vm.fails_launches = READ_ONLY
-        self.record.counts["nodes that fail every launch"] += 1
+    def _afflict(self, trouble):
+        """Choose a worker, a busy one if there is any, and count its trouble."""
+        running = [vm for vm in self.world.workers() if not vm.stopped]
+        vm = self.dice.one_of([vm for vm in running if vm.processes] or running)
+        self.record.counts[trouble] += vm is not None
+        return vm
 
-    def _disk_fills(self, vm):
-        vm.problem = vm.fails_launches = "its disk is full"
-        self.record.counts["full disks of nodes"] += 1
+    def node_fails_every_launch(self):
+        if vm := self._afflict("nodes that fail every launch"):
+            vm.fails_launches = READ_ONLY
 
-    def _agent_freezes(self, vm):
-        vm.agent_is_frozen = True
-        self.agents.die(vm)
-        self.record.troubled.add(vm.id)
-        self.record.counts["frozen agents"] += 1
+    def disk_of_node_fills(self):
+        if vm := self._afflict("full disks of nodes"):
+            vm.problem = vm.fails_launches = "its disk is full"
 
-    def _supervisor_freezes(self, vm):
-        vm.ignores_orders = True
-        self.record.troubled.add(vm.id)
-        self.record.counts["frozen supervisors"] += 1
+    def agent_freezes(self):
+        if vm := self._afflict("frozen agents"):
+            vm.agent_is_frozen = True
+            self.agents.die(vm)
+            self.record.troubled.add(vm.id)
 
-    def _process_cannot_die(self, vm):
-        if key := self.dice.one_of(vm.processes):
+    def supervisor_freezes(self):
+        if vm := self._afflict("frozen supervisors"):
+            vm.ignores_orders = True
+            self.record.troubled.add(vm.id)
+
+    def process_cannot_die(self):
+        if process := self.dice.one_of(self.world.processes()):
+            vm, key = process
             vm.unkillable.add(key)
             self.record.troubled.add(vm.id)
             self.record.counts["unkillable processes"] += 1
@@ -99,7 +103,7 @@ class Troubles:
 
     def plain_ray_work_comes_or_goes(self):
         if self.dice.chance(0.6):
-            self.world.plain_demand[self.dice.choice(["big", "big", "spot"])] += 1
+            self.world.plain_demand.update(["big", "spot", "spot"])
         else:
             self.end_plain_ray_work()
 

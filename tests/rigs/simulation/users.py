@@ -24,7 +24,7 @@ class Users:
             self._repeat(dice.choice(self._batches))
             return
         number = len(self._batches)
-        group = f"g{number}" if dice.chance(0.15) else None
+        group = f"g{number}" if dice.chance(0.2) else None
         count = 2 if group else dice.randint(1, 3)
         specs = [self._spec(f"a{number}-{index}", group) for index in range(count)]
         self._batches.append(specs)
@@ -67,6 +67,8 @@ class Users:
         slice = {"gpu_memory": f"{dice.randint(1, 22)}GiB"}
         auto = {"gpu_memory": "auto", "gpus": "all", "name": "auto"}
         size = dice.choice([slice] * 10 + [{"gpus": dice.choice([1, 2])}, {}] * 2 + [auto])
+        if group and dice.chance(0.5):
+            size = {"gpus": 1}  # so that the members are often on different nodes
         dependency = dice.one_of(self.record.accepted) if dice.chance(0.1) else None
         source = dice.one_of(self.record.snapshots or self.record.accepted) if dice.chance(0.15) else None
         return size | {

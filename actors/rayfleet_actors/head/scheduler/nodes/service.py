@@ -43,15 +43,17 @@ class Service:
             health.rests_until = None
             self._nodes.refresh(node)
         # Only a new node speaks for its type: an old one may work though all that are rented now are bad.
-        if not contact.has_proved_its_type and (health.has_worked or self._has_run_well(node, contact)):
+        if not contact.has_proved_its_type and self._has_run_well(node, contact):
             contact.has_proved_its_type = True
             self._seen.note_sound_node(node.type)
 
     def _has_run_well(self, node: NodeRecord, contact: Contact) -> bool:
-        is_running = any(action.state == "running" for action in contact.actions.values())
-        if not is_running or standing.trouble_of(contact):
+        if standing.trouble_of(contact):
             return False
-        return self._books.clock.lasted("running well", node.key) > _PROOF_SECONDS
+        if contact.health.has_worked:
+            return True
+        is_running = any(action.state == "running" for action in contact.actions.values())
+        return is_running and self._books.clock.lasted("running well", node.key) > _PROOF_SECONDS
 
     # Silence.
 
