@@ -161,3 +161,15 @@ def test_a_node_that_cannot_be_replaced_rests_and_is_tried_again(set_up):
     work_off(world, 1000, step=20)
     assert world.scheduler.action(id)["state"] == "succeeded"
     assert world.scheduler.action(id)["node"] == vm.id
+
+
+def test_a_machine_that_boots_while_its_type_is_short_is_claimed_once():
+    world = World(ONE_TYPE)
+    world.shortages["only"] = "sold out"
+    world._launch(ONE_TYPE[1]).launched_at += 20
+    (id,) = world.submit({})
+
+    world.run(40)
+
+    states = [event["data"]["state"] for event in world.scheduler.events(0)]
+    assert (world.states(id), states.count("claiming")) == (["running"], 1)

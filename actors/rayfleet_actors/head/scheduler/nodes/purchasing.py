@@ -45,12 +45,15 @@ class Purchasing:
         planned = {node.machine for node in self._nodes if standing.is_planned(config, node)}
         idle: Counter[str] = Counter()
         busy: Counter[str] = Counter()
+        short = self._seen.shortages()
         for machine, name in self._running_machines().items():
             type = config.catalog.get(name)
             if type is None or type.head or machine in planned:
                 continue
             is_usable = type.claimable and name not in self._seen.with_older_agents
-            if is_usable and self._is_free(machine):
+            # A claim for a type that is short is withdrawn unless Ray places it at once.
+            is_too_early = name in short and machine not in self._seen.ray_nodes
+            if is_usable and not is_too_early and self._is_free(machine):
                 idle[name] += 1
             else:
                 busy[name] += 1
