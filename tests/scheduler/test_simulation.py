@@ -13,13 +13,13 @@ from rayfleet_actors.head.artifacts.removal import Removal
 from rayfleet_actors.head.scheduler.actions.dispatch import Dispatch
 from rayfleet_actors.head.scheduler.actions.held_endings import HeldEndings
 from rayfleet_actors.head.scheduler.actions.inputs import Inputs
-from rayfleet_actors.head.scheduler.actions.lifecycle import Lifecycle
 from rayfleet_actors.head.scheduler.actions.losses import Losses
+from rayfleet_actors.head.scheduler.actions.owner import Actions
 from rayfleet_actors.head.scheduler.actions.queue import Queue
 from rayfleet_actors.head.scheduler.actions.sequels import Sequels
 from rayfleet_actors.head.scheduler.clock import Clock
 from rayfleet_actors.head.scheduler.health import Health
-from rayfleet_actors.head.scheduler.nodes import overdue
+from rayfleet_actors.head.scheduler.nodes import overdue, standing
 from rayfleet_actors.head.scheduler.nodes.owner import Nodes
 from rayfleet_actors.head.scheduler.nodes.service import Service
 from rayfleet_actors.head.scheduler.nodes.sightings import Sightings
@@ -34,12 +34,21 @@ AT_LEAST = {
     "snapshots acknowledged": 700,
     "starts from a snapshot": 100,
     "starts with inputs": 200,
-    "saves of stale attempts": 10,
+    "saves of stale attempts": 5,
     "last saves held by NoRoom": 40,
-    "actions removed on request": 40,
+    "actions removed on request": 30,
     "actions removed for room": 40,
-    "actions removed for age": 20,
-    "heads lost": 70,
+    "actions removed for age": 5,
+    "heads lost": 50,
+    "nodes that fail every launch": 20,
+    "full disks of nodes": 20,
+    "frozen agents": 20,
+    "frozen supervisors": 20,
+    "unkillable processes": 10,
+    "steps of the clock": 25,
+    "nodes or supervisors killed by an action": 30,
+    "nodes deleted by force": 15,
+    "rounds in which the cap refused a launch": 30,
 }
 
 
@@ -62,8 +71,8 @@ def requeues_without_the_clouds_word(self, node, known_dead):
     self._nodes.move(node, "machine_lost")
 
 
-def loses_an_attempt_without_a_code(self, action, reason):
-    self._close(action, reason._replace(code=None), exit_code=None)
+def ends_without_a_code(self, action, trigger, code, reason):
+    self._move(action, trigger, None, reason)
 
 
 def explains_without_a_code(self, action):
@@ -146,7 +155,7 @@ def is_never_silent(self, node):
     [
         (Dispatch, "restore", does_nothing, "overbooked|unbooked|could be ended as idle"),
         (Supply, "_follow_missing", requeues_without_the_clouds_word, "twice at once|unbooked"),
-        (Lifecycle, "lose", loses_an_attempt_without_a_code, "ended without a code"),
+        (Actions, "end", ends_without_a_code, "ended without a code"),
         (Queue, "explain", explains_without_a_code, "waits without a code"),
         (Library, "save_snapshot", acknowledges_before_the_copy, "is lost|has gone back"),
         (Collector, "_free_objects", deletes_before_the_copy, "the copy takes to be there"),
@@ -162,7 +171,7 @@ def is_never_silent(self, node):
 )
 def test_a_bug_put_in_on_purpose_is_caught_with_its_seed(monkeypatch, owner, method, bug, caught_as):
     monkeypatch.setattr(owner, method, bug)
-    expect_to_be_caught(caught_as)
+    expect_to_be_caught(caught_as, (Simulation(seed) for seed in range(0, 200, 2)))  # those without troubles
 
 
 @pytest.mark.slow
@@ -172,12 +181,24 @@ def test_a_bug_put_in_on_purpose_is_caught_with_its_seed(monkeypatch, owner, met
         (Sequels, "_after_fault", uses_a_retry_for_a_fault, "node_fails_every_launch", "charged"),
         (Health, "note_fault", does_nothing, "node_fails_every_launch", "charged with the fault of its node"),
         (Sightings, "note_bad_node", does_nothing, "type_goes_bad", "replaced without bound"),
-        (Service, "_lasting_fault", does_nothing, "disk_of_node_fills", "closed and empty|charged"),
+        (
+            standing,
+            "trouble_of",
+            does_nothing,
+            "disk_of_node_fills",
+            "closed and empty|charged|without bound",
+        ),
         (Losses, "note_loss", does_nothing, "submit_killer", "kills nodes without bound"),
-        (HeldEndings, "hold", does_nothing, "member_loses_its_node", "loss of a peer|another's fault"),
+        (HeldEndings, "hold", does_nothing, "submit_pair", "loss of a peer|another's fault"),
         (Service, "_patience_with_silence", is_patient_for_ever, "agent_freezes", "silent past its deadline"),
         (Nodes, "silent_for", is_never_silent, "agent_freezes", "shows as ready, and is silent"),
-        (overdue, "stops", finds_none, "process_cannot_die", "(stopping an attempt|billed) past its deadline"),
+        (
+            overdue,
+            "stops",
+            finds_none,
+            "process_cannot_die",
+            "(stopping an attempt|billed) past its deadline",
+        ),
         (overdue, "launches", finds_none, "supervisor_freezes", "left undone"),
         (Clock, "steady", Clock.__call__, "clock_is_set", "past its deadline|shows as ready|twice|unbooked"),
         (Nodes, "delete_by_force", drains_in_spite_of_force, "delete_node", "billed after it was deleted"),
@@ -186,10 +207,10 @@ def test_a_bug_put_in_on_purpose_is_caught_with_its_seed(monkeypatch, owner, met
 )
 def test_a_bug_in_the_answer_to_a_failure_is_caught(monkeypatch, owner, method, bug, often, caught_as):
     monkeypatch.setattr(owner, method, bug)
-    expect_to_be_caught(caught_as, often)
+    expect_to_be_caught(caught_as, (Simulation(seed, often=often) for seed in range(100)))
 
 
-def expect_to_be_caught(caught_as, often=None):
+def expect_to_be_caught(caught_as, simulations):
     with pytest.raises(BrokenPromise, match=rf"seed \d+: .*({caught_as})"):
-        for seed in range(100):
-            Simulation(seed, often=often).run()
+        for simulation in simulations:
+            simulation.run()

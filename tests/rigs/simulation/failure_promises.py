@@ -23,7 +23,8 @@ class FailurePromises:
         self._settings = world.config.settings
         self._began = {}  # by kind of wait and machine
         self._calm_since = None
-        self._bad_rentals_allowed = 0
+        self._spoilt = set()  # the machines of a bad type that have failed a launch
+        self._spoilt_allowed = 0
 
     def check(self):
         self._check_cap()
@@ -64,10 +65,13 @@ class FailurePromises:
         self._calm_since = world.now
         # Two bad nodes pause a type, and two more may be on their way. A sound one that is left forgives it.
         sound = sum(vm.type.name in world.bad_types and not vm.fails_launches for vm in world.workers())
-        self._bad_rentals_allowed = self._bad_rentals() + 4 * (1 + sound)
+        self._note_spoilt()
+        self._spoilt_allowed = len(self._spoilt) + 4 * (1 + sound)
 
-    def _bad_rentals(self):
-        return sum(self.world.launched[type] for type in self.world.bad_types)
+    def _note_spoilt(self):
+        for vm in self.world.workers():
+            if vm.type.name in self.world.bad_types and vm.fails_launches and vm.keepsakes:
+                self._spoilt.add(vm.id)
 
     def _check_deadlines(self):
         began = {}
@@ -109,5 +113,6 @@ class FailurePromises:
         kills = sum(at > self._calm_since for at in self.record.kills)
         assert kills <= 10 * self._settings.max_losses, "an action kills nodes without bound"
         pauses = (self.world.now - self._calm_since) // FIRST_PAUSE
-        most = self._bad_rentals_allowed + 2 * pauses
-        assert self._bad_rentals() <= most, "bad nodes are replaced without bound"
+        self._note_spoilt()
+        unexcused = self._spoilt - self.record.troubled
+        assert len(unexcused) <= self._spoilt_allowed + 2 * pauses, "bad nodes are replaced without bound"

@@ -192,7 +192,7 @@ class Simulation:
         self.failure_promises.begin_calm()
         # These do not disturb the scheduler itself, so its deadlines can be measured while they go on.
         rounds = _ROUNDS_WITH_TROUBLES if self._has_troubles else 0
-        troubles = self._choose(self.troubles.weights() | {_nothing: 4}, rounds)
+        troubles = self._choose(self.troubles.weights() | {self.users.submit_pair: 0.3, _nothing: 4}, rounds)
         for seconds, trouble in zip_longest(_CALM, troubles, fillvalue=_nothing):
             self._calm_round(seconds, trouble)
             counts = world.scheduler.counts()

@@ -93,6 +93,7 @@ class Troubles:
                 self.record.counts["members that failed for a lost peer"] += 1
                 self.record.bereaved.add(key)
                 self.world.exit(other, key, 1)
+                self.world.listen(other.id)  # before Ray or the cloud have noticed
 
     def type_goes_bad(self):
         self.world.bad_types["small"] = READ_ONLY

@@ -24,7 +24,7 @@ class Users:
             self._repeat(dice.choice(self._batches))
             return
         number = len(self._batches)
-        group = f"g{number}" if dice.chance(0.2) else None
+        group = f"g{number}" if dice.chance(0.15) else None
         count = 2 if group else dice.randint(1, 3)
         specs = [self._spec(f"a{number}-{index}", group) for index in range(count)]
         self._batches.append(specs)
@@ -36,6 +36,13 @@ class Users:
     def submit_killer(self):
         if KILLER not in (*self.record.accepted, *self.record.removed):
             self._send([{"id": KILLER, "gpu_memory": "2GiB", "resume_from": None}])
+
+    def submit_pair(self):
+        """Submit a group whose members need a node each."""
+        name = f"pair{len(self._batches)}"
+        member = {"group": name, "gpus": 2, "resume_from": None}
+        self._batches.append([member | {"id": f"{name}-{rank}"} for rank in range(2)])
+        self._send(self._batches[-1])
 
     def _repeat(self, specs):
         """A client repeats a request whose answer it missed. It does so long before any removal."""
@@ -67,8 +74,6 @@ class Users:
         slice = {"gpu_memory": f"{dice.randint(1, 22)}GiB"}
         auto = {"gpu_memory": "auto", "gpus": "all", "name": "auto"}
         size = dice.choice([slice] * 10 + [{"gpus": dice.choice([1, 2])}, {}] * 2 + [auto])
-        if group and dice.chance(0.5):
-            size = {"gpus": 1}  # so that the members are often on different nodes
         dependency = dice.one_of(self.record.accepted) if dice.chance(0.1) else None
         source = dice.one_of(self.record.snapshots or self.record.accepted) if dice.chance(0.15) else None
         return size | {

@@ -1,6 +1,7 @@
 """Tells the planner what the market offers, and carries out what it decides to rent and to give back."""
 
 from collections import Counter
+from collections.abc import Container
 from itertools import islice
 
 from rayfleet_actors.head.scheduler.actions.lifecycle import Lifecycle
@@ -36,28 +37,31 @@ class Purchasing:
         self._lifecycle = lifecycle
 
     def describe_market(self) -> None:
-        self._books.planner.set_outside(*self._workers_outside())
-        self._books.planner.set_shortages(self._seen.shortages())
+        shortages = self._seen.shortages()
+        idle, busy = self._workers_outside(shortages)
+        claims = Counter(node.type for node in self._nodes if node.machine is None)
+        self._books.planner.set_outside(idle - claims, busy)
+        # The planner would withdraw these claims, though idle machines are about to take them.
+        served = {type for type, count in claims.items() if count <= idle[type]}
+        self._books.planner.set_shortages({type: shortages[type] for type in shortages.keys() - served})
 
-    def _workers_outside(self) -> tuple[Counter[str], Counter[str]]:
+    def _workers_outside(self, short: Container[str]) -> tuple[Counter[str], Counter[str]]:
         """Count by type the workers that the planner has not got: those it can claim, and the others."""
         config = self._books.config
         planned = {node.machine for node in self._nodes if standing.is_planned(config, node)}
         idle: Counter[str] = Counter()
         busy: Counter[str] = Counter()
-        short = self._seen.shortages()
         for machine, name in self._running_machines().items():
             type = config.catalog.get(name)
             if type is None or type.head or machine in planned:
                 continue
             is_usable = type.claimable and name not in self._seen.with_older_agents
-            # A claim for a type that is short is withdrawn unless Ray places it at once.
+            # While a type is short, a machine that is still booting may never join.
             is_too_early = name in short and machine not in self._seen.ray_nodes
             if is_usable and not is_too_early and self._is_free(machine):
                 idle[name] += 1
             else:
                 busy[name] += 1
-        idle -= Counter(node.type for node in self._nodes if node.machine is None)
         return idle, busy
 
     def _running_machines(self) -> dict[str, str]:
@@ -100,9 +104,11 @@ class Purchasing:
         node = self._nodes.get(key)
         if node is None or node.kept:
             return
+        shortage = self._seen.shortages().get(node.type)
         if node.machine is None:
-            shortage = self._seen.shortages().get(node.type)
             self._nodes.move(node, "claim_unneeded" if shortage is None else "claim_refused", shortage)
+        elif shortage is not None:
+            return  # it has its machine, so the shortage does not concern it
         elif node.in_service and not self._nodes.contact(node).actions:
             self._nodes.move(node, "unneeded")
 
@@ -130,9 +136,7 @@ class Purchasing:
         queued = self._queue.planned
         if not queued:
             return "to take over the work of dearer nodes"
-        now = self._books.clock.steady()
-        first = islice(queued, _MOST_EXPLAINED)
-        served = (id for id in first if self._books.planner.explain(id, now).code == "node_starting")
+        served = filter(self._books.planner.has_node_coming, islice(queued, _MOST_EXPLAINED))
         names = ", ".join(islice(served, _MOST_NAMED))
         purpose = f"for the queue of {len(queued)}"
         return f"{purpose}, among them {names}" if names else purpose

@@ -203,6 +203,7 @@ class Supply:
 
     def _follow_stopped(self, node: NodeRecord) -> None:
         if node.phase == "stopping":
-            self._nodes.move(node, "restart_abandoned" if node.cause == "restart_stalled" else "cloud_stopped")
+            has_stalled = node.cause == "restart_stalled"
+            self._nodes.move(node, "restart_abandoned" if has_stalled else "cloud_stopped")
         if node.leaving == "restart":
             self._nodes.resume(node)
