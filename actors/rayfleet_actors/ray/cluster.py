@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Mapping
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import ray
 
@@ -15,8 +15,8 @@ from rayfleet_actors.protocol.calls import Caller
 from rayfleet_actors.protocol.checks import Check
 from rayfleet_actors.protocol.messages import Agent, Head, RemoteAgent
 from rayfleet_actors.protocol.versions import SCHEDULER_GREETING
-from rayfleet_actors.ray import _ray
 from rayfleet_actors.ray.calls import RayCalls
+from rayfleet_actors.ray.frozen import Frozen, unless_frozen
 from rayfleet_actors.ray.line import Line
 
 _GREETING_SECONDS = 30
@@ -39,8 +39,7 @@ class RayCluster:
         actor = await asyncio.to_thread(self._calls.find_or_start_agent, name, wish)
         line = Line(f"The agent of {node}", partial(ray.get_actor, name), actor)
         agent = cast(RemoteAgent, Caller(RemoteAgent, line.send))
-        has_started = await asyncio.to_thread(_ray.process_of, actor) is not None
-        if cause := await self._cause_to_replace(agent, wish, has_started):
+        if cause := await self._cause_to_replace(actor, agent, wish):
             logger.warning("Replacing the agent of node %s, as %s", node, cause)
             await line.end_actor()
             raise Unavailable(f"The agent of {node} is being replaced.")
@@ -49,12 +48,12 @@ class RayCluster:
         logger.info("The agent of node %s speaks protocol %d, with %s", node, greeting.protocol, abilities)
         return agent
 
-    async def _cause_to_replace(self, agent: RemoteAgent, wish: AgentWish, has_started: bool) -> str | None:
-        """Ray takes a frozen actor for a live one. One that is still starting may be slow, and is left."""
+    async def _cause_to_replace(self, actor: Any, agent: RemoteAgent, wish: AgentWish) -> str | None:
         try:
-            async with asyncio.timeout(self._greeting_seconds if has_started else None):
-                is_outdated = await agent.is_outdated(wish.config.settings)
-        except TimeoutError:
+            is_outdated = await unless_frozen(
+                actor, partial(agent.is_outdated, wish.config.settings), self._greeting_seconds
+            )
+        except Frozen:
             return f"it has been silent for {self._greeting_seconds:g} s"
         return "its settings or its node's code have changed" if is_outdated else None
 

@@ -14,7 +14,7 @@ from rayfleet_actors.gateway.server import Gateway
 from rayfleet_actors.protocol.calls import Caller, answer
 from rayfleet_actors.protocol.gateway import GatewayLink, Routes, Traffic
 from rayfleet_actors.protocol.plain import Reply
-from rayfleet_actors.ray import _ray
+from rayfleet_actors.ray.frozen import Frozen, unless_frozen
 from rayfleet_actors.ray.installed import installed_code
 from rayfleet_actors.ray.line import Line, end_named_actor, is_of_first_release
 
@@ -88,11 +88,16 @@ class RayGateway:
 
 
 def _code_of(actor: Any) -> str | None:
-    """Give None for one that has started and is silent. One that is still starting may only be slow."""
-    has_started = _ray.process_of(actor) is not None
+    """Give None for one that is frozen. Blocks."""
+
+    async def ask() -> str:
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                return str(await actor.code.remote())
+        except ray.exceptions.ActorUnavailableError as error:
+            raise Unavailable("The gateway is not answering.") from error
+
     try:
-        return str(ray.get(actor.code.remote(), timeout=_PROBE_SECONDS))
-    except ray.exceptions.GetTimeoutError:
-        if has_started:
-            return None
-        raise
+        return asyncio.run(unless_frozen(actor, ask, _PROBE_SECONDS))
+    except Frozen:
+        return None
