@@ -154,13 +154,14 @@ def test_a_node_that_cannot_be_replaced_rests_and_is_tried_again(set_up):
 
     work_off(world, 4 * 3600, step=60)
     assert (view_of(world, vm)["state"], world.states(id)) == ("closed", ["pending"])
-    assert "tried again" in view_of(world, vm)["reason"]
+    assert READ_ONLY in view_of(world, vm)["reason"]
     assert world.scheduler.state(id)[1] < 25
 
     vm.fails_launches = None
     work_off(world, 1000, step=20)
     assert world.scheduler.action(id)["state"] == "succeeded"
     assert world.scheduler.action(id)["node"] == vm.id
+    assert all(view["state"] != "closed" for view in world.scheduler.nodes())
 
 
 def test_a_machine_that_boots_while_its_type_is_short_is_claimed_once():

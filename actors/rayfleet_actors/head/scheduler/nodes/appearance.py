@@ -32,8 +32,11 @@ def _state_in_service(node: NodeRecord, nodes: Nodes) -> tuple[NodeState, str | 
         return "draining", reason
     if nodes.silent_for(node) > _SILENT_SECONDS:
         return "unreachable", _why_kept(contact) or "its agent does not answer"
-    # A link is made anew in a moment, as after each restart of the scheduler.
-    return "closed" if closed and contact.attached else "ready", reason
+    if closed and contact.attached:  # a link that broke is made anew in a moment
+        return "closed", reason
+    if contact.health.is_bad:
+        return "closed", f"on trial, until an action has run to its end; last fault: {contact.health.cause}"
+    return "ready", reason
 
 
 def _why_kept(contact: Contact) -> str | None:

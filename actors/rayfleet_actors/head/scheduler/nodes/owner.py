@@ -9,7 +9,7 @@ from rayfleet_actors.head.scheduler.actions.lifecycle import Lifecycle
 from rayfleet_actors.head.scheduler.actions.reasons import Reason
 from rayfleet_actors.head.scheduler.books import Books, Contact
 from rayfleet_actors.head.scheduler.cluster import CLAIM_PREFIX
-from rayfleet_actors.head.scheduler.nodes import standing
+from rayfleet_actors.head.scheduler.nodes import standing, telling
 from rayfleet_actors.head.scheduler.nodes.picture import Picture
 from rayfleet_actors.head.scheduler.nodes.transitions import OVERDUE, Trigger, sentence_for, transition_for
 from rayfleet_actors.head.store.records import IN_SERVICE, Action, Leaving, NodeRecord
@@ -206,8 +206,8 @@ class Nodes:
         else:
             self._missing.discard(node.key)
             node = self._save(replace(node, phase=transition.target, since=self._books.now(), overdue=False))
-        self._announce(node, transition.event, sentence_for(node))
-        self._books.decisions.note(self._log_line(node, transition.event, trigger, purpose))
+        telling.announce(self._books, node, transition.event, sentence_for(node))
+        telling.log_move(self._books, node, transition.event, trigger, purpose)
         return node
 
     # Changes within a phase.
@@ -232,13 +232,13 @@ class Nodes:
         # The planner must not go on counting on a restart.
         leaving = "stop" if node.leaving == "restart" else node.leaving
         node = self._save(replace(node, overdue=True, leaving=leaving))
-        self._tell(node, "overdue", OVERDUE)
+        telling.tell(self._books, node, "overdue", OVERDUE)
 
     def _close(self, machine: str) -> None:
         """Give a node that has turned out to be faulty nothing more."""
         if node := self.on(machine):
             self.refresh(node)
-            self._tell(node, "closed", self.why_closed(node))
+            telling.tell(self._books, node, "closed", self.why_closed(node))
 
     def set_claim(self, node: NodeRecord, claim: str) -> None:
         self._save(replace(self._records[node.key], claim=claim))
@@ -251,7 +251,7 @@ class Nodes:
         node = self._records[node.key]
         self._missing.add(node.key)
         self._save(node)
-        self._announce(node, "unreachable", sentence_for(node))
+        telling.announce(self._books, node, "unreachable", sentence_for(node))
 
     def rejoin(self, node: NodeRecord, ip: str) -> None:
         """Claim its machine anew, as that has come back to Ray or has a new identity there."""
@@ -275,7 +275,7 @@ class Nodes:
             self._lifecycle.lose(action, reason)
         self.refresh(node)
 
-    # Storing and telling.
+    # Storing.
 
     def _save(self, node: NodeRecord) -> NodeRecord:
         self._shelf.put(node.key, node.dump())
@@ -297,28 +297,3 @@ class Nodes:
         self._missing.discard(node.key)
         del self._records[node.key]
         self._shelf.delete(node.key)
-
-    def _tell(self, node: NodeRecord, event: str, reason: str | None) -> None:
-        """Announce and log something that leaves its phase as it is."""
-        self._announce(node, event, reason)
-        self._books.decisions.note(f"{event} {node.key} (machine {node.machine}): {reason}")
-
-    def _announce(self, node: NodeRecord, event: str, reason: str | None) -> None:
-        data: dict[str, object] = {
-            "state": event,
-            "type": node.type,
-            "name": node.name,
-            "reason": reason,
-        }
-        if event == "ready":
-            data["launch_seconds"] = max(self._books.now() - node.claimed_at, 0.0)
-        self._books.announce("node.state", node.machine or node.key, data)
-
-    def _log_line(self, node: NodeRecord, event: str, trigger: Trigger, purpose: str | None) -> str:
-        offer = self._books.config.catalog.get(node.type)
-        price = f"${offer.price:g} an hour" if offer and offer.price is not None else "price unknown"
-        verb = {"claiming": "renting", "held": "claimed"}.get(event, event)
-        machine = f"machine {node.machine}, " if node.machine else ""
-        why = purpose or sentence_for(node)
-        line = f"{verb} {node.key} ({machine}type {node.type}, {price}) [{trigger}]"
-        return f"{line}: {why}" if why else line
