@@ -31,9 +31,8 @@ class Producer:
         self._checked: set[str] = set()  # since the last failure
         self._runtime = runtime
         self._thread = ThreadPoolExecutor(1, "kafka-producer")
-        self._checkers = ThreadPoolExecutor(
-            2 * len(names), "kafka-topics"
-        )  # so that no topic waits for another
+        # Enough threads that no topic waits for another.
+        self._checkers = ThreadPoolExecutor(2 * len(names), "kafka-topics")
         self._client: Any = None
 
     def close(self) -> None:

@@ -18,6 +18,7 @@ from rayfleet_actors.head.runtime import Runtime
 
 _TIMEOUT = 15
 _STANDBY_SECONDS = 1
+_FAILURES = (httpx.HTTPError, httpx.InvalidURL, FleetError, TimeoutError)
 
 
 class Primary(NamedTuple):
@@ -42,9 +43,7 @@ class Webhook:
     async def run(self) -> None:
         async with httpx.AsyncClient(timeout=None) as client:
             while True:
-                await retrying(httpx.HTTPError, httpx.InvalidURL, FleetError, TimeoutError)(
-                    self._post_pending, client
-                )
+                await retrying(*_FAILURES)(self._post_pending, client)
 
     async def _post_pending(self, client: httpx.AsyncClient) -> None:
         if self._instead_of:
