@@ -144,8 +144,8 @@ def _kinds(config: _Config) -> Iterator[_Check]:
             if kind.image and not kind.pool:  # one without an image may be only a base for others
                 check_for_nodes(kind, settings)
         except InvalidInput as error:
-            cause, _, fix = str(error).splitlines()[0].partition("; ")
-            yield finding("kind", "warn", f"{name}: {cause}", fix)
+            for problem in str(error).splitlines():
+                yield finding("kind", "warn", f"{name}: {problem}", "mend this, or its actions are refused")
 
 
 def _access(config: _Config) -> Iterator[_Check]:
