@@ -12,6 +12,7 @@ from rayfleet.protocol.catalog import SCHEDULER_ACTOR
 from rayfleet.storage.files import state_folder
 from rayfleet_actors.agent.checks import check_node
 from rayfleet_actors.agent.node import NodeAgent
+from rayfleet_actors.agent.predecessor import end_predecessor
 from rayfleet_actors.protocol.calls import Caller, answer
 from rayfleet_actors.protocol.checks import Check
 from rayfleet_actors.protocol.messages import AgentConfig, AttemptKey, Head, RemoteAgent, Report
@@ -31,6 +32,7 @@ class AgentService:
     def __init__(self, config: Mapping[str, Any]) -> None:
         self._config = TypeAdapter(AgentConfig).validate_python(config)
         head = cast(Head, Caller(Head, Line.to_named(SCHEDULER_ACTOR).send))
+        end_predecessor(state_folder())
         self._agent = NodeAgent(self._config, head, state_folder())
         self._scheduler_lacks: list[str] = []
 

@@ -16,7 +16,8 @@ const daysAgo = (days) => (days ? Date.now() / 1000 - days * 86400 : null);
 const costOfTheDay = seldom(10, () => get("cost", { by: "type", since: daysAgo(1) }));
 const billOf = seldom(10, async (by, days) => {
   const bill = await get("cost", { by, since: daysAgo(days) });
-  const ids = by === "action" ? bill.lines.slice(0, -1).slice(0, MOST_COST_LINES).map((line) => line.key) : [];
+  const keys = bill.lines.slice(0, -1).slice(0, MOST_COST_LINES).map((line) => line.key);
+  const ids = by === "action" ? keys.filter((key) => key !== "plain Ray") : [];
   const actions = ids.length ? await post("wait", { ids }).catch(() => []) : [];
   return { bill, names: new Map(actions.map((action) => [action.id, titleOf(action)])) };
 });
