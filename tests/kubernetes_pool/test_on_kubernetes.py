@@ -69,6 +69,21 @@ def test_an_action_runs_to_its_end_in_a_pod_and_leaves_nothing(namespace, caplog
         until(lambda: not namespace.names(*MADE), "the Job's removal")
 
 
+def test_a_pod_expands_the_fleets_variables_extends_its_own_and_masks_its_secrets(namespace):
+    with namespace.fleet() as rig:
+        rig.fleet.set_secret("key", "the-first-line\nthe-second-line")
+        words = rig.fleet.submit(["echo", "attempt-$(RAYFLEET_ATTEMPT)", "$$(RAYFLEET_ATTEMPT)"], **POD)
+        line = rig.fleet.submit(
+            "echo $PATH; echo $KEY", **POD, env={"PATH": "/opt/bin:${PATH}"}, secrets={"KEY": "key"}
+        )
+
+        assert {result.state for result in rig.fleet.wait([words, line], 120)} == {"succeeded"}
+        assert list(words.logs()) == ["attempt-1 $(RAYFLEET_ATTEMPT)"]
+        path, key = line.logs()
+        assert path.startswith("/opt/bin:/")
+        assert key == "*** ***"
+
+
 def test_each_failure_has_the_pods_own_cause(namespace):
     check = {"command": "false", "interval": "1s", "start_period": "0s", "failures": 1}
     cases = [
