@@ -32,6 +32,8 @@ def example(name):
 )
 def test_an_example_passes_ray_ups_preparation_and_each_of_its_types_launches(name, cards):
     cluster = example(name)
+    # The cap admits no type without a price, and the rig's price list has only a few.
+    cluster["provider"].setdefault("fleet", {}).setdefault("prices", dict.fromkeys(cards, 1.0))
     region, project = cluster["provider"]["region"], cluster["provider"].get("project_id")
     with gcp_rig(region=region, project=project) if project else aws_rig(region=region) as rig:
         head = Head(rig, prepared(cluster))

@@ -12,6 +12,7 @@ from rayfleet.formats import connection
 from rayfleet.specs.units import MIB
 from rayfleet.storage.opening import open_storage
 from rayfleet_actors.backup import open_history
+from rayfleet_actors.head.claims import Claims
 from rayfleet_actors.head.scheduler.cluster import ClusterView
 from rayfleet_actors.head.store.database import HEAD_FOLDER
 from rayfleet_provider.setup import stopping, transfer
@@ -157,7 +158,7 @@ def test_a_node_that_does_not_answer_keeps_the_cluster_up(laptop, capsys, monkey
     rig = laptop.up(workers=True)
     deaf = rig.fleet.submit(IGNORES_TERM, id="deaf", gpu_memory="1GiB", stop_grace="1h")
     until(lambda: list(deaf.logs()))
-    monkeypatch.setattr(rig, "_view", lambda: ClusterView([], {}))  # Ray has lost sight of every node
+    monkeypatch.setattr(Claims, "reconcile", lambda *_: ClusterView())  # Ray has lost sight of every node
     until(lambda: "unreachable" in [node["state"] for node in rig.fleet.nodes()])
 
     assert "which has the outputs of deaf, does not answer" in refused(laptop, capsys)

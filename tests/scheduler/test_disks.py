@@ -3,6 +3,8 @@
 import pytest
 
 from rayfleet.errors import ActionTooLarge
+from rayfleet.planning.model import Dataset, Need
+from rayfleet.planning.placement.room import Hardware
 from rigs.world import World
 
 GIB = 2**30
@@ -40,6 +42,17 @@ def test_data_that_actions_share_is_counted_once():
 
     assert world.states(*ids) == ["running"] * 3
     assert len(world.workers()) == 1
+
+
+def test_sharing_data_that_is_only_promised_does_not_get_past_a_full_disk():
+    room = Hardware("small", False, 8000, 1024, (), (), (), disk_mib=12).empty()
+    running = Need(data=(Dataset("large", 11),))
+    promised = Need(data=(Dataset("shared", 3),))
+    room.take(running, ())
+    room.take(promised, ())
+
+    assert room.fit(promised) is None
+    assert room.fit(Need()) == ()
 
 
 def test_a_type_that_proves_too_small_is_passed_over_for_one_with_the_disk():

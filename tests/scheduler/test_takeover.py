@@ -141,6 +141,26 @@ def test_a_worker_that_has_rejoined_gets_all_of_join_timeout_for_its_agent_to_an
     assert state(world, id) == ("running", 1) and world.starts.total() == 1
 
 
+def test_a_worker_whose_agent_is_frozen_is_gone_before_what_it_may_run_starts_again(world):
+    world.submit(SLICE)
+    world.run()
+    (worker,) = world.workers()
+    (uncopied,) = world.submit({**SLICE, "gpu_memory": "13GiB"})
+    world.copy_store()
+    world.scheduler.restart(uncopied, {"gpu_memory": "4GiB"})
+    world.run(2)
+    assert len(worker.processes) == 2
+
+    worker.agent_is_frozen = True
+    world.lose_head()
+    for _ in range(60):
+        world.wait(10)
+        assert [key.action for _, key in world.processes()].count(uncopied) <= 1
+
+    assert worker not in world.workers()
+    assert state(world, uncopied)[0] == "running"
+
+
 def test_the_number_of_an_attempt_that_was_stopped_before_its_launch_is_not_used_again(world):
     first, id = world.submit({**SLICE, "id": "first"}, {**SLICE, "after": "first"})
     world.run()

@@ -87,14 +87,15 @@ class Room:
         return sum(dataset.mib for dataset in need.data if dataset.key not in self.data)
 
     def has_disk_for(self, need: Need) -> bool:
-        return self.disk_for(need) <= max(self.disk_mib, 0)
+        # Data that is only promised may overdraw the disk, and sharing it must not make it seem free.
+        return not need.data or self.disk_for(need) <= self.disk_mib
 
     def fit(self, need: Need) -> Grant | None:
         """Choose the tightest cards that have room for the need; None if it does not fit."""
         # Asking for none of something succeeds even where a restored placement has overdrawn it.
         if need.milli_cpus > max(self.milli_cpus, 0) or need.memory_mib > max(self.memory_mib, 0):
             return None
-        if not self.hardware.admits(need) or (need.data and not self.has_disk_for(need)):
+        if not self.hardware.admits(need) or not self.has_disk_for(need):
             return None
         grant = self._cards(need) if need.gpus else ()
         if grant and need.most_mib is not None and need.most_mib < total(grant) < UNMEASURED:

@@ -39,10 +39,10 @@ class SchedulerPromises:
         assert succeeded <= world.successes, "a success was made up"
 
     def _forget_unwitnessed_starts(self):
-        """An attempt that was lost with both its head and its node may be given its number again."""
+        """An attempt whose head is lost, and whose node is gone or stopped, may be given its number again."""
         witnesses = self.record.only_witnesses
         for key, machine in list(witnesses.items()):
-            if machine not in self.world.vms:
+            if machine not in self.world.vms or self.world.vms[machine].stopped:
                 self.world.starts[key] -= 1
                 del witnesses[key]
 

@@ -66,9 +66,8 @@ class Takeover:
         """Claim the workers that the copy has not heard of, and end the takeover once all have reported."""
         if self._since is None:
             return
-        began_at = self._books.clock.started_at(
-            "taking over"
-        )  # anew after a restart, like a worker's silence
+        # It begins anew after a restart, like a worker's silence.
+        began_at = self._books.clock.started_at("taking over")
         is_listed = self._seen.has_listing_since(began_at)
         self._claim_unknown_workers()
         silent = self._silent_workers()
@@ -78,10 +77,13 @@ class Takeover:
             self._pause_for(silent)
 
     def _is_overdue(self, began_at: float) -> bool:
-        """A silent worker is ended after `join_timeout`. Its actions wait for the cloud's word, as always."""
+        """A worker has `join_timeout` to rejoin, and as long again for its agent to answer.
+
+        It is then ended, and its actions wait for the cloud's word, as always.
+        """
         settings = self._books.config.settings
         waited = self._books.clock.steady() - began_at
-        return waited > settings.join_timeout + settings.lost_node_timeout
+        return waited > 2 * settings.join_timeout + settings.lost_node_timeout
 
     def _claim_unknown_workers(self) -> None:
         for machine in self._seen.machines.values():

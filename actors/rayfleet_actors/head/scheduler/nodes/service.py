@@ -70,13 +70,14 @@ class Service:
 
     def _patience_with_silence(self, node: NodeRecord, contact: Contact) -> float:
         settings = self._config.settings
-        patiences = [settings.lost_node_timeout]
-        if "taking_over" in self._books.pauses:  # it may run actions that this head has yet to hear of
-            patiences.append(settings.join_timeout)
+        is_head = standing.is_head(self._config, node)
+        if "taking_over" in self._books.pauses and not is_head:
+            # It may run actions that this head has yet to hear of, so it must be gone before any starts.
+            return settings.join_timeout
         is_wanted = any(attempt.intent is None for _, attempt in contact.attempts())
-        if is_wanted or standing.is_head(self._config, node):
-            patiences.append(settings.orphan_timeout)
-        return max(patiences)
+        if is_wanted or is_head:
+            return max(settings.lost_node_timeout, settings.orphan_timeout)
+        return settings.lost_node_timeout
 
     def _give_up_on_silence(self, node: NodeRecord, patience: str) -> None:
         if standing.is_head(self._config, node):
