@@ -111,6 +111,14 @@ class Engine:
         created = await self.call("create_container_from_config", config, name)
         return str(created["Id"])
 
+    async def stop(self, container: str, grace: int) -> None:
+        """Stop a container, if it is still there. Docker answers only once it has ended."""
+        try:
+            await self.run(lambda client: client.stop(container, grace), grace + self._timeout)
+        except EngineError as error:
+            if error.status != 404:
+                raise
+
     async def remove(self, container: str) -> None:
         await self.run(partial(remove_container, container=container))
 

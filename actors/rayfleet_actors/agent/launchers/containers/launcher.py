@@ -189,7 +189,7 @@ class DockerLauncher:
             job.facts["made_for"] = os.path.basename(workspace)
         job.facts["container"] = newest["Id"]
         for container in found:
-            await self._engine.unless_gone("stop", container["Id"], math.ceil(job.launch.spec.stop_grace))
+            await self._engine.stop(container["Id"], math.ceil(job.launch.spec.stop_grace))
         await take_files_back(self._engine, job, newest["ImageID"], self._mark)
 
     async def _containers_of(self, job: Job) -> list[dict[str, Any]]:

@@ -72,7 +72,7 @@ async def take_files_back(engine: Engine, job: Job, image: str, mark: str) -> No
         helper = job.facts["helper"] = await engine.create(config)
         try:
             await engine.call("start", helper)
-            await engine.call("wait", helper, timeout=_HELPER_SECONDS)
+            await engine.run(lambda client: client.wait(helper, timeout=_HELPER_SECONDS), _HELPER_SECONDS)
         finally:
             await engine.remove(helper)
 
