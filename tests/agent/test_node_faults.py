@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import socket
+import ssl
 import subprocess
 import threading
 
@@ -12,6 +13,7 @@ import pytest
 
 from rayfleet_actors.agent import fitness, guards, monitor
 from rayfleet_actors.agent import node as node_module
+from rayfleet_actors.agent.errors import blames_the_node
 from rayfleet_actors.agent.inputs import origins
 from rayfleet_actors.agent.launchers.process import _Process
 from rayfleet_actors.agent.supervisor import supervision
@@ -201,3 +203,10 @@ def test_a_start_that_hangs_fails_with_what_it_was_doing(node, monkeypatch):
 
     assert status.outcome == "launch_failed"
     assert status.reason == "its start made no progress for 0.3s, while installing its requirements"
+
+
+def test_a_broken_tls_connection_is_not_taken_for_a_broken_disk():
+    hung_up = ssl.SSLSyscallError(ssl.SSL_ERROR_SYSCALL, "Some I/O error occurred")
+
+    assert hung_up.errno == errno.EIO
+    assert not blames_the_node(hung_up)

@@ -1,6 +1,7 @@
 """The errors by which any part of the agent fails an attempt's start."""
 
 import errno
+import ssl
 from collections.abc import Iterator
 
 from rayfleet.errors import FleetError
@@ -37,12 +38,17 @@ def is_of_broken_disk(error: BaseException) -> bool:
 
 
 def _has_cause(error: BaseException, numbers: tuple[int, ...]) -> bool:
-    return any(isinstance(each, OSError) and each.errno in numbers for each in _with_causes(error))
+    return any(_errno_of(each) in numbers for each in _with_causes(error))
+
+
+def _errno_of(error: BaseException) -> int | None:
+    # TLS has numbers of its own, and that of a broken connection is the same as EIO.
+    return error.errno if isinstance(error, OSError) and not isinstance(error, ssl.SSLError) else None
 
 
 def _is_the_nodes(error: BaseException) -> bool:
     if isinstance(error, OSError):
-        return is_of_the_node(error.errno)
+        return is_of_the_node(_errno_of(error))
     has_no_thread = isinstance(error, RuntimeError) and "can't start new thread" in str(error)
     return has_no_thread or isinstance(error, NodeFault | MemoryError)
 
