@@ -212,9 +212,8 @@ class Attempt:
         told = explain(end, ordered, self.job, self.folder)
         self._stopper.order(told.outcome, told.reason)  # no later cause counts
         if told.outcome == "exited" and told.code:
-            told = await self._node.fitness.failed_run(
-                told, self.job, self.status.peak.get("memory_mib") or 0
-            )
+            peak_mib = self.status.peak.get("memory_mib") or 0
+            told = await self._node.fitness.failed_run(told, self.job, peak_mib)
         self._foretell(told.outcome, told.reason)
         if may_have_run:
             told = await self._save_outputs(end, ordered, told)

@@ -121,10 +121,8 @@ class Monitor:
             _notice_once(attempt, _OVER, reason)
         reserved = _reserved_mib(attempt)
         if reading.held_mib and memory.is_far_over(reading.held_mib, reserved):
-            warning = (
-                f"{memory.described(reading.held_mib, reserved)}, or it goes first if the node runs short"
-            )
-            _notice_once(attempt, _OVER_MEMORY, warning)
+            excess = memory.described(reading.held_mib, reserved)
+            _notice_once(attempt, _OVER_MEMORY, f"{excess}, or it goes first if the node runs short")
 
     def _free_memory(self, watches: list[Watch], sample: Sample) -> None:
         """Stop one attempt at a time, as what it frees may be enough."""

@@ -15,9 +15,9 @@ _LEAST_EXCESS_MIB = 128
 
 def is_far_over(mib: int | None, reserved_mib: int) -> bool:
     """Whether this much deserves a notice. An action that reserved nothing has promised nothing."""
-    return bool(
-        mib and reserved_mib and mib > max(reserved_mib * _FAR_OVER, reserved_mib + _LEAST_EXCESS_MIB)
-    )
+    if not (mib and reserved_mib):
+        return False
+    return mib > max(reserved_mib * _FAR_OVER, reserved_mib + _LEAST_EXCESS_MIB)
 
 
 def shortfall(total_mib: int, available_mib: int, threshold: float) -> int:

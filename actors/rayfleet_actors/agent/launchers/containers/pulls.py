@@ -46,9 +46,8 @@ async def patiently(job: Job, name: str, attempt: Callable[[], Awaitable[_T]]) -
     def say_why(state: tenacity.RetryCallState) -> None:
         assert state.outcome
         pause = format_seconds(round(state.upcoming_sleep))
-        job.say(
-            f"pulling {name}: try {state.attempt_number + 1} in {pause}, after {state.outcome.exception()}"
-        )
+        failure = state.outcome.exception()
+        job.say(f"pulling {name}: try {state.attempt_number + 1} in {pause}, after {failure}")
 
     retrying = tenacity.AsyncRetrying(
         retry=tenacity.retry_if_exception_type(PassingFailure),

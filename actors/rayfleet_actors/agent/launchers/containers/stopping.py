@@ -64,9 +64,9 @@ def parse_processes(text: str) -> list[Process]:
     found = []
     for pid in {int(name.partition("/")[0]) for name in files}:
         streams = [links.get(f"{pid}/fd/{number}", "") for number in range(3)]
-        if process := described(
-            pid, files.get(f"{pid}/stat", b""), files.get(f"{pid}/cmdline", b""), streams
-        ):
+        stat = files.get(f"{pid}/stat", b"")
+        command = files.get(f"{pid}/cmdline", b"")
+        if process := described(pid, stat, command, streams):
             found.append(process)
     return _below_init(found)
 
