@@ -1,6 +1,6 @@
 """Reads a line of `requirements` as pip will, so that its mistakes are found before a node is rented."""
 
-import argparse
+import optparse
 import posixpath
 import re
 import shlex
@@ -13,19 +13,21 @@ from packaging.requirements import InvalidRequirement, Requirement
 from rayfleet.errors import InvalidInput
 
 MOST_LINES = 5000
-_MOST_OPTION_WORDS = 50  # in one line, beside its hashes: the parser's time grows with their square
+_MOST_OPTION_WORDS = 50  # in one line, beside its hashes
 
 _SWITCHES = ("--no-index", "--pre", "--prefer-binary", "--require-hashes", "--no-require-hashes")
 _WITH_A_VALUE = (
-    *(
-        "--extra-index-url",
-        "--trusted-host",
-        "--no-binary",
-        "--only-binary",
-        "--all-releases",
-        "--only-final",
-    ),
-    *("--use-feature", "--hash", "--global-option", "--install-option", "--pypi-url"),
+    "--extra-index-url",
+    "--trusted-host",
+    "--no-binary",
+    "--only-binary",
+    "--all-releases",
+    "--only-final",
+    "--use-feature",
+    "--hash",
+    "--global-option",
+    "--install-option",
+    "--pypi-url",
 )
 _WITH_A_LETTER = {
     "--index-url": "-i",
@@ -171,21 +173,23 @@ def _read_options(text: str) -> list[Local]:
         words = shlex.split(_HASH.sub("", text))
         if len(words) > _MOST_OPTION_WORDS:
             raise ValueError(f"its options are over {_MOST_OPTION_WORDS} words")
-        given, others = _parser().parse_known_args(words)
+        given, _ = _parser().parse_args(words)
     except ValueError as error:
+        if unknown := re.fullmatch(r"no such option: (.*)", str(error)):
+            raise InvalidInput(
+                f"pip takes no {unknown[1][:40]} in a list of requirements; remove it, "
+                "or give it in env, as PIP_NO_DEPS=1 gives --no-deps"
+            ) from None
         raise InvalidInput(f"{text[:60]!r} cannot be read ({error}); mend it") from None
-    if unknown := [word for word in others if word.startswith("-")]:
-        raise InvalidInput(
-            f"pip takes no {unknown[0][:40]} in a list of requirements; remove it, "
-            "or give it in env, as PIP_NO_DEPS=1 gives --no-deps"
-        )
     places = {role: getattr(given, role) for role in _WITH_A_PATH}
     if places["requirement"]:
         refuse_other_tools(places["requirement"])
     return [Local(path, role) for role, place in places.items() if place and (path := _path_of(place))]
 
 
-class _Options(argparse.ArgumentParser):
+class _Options(optparse.OptionParser):
+    """pip's own kind of parser. argparse would refuse a value that begins with a dash."""
+
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
 
@@ -193,11 +197,11 @@ class _Options(argparse.ArgumentParser):
 @cache
 def _parser() -> _Options:
     """Make a parser of the options that pip takes in a file."""
-    parser = _Options(add_help=False)
+    parser = _Options(add_help_option=False)
     for name in _SWITCHES:
-        parser.add_argument(name, action="store_true")
+        parser.add_option(name, action="store_true")
     for name in _WITH_A_VALUE:
-        parser.add_argument(name)
+        parser.add_option(name)
     for name, letter in _WITH_A_LETTER.items():
-        parser.add_argument(name, letter)
+        parser.add_option(name, letter)
     return parser

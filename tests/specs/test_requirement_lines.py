@@ -31,7 +31,7 @@ BAD = {
     "torch; python_version": "write it like",
     "--no-deps": "PIP_NO_DEPS=1",
     "torch -U": "takes no -U",
-    "--index-url": "expected one argument",
+    "--index-url": "requires 1 argument",
 }
 
 
@@ -92,3 +92,8 @@ def test_any_text_is_read_or_refused(text):
         check_requirements((text,))
     except InvalidInput as refusal:
         assert ";" in str(refusal)
+
+
+@pytest.mark.parametrize("option", ["--config-settings", "-C", "--global-option"])
+def test_the_value_of_an_option_may_begin_with_a_dash_as_it_may_for_pip(option):
+    assert read_line(f'./apex {option} "--build-option=--cuda_ext"') == (("./apex", "package"),)
