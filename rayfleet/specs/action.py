@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    FailFast,
     Field,
     PlainSerializer,
     PlainValidator,
@@ -20,7 +21,7 @@ from pydantic_core import PydanticSerializationError, to_json
 from rayfleet.errors import InvalidInput
 from rayfleet.specs.container import check_port, check_volume
 from rayfleet.specs.data import DEFAULT_SYNC, Inputs, Outputs, SyncInterval, check_apart, source_problem
-from rayfleet.specs.fields import AnyCase, InvalidFields, Mib, Seconds, Spec, Text, Texts, one_or_many
+from rayfleet.specs.fields import AnyCase, InvalidFields, Many, Mib, Seconds, Spec, Text, Texts, one_or_many
 from rayfleet.specs.programs import size_problems, tidy_script
 from rayfleet.specs.requirements import check_requirements
 from rayfleet.specs.stored import ReadBack
@@ -153,7 +154,6 @@ GpuMemory = Annotated[
 Gpus = Annotated[
     int | Literal["all"], PlainValidator(_gpus), ReadBack(_stored_gpus), _schema("integer", "string")
 ]
-_Many = BeforeValidator(one_or_many)
 
 
 class HealthCheck(Spec):
@@ -188,15 +188,15 @@ class ActionSpec(Spec):
     cpus: float | None = Field(None, ge=0, le=100_000)
     memory: Mib | None = None
 
-    gpu_model: Annotated[list[Label], BeforeValidator(_models), _schema("string", "array")] = []
+    gpu_model: Annotated[list[Label], FailFast(), BeforeValidator(_models), _schema("string", "array")] = []
     node: Label | None = None
     spot: bool | None = None
     pool: Annotated[Literal["kubernetes"], AnyCase] | None = None
 
     image: Label | None = None
     pull: Annotated[Literal["missing", "always", "never"], AnyCase] = "missing"
-    ports: Annotated[list[Annotated[Text, AfterValidator(check_port)]], _Many] = []
-    volumes: Annotated[list[Annotated[Text, AfterValidator(check_volume)]], _Many] = []
+    ports: Many[Annotated[Text, AfterValidator(check_port)]] = []
+    volumes: Many[Annotated[Text, AfterValidator(check_volume)]] = []
     network: Annotated[Literal["bridge", "host"], AnyCase] = "bridge"
     shm_size: Mib | None = None
 
@@ -222,7 +222,7 @@ class ActionSpec(Spec):
 
     priority: int = Field(0, ge=-1_000_000, le=1_000_000)
     preemptible: bool = False
-    after: Annotated[list[Label], _Many] = []
+    after: Many[Label] = []
     group: Label | None = None
 
     id: Id | None = None

@@ -2,12 +2,13 @@
 
 import difflib
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    FailFast,
     PlainSerializer,
     ValidationError,
     WithJsonSchema,
@@ -21,6 +22,7 @@ from rayfleet.specs.stored import ReadBack, load
 from rayfleet.specs.units import format_mib, parse_mib, parse_seconds, read_mib
 
 FieldPath = tuple[str | int, ...]
+_Item = TypeVar("_Item")
 _MOST_PROBLEMS_SHOWN = 10
 
 
@@ -66,7 +68,9 @@ Seconds = Annotated[
     WithJsonSchema({"type": ["string", "number"], "examples": ["1m5s"]}),
 ]
 Text = Annotated[str, BeforeValidator(_text)]
-Texts = Annotated[list[Text], BeforeValidator(one_or_many)]
+# A list's check ends at its first wrong item, as an error for each of thousands would hold up the head.
+Many = Annotated[list[_Item], FailFast(), BeforeValidator(one_or_many)]
+Texts = Many[Text]
 AnyCase = BeforeValidator(lowered)
 
 

@@ -71,3 +71,11 @@ def test_a_name_may_hold_the_joiners_of_emoji_and_persian_but_no_other_unseen_ch
     for name in ("\u200d", "a\u202eb"):
         with pytest.raises(InvalidInput, match="printable"):
             ActionSpec.parse({"name": name})
+
+
+@pytest.mark.parametrize("field", ["after", "ports", "volumes", "gpu_model", "requirements", "env_file"])
+def test_a_list_is_checked_no_further_than_its_first_wrong_item(field):
+    with pytest.raises(InvalidInput) as refusal:
+        ActionSpec.parse({"command": "true", field: [[]] * 50_000})
+
+    assert [path for path, _ in refusal.value.problems] == [(field, 0)]
