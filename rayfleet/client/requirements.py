@@ -34,7 +34,7 @@ def inline_requirements(given: object, code: Path | None, code_is_remote: bool =
     if not isinstance(entries, list | tuple):
         return given
     folders = [Path(), code] if code else [Path()]
-    reader = _Reader()
+    reader = _Reader(code, code_is_remote)
     lines: list[object] = []
     try:
         for entry in entries:
@@ -77,7 +77,9 @@ def _file_of(entry: object, folders: list[Path]) -> Path | None:
 class _Reader:
     """Reads the files of one action, and those that they include."""
 
-    def __init__(self) -> None:
+    def __init__(self, code: Path | None, code_is_remote: bool) -> None:
+        self._code = code
+        self._code_is_remote = code_is_remote
         self._files_read = 0
 
     def lines(self, file: Path, depth: int) -> Iterator[str]:
@@ -94,23 +96,30 @@ class _Reader:
                 yield from self.lines(included, depth + 1)
                 continue
             try:
-                yield _anchored(line, file.parent)
+                yield self._anchored(line, file.parent)
             except InvalidInput as error:
                 raise InvalidInput(f"{file}, line {number}: {error}") from None
+
+    def _anchored(self, line: str, folder: Path) -> str:
+        """Check a file's line. pip looks for constraints and links beside the file, which it will not see."""
+        for path, role in _paths_of(line):
+            beside = os.path.abspath(folder / path)
+            is_beside = role in ("constraint", "find_links") and os.path.exists(beside)
+            if is_beside and not self._code_has_its_own(path, beside):
+                return with_path(line, path, beside)
+        return line
+
+    def _code_has_its_own(self, path: str, beside: str) -> bool:
+        """Say whether the path may be found in the code, while what is beside the file will not be sent."""
+        if self._code is None:
+            return self._code_is_remote
+        is_sent = Path(beside).is_relative_to(os.path.abspath(self._code))
+        return not is_sent and os.path.exists(self._code / path)
 
 
 @lru_cache(maxsize=MOST_LINES)  # each action of a sweep has the same file
 def _paths_of(line: str) -> tuple[Local, ...]:
     return read_line(line)
-
-
-def _anchored(line: str, folder: Path) -> str:
-    """Check a file's line. pip looks for constraints and links beside the file, which it will not see."""
-    for path, role in _paths_of(line):
-        beside = os.path.abspath(folder / path)
-        if role in ("constraint", "find_links") and os.path.exists(beside):
-            return with_path(line, path, beside)
-    return line
 
 
 def with_path(line: str, old: str, new: str) -> str:

@@ -196,3 +196,12 @@ def test_a_snapshot_that_has_gone_since_it_was_listed_gives_way_to_the_newer_one
     assert (fetched.view, fetched.files) == (newer, [tmp_path / "model"])
     with pytest.raises(NotFound, match="not there"):
         download(Origin(repository, lambda id: gone, None), gone, tmp_path, (), None)
+
+
+def test_constraints_stay_those_of_the_code_when_the_ones_beside_the_list_are_not_sent(tmp_path):
+    lines = ["-c pins.txt", "--find-links wheels"]
+    files = {"needs.txt": "\n".join(lines), "pins.txt": "", "wheels/a.whl": ""}
+    needs = write(tmp_path / "here", files) / "needs.txt"
+
+    assert inline_requirements(needs, None, code_is_remote=True) == lines
+    assert inline_requirements(needs, write(tmp_path / "app", files)) == lines
