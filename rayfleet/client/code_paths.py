@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,11 +36,18 @@ def check_in_code(fields: Mapping[str, Any], code: Path, sent: Collection[str]) 
         if path.split("/")[0] == "..":
             fix = "is outside the code; send a folder above both as code"
         elif os.path.lexists(place):
-            fix = f"is left out of the code; to send it, put the line !{path} in .rayfleetignore"
+            line = f"!{_first_left_out(path, sent)}"
+            fix = f"is left out of the code; to send it, put the line {line} in .rayfleetignore"
         else:
             fix = f"is not in the code, as there is no {place}; check the path"
         raise InvalidInput(f"{field}: {typed} {fix}")
     _check_start(fields, root)
+
+
+def _first_left_out(path: str, sent: Collection[str]) -> str:
+    """Give the path or its topmost folder that is not sent, as no pattern reaches into such a folder."""
+    steps = accumulate(path.split("/"), posixpath.join)
+    return next(step for step in steps if step not in sent)
 
 
 def check_without_code(fields: Mapping[str, Any], cloud: Callable[[], str]) -> None:

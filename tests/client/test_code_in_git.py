@@ -2,11 +2,15 @@
 
 import os
 import random
+import re
 import subprocess
+from functools import partial
 
 import pytest
 
 from rayfleet.client.code import send_code
+from rayfleet.client.code_paths import check_in_code
+from rayfleet.errors import InvalidInput
 from rayfleet.specs.cautions import Caution
 
 
@@ -107,3 +111,16 @@ def test_any_tree_is_sent_as_git_lists_it(tmp_path, seed):
     for folder in (top, top / "a"):
         seen = git(folder, "ls-files", "--cached", "--others", "--exclude-standard").split()
         assert sent(folder) == sorted(name for name in seen if ".git" not in name)
+
+
+@pytest.mark.parametrize("ignored", ["*.whl", "dist/", "cpu"])
+def test_the_line_that_a_refusal_advises_gets_the_file_sent(tmp_path, ignored):
+    top = repository(tmp_path / "top", {".gitignore": ignored})
+    write(top, {"dist/cpu/a.whl": ""})
+    check = partial(check_in_code, {"requirements": ["dist/cpu/a.whl"]}, top)
+    with pytest.raises(InvalidInput) as refusal:
+        send_code(None, top, check)
+
+    write(top, {".rayfleetignore": re.search(r"the line (\S+) in", str(refusal.value))[1]})
+
+    assert "dist/cpu/a.whl" in sent(top)
