@@ -6,6 +6,7 @@ from rayfleet.errors import Conflict, InvalidInput
 from rayfleet.protocol.views import LIVE_STATES
 from rayfleet_actors.head.scheduler.clock import Clock
 from rayfleet_actors.protocol.messages import AttemptKey, AttemptStatus
+from rayfleet_actors.protocol.versions import FIRST_RELEASE_ABILITIES
 from rigs.catalog import HEAD, TYPES
 from rigs.world import World
 
@@ -253,3 +254,58 @@ def test_a_stopwatch_runs_only_while_it_is_read_in_every_tick():
         now[0] += 5
 
     assert readings == [0, 5, 10, 0]
+
+
+def test_a_stop_that_could_not_be_sent_has_its_grace_once_the_agent_is_back(world):
+    stopped, vm, key = running(world, stop_grace=120)
+    neighbour, _, _ = running(world)
+    vm.agent_is_frozen = True
+    vm.unkillable.add(key)  # it is slow to leave, as it saves
+    world.scheduler.stop(stopped)
+    world.wait(900)
+
+    vm.agent_is_frozen = False
+    world.wait(110)
+    vm.unkillable.clear()
+    world.run()
+
+    assert (world.states(stopped), world.scheduler.state(neighbour)) == (["stopped"], ("running", 1))
+    assert vm.id in world.vms
+
+
+def test_a_launch_that_could_not_be_sent_is_no_fault_once_the_agent_is_back(world):
+    _, vm, _ = running(world)
+    vm.agent_is_frozen = True
+    (id,) = world.submit({})
+    world.wait(400)
+
+    vm.agent_is_frozen = False
+    world.run()
+
+    assert world.scheduler.state(id) == ("running", 1)
+
+
+def test_a_stop_that_ended_while_the_scheduler_was_stalled_costs_no_node(world):
+    stopped, vm, _ = running(world)
+    neighbour, _, _ = running(world)
+    world.scheduler.stop(stopped)
+    world.run(1)
+
+    world.now += 900
+    world.run()
+
+    assert (world.states(stopped), world.scheduler.state(neighbour)) == (["stopped"], ("running", 1))
+    assert vm.id in world.vms
+
+
+def test_an_agent_that_never_tells_how_its_upload_gets_on_has_hours_for_it(world):
+    id, vm, key = running(world)
+    vm.abilities = FIRST_RELEASE_ABILITIES
+    vm.unkillable.add(key)
+    world.scheduler.stop(id)
+    vm.note(AttemptStatus(key, "running", reason="saving its outputs"))
+
+    world.wait(3 * 3600, stride=600)
+    assert vm.id in world.vms
+    world.wait(2 * 3600, stride=600)
+    assert vm.id not in world.vms

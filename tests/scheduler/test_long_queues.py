@@ -215,3 +215,23 @@ def test_on_a_full_disk_a_flood_of_requests_does_not_rebuild_the_scheduler_each_
 
     assert len(builds) == 1
     assert world.states(*world.submit({})) == ["pending"]
+
+
+def test_a_name_that_is_shared_anew_by_the_ids_of_pruned_actions_is_waited_for_anew(world):
+    world.submit(*MAPS, {"id": "first", "after": ["map"], "gpus": 1}, {"gpus": 1})
+    world.run()
+    for each in MAPS:
+        world.finish(each["id"])
+    world.now += world.config.settings.retention.age + 1
+    assert len(world.scheduler.prune().actions) == len(MAPS)
+    for vm in world.vms.values():
+        vm.forgotten.clear()
+
+    world.submit(*MAPS, {"id": "second", "after": ["map"]})
+
+    assert world.scheduler.action("second")["reason_code"] == "dependency"
+    world.scheduler.stop("first")
+    world.run()
+    for each in MAPS:
+        world.finish(each["id"])
+    assert world.states("second") == ["running"]

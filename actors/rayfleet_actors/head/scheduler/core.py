@@ -10,9 +10,7 @@ from typing import Any, cast
 from rayfleet.errors import Conflict
 from rayfleet.planning.steps import Steps, finish
 from rayfleet.protocol.exchange import CloudReport, MachineOrders
-from rayfleet.protocol.views import (
-    EndingCode,
-)
+from rayfleet.protocol.views import EndingCode
 from rayfleet_actors.head.artifacts.logs import Logs
 from rayfleet_actors.head.config import FleetConfig
 from rayfleet_actors.head.scheduler.actions.intake import Batch, CodeStore, Origin

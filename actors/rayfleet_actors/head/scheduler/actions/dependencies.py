@@ -5,7 +5,7 @@ its batch. Thousands may wait for thousands, so such a set is followed once, and
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
@@ -19,8 +19,9 @@ _TOKEN_PREFIX = "all/"  # no id has a slash
 _RUINED = ("failed", "stopped")
 
 
-def token_for(ids: Sequence[str]) -> str:
-    return _TOKEN_PREFIX + hashlib.sha256(" ".join(ids).encode()).hexdigest()[:24]
+def token_for(first_id: str, submitted_at: float) -> str:
+    """Name a set by its first member. The time tells it from an earlier one whose ids were free again."""
+    return _TOKEN_PREFIX + hashlib.sha256(f"{first_id} {submitted_at}".encode()).hexdigest()[:24]
 
 
 def _is_token(word: str) -> bool:
@@ -96,7 +97,8 @@ class Dependencies:
             _discard(notes.let_through, word, id)
             if word in notes.sets and word not in notes.held and word not in notes.let_through:
                 for member in notes.sets.pop(word).members:
-                    notes.tokens.pop(member, None)
+                    if notes.tokens.get(member) == word:  # else its id has been used again
+                        del notes.tokens[member]
 
     def is_blocked(self, id: str) -> bool:
         return id in self._notes.blockers

@@ -79,6 +79,7 @@ class _References:
     def __init__(self, entries: Sequence[Entry], history: History) -> None:
         self._history = history
         self._user = entries[0].action.user if entries else None
+        self._submitted_at = entries[0].action.submitted_at if entries else 0.0
         self._ids = {entry.action.id for entry in entries}
         self._named: dict[str | None, list[str]] = defaultdict(list)
         for entry in entries:
@@ -91,7 +92,7 @@ class _References:
         if len(ids) == 1:
             return ids[0]
         if ids[0] not in self._tokens:
-            self._tokens[ids[0]] = token_for(ids)
+            self._tokens[ids[0]] = token_for(ids[0], self._submitted_at)
             self.namesakes[self._tokens[ids[0]]] = ids
         return self._tokens[ids[0]]
 

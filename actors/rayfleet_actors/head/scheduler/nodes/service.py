@@ -30,7 +30,7 @@ class Service:
         stuck = overdue.stops(self._books, contact)
         if patience := self._patience_outlasted(node, contact):
             self._give_up_on_silence(node, format_seconds(patience))
-        elif stuck and contact.attached:
+        elif stuck:
             self._give_up_on_stops(node, contact, stuck)
         elif contact.actions or contact.strays:
             contact.busy_at = self._books.clock.steady()

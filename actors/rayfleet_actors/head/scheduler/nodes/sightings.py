@@ -17,9 +17,8 @@ class Sightings:
         self.claims: dict[str, PlacedClaim] = {}
         self.cloud: CloudReport | None = None
         self.machines: dict[str, Machine] = {}
-        self.booting_at: dict[
-            str, float
-        ] = {}  # by type: the steady time when a machine was last seen on its way
+        # By type: the steady time when a machine was last seen on its way.
+        self.booting_at: dict[str, float] = {}
         self._paused: dict[str, Shortage] = {}  # for their useless nodes, until a steady time
         self._bad_nodes: Counter[str] = Counter()  # by type, in a row
         self._pauses: Counter[str] = Counter()  # likewise
