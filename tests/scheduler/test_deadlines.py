@@ -2,12 +2,13 @@
 
 import pytest
 
-from rayfleet.errors import Conflict, InvalidInput
+from rayfleet.errors import Conflict, InvalidInput, StoreError
 from rayfleet.protocol.views import LIVE_STATES
 from rayfleet_actors.head.scheduler.clock import Clock
 from rayfleet_actors.protocol.messages import AttemptKey, AttemptStatus
 from rayfleet_actors.protocol.versions import FIRST_RELEASE_ABILITIES
 from rigs.catalog import HEAD, TYPES
+from rigs.simulation import FailingDisk
 from rigs.world import World
 
 
@@ -248,9 +249,9 @@ def test_a_stopwatch_runs_only_while_it_is_read_in_every_tick():
     clock = Clock(lambda: 1000 - now[0], lambda: now[0])
     readings = []
     for is_read in (True, True, True, False, True):
-        if is_read:
-            readings.append(clock.lasted("silent", "node"))
-        clock.end_tick()
+        with clock.ticking():
+            if is_read:
+                readings.append(clock.lasted("silent", "node"))
         now[0] += 5
 
     assert readings == [0, 5, 10, 0]
@@ -309,3 +310,19 @@ def test_an_agent_that_never_tells_how_its_upload_gets_on_has_hours_for_it(world
     assert vm.id in world.vms
     world.wait(2 * 3600, stride=600)
     assert vm.id not in world.vms
+
+
+def test_a_head_that_could_not_write_for_long_takes_no_agent_for_silent(world):
+    id, vm, _ = running(world)
+    world.store.db = disk = FailingDisk(world.store.db)
+    for _ in range(20):
+        world.now += 120
+        world.autoscale()
+        disk.writes_left = 1
+        with pytest.raises(StoreError):
+            world.tick()
+        world.break_link(vm.id)
+
+    world.run()
+
+    assert (world.scheduler.state(id), vm.id in world.vms) == (("running", 1), True)

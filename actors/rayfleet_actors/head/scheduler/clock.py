@@ -4,11 +4,12 @@ Wall time is stored and shown. Deadlines use steady time, which nobody can set.
 """
 
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 
 
 class Clock:
-    """Calling it gives the wall time. It outlives a failed transaction, which so puts off no deadline."""
+    """Calling it gives the wall time. It outlives a failed transaction, so no deadline begins anew."""
 
     def __init__(
         self, wall: Callable[[], float] = time.time, monotonic: Callable[[], float] = time.monotonic
@@ -17,6 +18,7 @@ class Clock:
         self._monotonic = monotonic
         self._origin = wall() - monotonic()
         self._known_shift = 0
+        self._ticked_at = self.steady()
         self._started: dict[Hashable, float] = {}
         self._read_this_tick: dict[Hashable, float] = {}
 
@@ -57,7 +59,21 @@ class Clock:
         """Say by how many seconds the wall clock has been set since the last tick."""
         return self._shift() - self._known_shift
 
-    def end_tick(self) -> None:
-        self._known_shift = self._shift()
-        self._started = self._read_this_tick
-        self._read_this_tick = {}
+    @contextmanager
+    def ticking(self) -> Iterator[None]:
+        """Surround one tick. While ticks fail no agent is spoken to, so the stopwatches stand still."""
+        try:
+            yield
+        except BaseException:
+            self._put_off(self.steady() - self._ticked_at)
+            raise
+        else:
+            self._known_shift = self._shift()
+            self._started = self._read_this_tick
+        finally:
+            self._read_this_tick = {}
+            self._ticked_at = self.steady()
+
+    def _put_off(self, seconds: float) -> None:
+        now = self.steady()
+        self._started = {condition: min(at + seconds, now) for condition, at in self._started.items()}

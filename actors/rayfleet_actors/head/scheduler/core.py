@@ -209,7 +209,7 @@ class Scheduler(Reading):
         parts = self._parts
         if self._shutting_down_until is not None and self._clock.steady() > self._shutting_down_until:
             self.reopen()
-        with self.atomically():
+        with self._clock.ticking(), self.atomically():
             parts.seen.take(view, cloud)
             parts.takeover.follow()
             parts.supply.follow(self._nodes_set_aside)
@@ -221,7 +221,6 @@ class Scheduler(Reading):
             parts.leases.tick()
             parts.dispatch.place()
             parts.purchasing.purchase()
-        self._clock.end_tick()
 
     def prune(self) -> retention.Pruned:
         with self.store.transaction():
