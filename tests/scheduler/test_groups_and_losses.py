@@ -141,6 +141,24 @@ def test_the_peer_of_a_stopped_member_is_stopped_and_has_not_failed():
     assert (world.states(stopped, peer), codes(world, peer)) == (["stopped"] * 2, ["group_member_stopped"])
 
 
+def test_the_peer_of_a_member_that_is_lost_for_good_has_not_failed_by_itself():
+    world, (lost, peer) = running_pair(on_node_loss="fail")
+    vm, _ = place_of(world, lost)
+    peers_vm, peers_key = place_of(world, peer)
+
+    world.destroy(vm)
+    peers_vm.end(peers_key, "exited", 1)
+    world.listen(peers_vm.id)
+    world.now += 5
+    world.listen(peers_vm.id)
+    world.run(15)
+
+    assert [world.scheduler.action(id)["reason_code"] for id in (lost, peer)] == [
+        "node_lost",
+        "group_member_failed",
+    ]
+
+
 def kill_node(world, vm):
     world.destroy(vm)
 

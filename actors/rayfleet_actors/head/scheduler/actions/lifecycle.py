@@ -164,6 +164,7 @@ class Lifecycle:
             self._finish(action, status)
 
     def judge_held_endings(self) -> None:
+        self.settle()  # a peer that has just ended for good explains a held failure
         for action, loss in self._held.due():
             if loss:
                 self.lose(action, loss)
