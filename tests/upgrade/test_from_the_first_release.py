@@ -173,7 +173,8 @@ def check_that_all_works(upgrade, before, protocol):
         def workers():
             return [(node["state"], node["protocol"]) for node in fleet.nodes() if not node["head"]]
 
-        until(lambda: workers() == [("ready", protocol)], "the worker's agent", PATIENCE)
+        state = "ready" if protocol == PROTOCOL else "closed"  # an older agent takes no new action
+        until(lambda: workers() == [(state, protocol)], "the worker's agent", PATIENCE)
         check_the_history(upgrade, fleet, before)
         check_the_live_action(upgrade, fleet)
     assert until(lambda: predict(before), "the service", PATIENCE, every=0.5) == {"y": 7}

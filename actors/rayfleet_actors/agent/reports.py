@@ -18,7 +18,8 @@ from rayfleet_actors.protocol.messages import (
 from rayfleet_actors.waiting import happened
 
 _SMALLEST_SHARE = 2**16
-# News that frees no room waits this long, so that a short action's start and end cost the head one write.
+# A report that tells of a live attempt waits this long for its end. So a burst of short actions costs the
+# head one write, and not two for each.
 _UNHURRIED_SECONDS = 0.02
 _LONGEST_SILENCE = 10.0  # samples make a scheduler that is there poll every second
 
@@ -28,6 +29,7 @@ class Reports:
         self._session: str | None = None
         self._statuses: dict[AttemptKey, Attempt] = {}
         self._logs: dict[AttemptKey, Attempt] = {}
+        self._unended: set[AttemptKey] = set()  # of the attempts with news
         self._offsets: dict[AttemptKey, int] = {}
         self._node: NodeStatus | None = None
         self._news = asyncio.Event()
@@ -56,7 +58,11 @@ class Reports:
             self._statuses[attempt.key] = attempt
         if attempt.log_size > self._offsets.get(attempt.key, 0):
             self._logs[attempt.key] = attempt
-        if attempt.status.phase == "ended" or attempt.key in self._logs:
+        if attempt.status.phase == "ended":
+            self._unended.discard(attempt.key)
+        elif status:
+            self._unended.add(attempt.key)
+        if attempt.key in self._logs or not self._unended:
             self._news.set()
         elif self._reminder is None:
             self._reminder = asyncio.get_running_loop().call_later(_UNHURRIED_SECONDS, self._remind)
@@ -96,6 +102,7 @@ class Reports:
             else:
                 del self._statuses[key]
             statuses.append(status)
+        self._unended.clear()
         node = self._node
         self._node = None
         if not self._logs:

@@ -204,7 +204,7 @@ class Agent(Protocol):
     async def poll(self, session: str, wait: float) -> Report:
         """What has changed, as soon as anything has, or nothing after `wait` seconds.
 
-        An end or new log wakes it at once, any other change within a moment, and samples once a second.
+        New log wakes it at once, a change of status within a moment, and samples about once a second.
         """
 
     async def open_stream(self, key: AttemptKey, target: StreamTarget) -> str:

@@ -1,5 +1,6 @@
 """Submitting, reading, waiting for, stopping, restarting and deleting actions."""
 
+import asyncio
 import time
 from typing import Annotated, Any, Literal, NotRequired
 
@@ -98,6 +99,7 @@ async def submit(request: Request, body: Submission) -> Response:
     await runtime_of(request).sources.check(body.actions)
     origin = intake.Origin(caller_of(request).user, body.submitter.submitter())
     ids = await in_turns(scheduler_of(request).submit_in_steps(body.actions, origin))
+    await asyncio.sleep(0)  # so that the order to start leaves before the reply
     return reply(Accepted(ids=ids))
 
 
