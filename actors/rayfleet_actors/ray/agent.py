@@ -15,7 +15,7 @@ from rayfleet_actors.agent.node import NodeAgent
 from rayfleet_actors.agent.predecessor import end_predecessor
 from rayfleet_actors.protocol.calls import Caller, answer
 from rayfleet_actors.protocol.checks import Check
-from rayfleet_actors.protocol.messages import AgentConfig, AttemptKey, Head, RemoteAgent, Report
+from rayfleet_actors.protocol.messages import AgentConfig, AttemptKey, Head, Orders, RemoteAgent, Report
 from rayfleet_actors.protocol.plain import Reply
 from rayfleet_actors.protocol.versions import (
     AGENT_GREETING,
@@ -55,6 +55,10 @@ class AgentService:
 
     async def poll(self, session: str, wait: float) -> Report:
         return self._closed_if_head_is_too_old(await self._agent.poll(session, wait))
+
+    async def apply(self, session: str, orders: Orders) -> None:
+        await self._agent.apply(session, orders)
+        await asyncio.sleep(0)  # The starts go first, as Ray's threads would slow them to send the reply.
 
     async def check_node(self) -> list[Check]:
         return await asyncio.to_thread(check_node, self._config, state_folder())
