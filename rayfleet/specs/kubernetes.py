@@ -11,7 +11,6 @@ from rayfleet.errors import InvalidInput
 from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.container import parse_port, parse_volume
 from rayfleet.specs.fields import AnyCase, InvalidFields, Spec, Text, one_or_many
-from rayfleet.specs.variables import extends_itself
 
 CLUSTER_LABEL = "rayfleet/cluster"
 _WORD = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
@@ -97,12 +96,6 @@ def _container_problems(spec: ActionSpec) -> dict[str, str]:
         problems["workdir"] = "it must be an absolute path in the image"
     if any(port.host_port or port.address for port in map(parse_port, spec.ports)):
         problems["ports"] = "ports open at the pod's own address; give each alone, such as 8888"
-    extending = [name for name, value in spec.env.items() if extends_itself(name, value)]
-    if extending and spec.script is None and not isinstance(spec.command, str):
-        problems["env"] = (
-            f"only a shell in the pod knows the image's {extending[0]}, which it is to extend; "
-            "give a script, or command as one string"
-        )
     sources = [volume.source for volume in map(parse_volume, spec.volumes) if volume.source]
     if not all(map(_NAME.fullmatch, sources)):
         problems["volumes"] = (

@@ -8,11 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rayfleet.errors import InvalidInput
 from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.kubernetes import KubernetesSettings, check
 from rayfleet.specs.variables import expand_word
-from rayfleet_actors.head.pools.kubernetes.pods import pod_template
+from rayfleet_actors.head.pools.kubernetes.pods import notices, pod_template
 
 POD = {"pool": "kubernetes", "image": "train"}
 OF_THE_IMAGE = {"PATH": "/usr/bin:/bin"}
@@ -64,9 +63,14 @@ def test_a_variable_extends_the_images_own_also_in_the_health_check(field):
     assert run(made, made["livenessProbe"]["exec"]["command"]) == run(made)
 
 
-def test_a_list_cannot_extend_a_variable_as_no_shell_runs_it():
-    with pytest.raises(InvalidInput, match=r"^env: .*give a script"):
-        check(ActionSpec.parse(POD | {"command": ["a"], "env": {"PATH": "/a:$PATH"}}), KubernetesSettings())
+def test_with_a_list_a_variable_replaces_the_images_and_a_notice_says_so():
+    fields = {"command": ["a"], "env": {"PATH": "/a:$PATH"}}
+    spec = ActionSpec.parse(POD | fields)
+    check(spec, KubernetesSettings())
+
+    assert {"name": "PATH", "value": "/a"} in container(**fields)["env"]
+    (notice,) = notices(spec, KubernetesSettings())
+    assert notice.startswith("PATH replaces the image's")
 
 
 @pytest.mark.parametrize(("field", "before"), [("command", ""), ("script", "cd /\nexec ")])

@@ -67,13 +67,18 @@ def _in_place_of_the_shell(line: str) -> str:
     return f"exec {line_alone}" if is_program else line
 
 
+def set_by_the_shell(spec: ActionSpec) -> dict[str, str]:
+    """Select the variables that extend the image's own, which only a shell in the pod can see."""
+    if spec.script is None and not isinstance(spec.command, str):
+        return {}
+    return {name: value for name, value in spec.env.items() if extends_itself(name, value)}
+
+
 def _extensions(spec: ActionSpec) -> str:
-    """Write the shell's code for the variables that extend themselves: the kubelet cannot see the image's."""
     code = ""
-    for name, value in spec.env.items():
-        if extends_itself(name, value):
-            around_its_own = extended(name, value, "\0").split("\0")
-            if_set = f'"${name}"'.join(map(shlex.quote, around_its_own))
-            if_unset = shlex.quote(extended(name, value, ""))
-            code += f'if [ -n "${name}" ]; then export {name}={if_set}; else export {name}={if_unset}; fi; '
+    for name, value in set_by_the_shell(spec).items():
+        around_its_own = extended(name, value, "\0").split("\0")
+        if_set = f'"${name}"'.join(map(shlex.quote, around_its_own))
+        if_unset = shlex.quote(extended(name, value, ""))
+        code += f'if [ -n "${name}" ]; then export {name}={if_set}; else export {name}={if_unset}; fi; '
     return code

@@ -75,12 +75,20 @@ def outside_knative(spec: ActionSpec) -> Object:
 
 
 def notices(spec: ActionSpec, settings: KubernetesSettings) -> list[str]:
-    if not isinstance(spec.gpu_memory, int) or settings.gpu_sharing:
-        return []
-    return [
-        f"gpu_memory ({format_mib(spec.gpu_memory)}) takes whole cards here, of any size; "
-        "to share cards, set provider.fleet.kubernetes.gpu_sharing to kai or hami"
-    ]
+    found = []
+    if isinstance(spec.gpu_memory, int) and not settings.gpu_sharing:
+        found.append(
+            f"gpu_memory ({format_mib(spec.gpu_memory)}) takes whole cards here, of any size; "
+            "to share cards, set provider.fleet.kubernetes.gpu_sharing to kai or hami"
+        )
+    by_the_shell = commands.set_by_the_shell(spec)
+    for name, value in spec.env.items():
+        if extends_itself(name, value) and name not in by_the_shell:
+            found.append(
+                f"{name} replaces the image's, which only a shell in the pod could extend; "
+                "give a script, or command as one string"
+            )
+    return found
 
 
 def secret_manifests(
@@ -133,10 +141,8 @@ def _ports(spec: ActionSpec) -> list[Object]:
 def _environment(
     spec: ActionSpec, added: Mapping[str, str], secret: str, secret_variables: Collection[str]
 ) -> list[Object]:
-    # One that extends itself is set by the command's shell, over the image's.
-    own = {
-        name: extended(name, text, "") for name, text in spec.env.items() if not extends_itself(name, text)
-    }
+    by_the_shell = commands.set_by_the_shell(spec)
+    own = {name: extended(name, text, "") for name, text in spec.env.items() if name not in by_the_shell}
     plain = {**thread_limits(spec.cpus, spec.env), **own, **added, "RAYFLEET_NODE_ID": "kubernetes"}
     if isinstance(spec.gpu_memory, int):
         plain["RAYFLEET_GPU_MEMORY_MIB"] = str(spec.gpu_memory)
