@@ -3,6 +3,7 @@ import io
 import os
 import pickle
 import socket
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -206,8 +207,9 @@ def test_a_secret_reaches_its_action_and_shows_nowhere_else(rig, fleet):
 
     assert list(action.logs(follow=True)) == ["hf_the-value"[::-1]]
     assert "hf_the-value" not in repr([action.view, fleet.secrets(), list(fleet.events())])
-    files = [file for file in rig.folder.rglob("*") if file.is_file()]
-    assert [file for file in files if b"hf_the-value" in file.read_bytes()] == []
+    # Not in Python, as the folders of earlier actions vanish during the search.
+    search = subprocess.run(["grep", "-rlsF", "hf_the-value", rig.folder], capture_output=True, text=True)
+    assert search.stdout == ""
     fleet.delete_secret("HUB")
     assert fleet.secrets() == []
 

@@ -81,7 +81,7 @@ def test_a_pod_expands_the_fleets_variables_extends_its_own_and_masks_its_secret
         assert list(words.logs()) == ["attempt-1 $(RAYFLEET_ATTEMPT)"]
         path, key = line.logs()
         assert path.startswith("/opt/bin:/")
-        assert key == "*** ***"
+        assert key == "***"
 
 
 def test_each_failure_has_the_pods_own_cause(namespace):
