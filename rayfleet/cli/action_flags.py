@@ -19,6 +19,7 @@ FLAGS = {
     "command": ("--command TEXT", "A command for `sh -c`, in place of the words after --."),
     "script": ("--script TEXT", "Lines for bash, which stop at the first that fails; instead of a command."),
     "kind": ("--kind NAME", "A preset, such as jupyter or redis."),
+    "tty": ("--tty/--no-tty", "Give it a terminal, to which you can attach."),
     "gpu_memory": ("--gpu-memory SIZE", "GPU memory, such as 6GiB, or auto to learn it from earlier runs."),
     "gpu_memory_guess": ("--gpu-memory-guess SIZE", "The first size that auto tries."),
     "profile": ("--profile NAME", "Whose runs auto learns from. Default: the name."),
@@ -45,7 +46,8 @@ FLAGS = {
     "devices": ("--device --devices PATH|CDI-NAME...", "A device of the node to give the container."),
     "runtime": ("--runtime NAME", "The container's runtime, such as nvidia. Default: the node's."),
     "code": ("--code FOLDER|URL", "A folder to upload, or the URL of a zip or tar."),
-    "requirements": ("-r --requirements FILE|URL|PACKAGE...", "What pip installs first."),
+    "requirements": ("-r --requirements FILE|URL|PACKAGE...", "What is installed first."),
+    "python": ("--python VERSION", "The Python to run it on, such as 3.12. Default: the node's."),
     "workdir": ("--workdir FOLDER", "Where the command starts. Default: the unpacked code."),
     "env": ("-e --env NAME[=VALUE]...", "A variable; a name alone passes its value here."),
     "env_file": ("--env-file FILE...", "Variables from a .env file; --env wins."),
@@ -61,16 +63,20 @@ FLAGS = {
     "on_node_loss": ("--on-node-loss requeue|fail", "What a lost node means. Default: requeue."),
     "keep_running": ("--keep-running/--no-keep-running", "Start it again whenever it ends."),
     "health_check": ("--health-check KEY=VALUE...", "Such as port=8080 and path=/health, or command=..."),
+    "keep_warm": ("--keep-warm DURATION", "Keep its node for this long after it ends."),
+    "keep_on_failure": ("--keep-on-failure DURATION", "Keep a failed attempt open to exec for this long."),
     "priority": ("--priority N", "Higher goes first. Default: 0."),
     "preemptible": ("--preemptible/--no-preemptible", "It may be stopped and requeued."),
     "after": ("--after ID...", "An action that must succeed first."),
     "group": ("--group NAME", "Actions of one group start together."),
+    "nodes": ("--nodes N", "Run a group of N such actions, each on cards of its own."),
+    "ray": ("--ray KEY=VALUE...", "A Ray cluster of its own, such as workers=0-8 and gpu_memory=3GiB."),
     "id": ("--id ID", "Your own id; submitting the same action with it again adds nothing."),
     "name": ("-n --name NAME", "A name, which commands accept in place of the id."),
     "project": ("--project NAME", "The project, for quotas, fair share and cost."),
     "labels": ("-l --label --labels KEY=VALUE...", "A label to select it by."),
 }
-_MAPPINGS = ("env", "secrets", "inputs", "labels", "ulimits", "health_check")
+_MAPPINGS = ("env", "secrets", "inputs", "labels", "ulimits", "health_check", "ray")
 _TO_COMMA = str.maketrans("|\n", ",,")
 
 

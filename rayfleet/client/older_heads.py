@@ -15,11 +15,13 @@ from rayfleet.specs.variables import extends_itself, named_in
 _WITH_DATA = 2
 _WITH_PROGRAMS = 3
 _WITH_FRAMEWORKS = 4
+WITH_TERMINALS = 5  # also Ray clusters, functions and environments
 _PROTOCOL_OF_FIELDS = {
     **dict.fromkeys(("inputs", "outputs", "sync", "resume_from", "resumes"), _WITH_DATA),
     **dict.fromkeys(("script", "keep_prefix"), _WITH_PROGRAMS),
     **dict.fromkeys(("gpu_ids", "gpu_limit", "port"), _WITH_FRAMEWORKS),
     **dict.fromkeys(("entrypoint", "user", "ipc", "ulimits", "devices", "runtime"), _WITH_FRAMEWORKS),
+    **dict.fromkeys(("tty", "keep_warm", "keep_on_failure", "python", "nodes", "ray"), WITH_TERMINALS),
 }
 
 

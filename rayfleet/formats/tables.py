@@ -16,7 +16,8 @@ from rayfleet.errors import InvalidInput
 from rayfleet.formats.cells import Numbers, tidy
 from rayfleet.formats.text import decode_document
 from rayfleet.protocol.catalog import CardOffer
-from rayfleet.specs.action import MOST_GPUS, ActionSpec
+from rayfleet.specs.action import ActionSpec
+from rayfleet.specs.action_types import MOST_GPUS
 from rayfleet.specs.units import parse_mib, parse_seconds
 
 MOST_BYTES = 64 * 2**20

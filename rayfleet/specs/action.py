@@ -7,33 +7,41 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BeforeValidator,
-    FailFast,
     Field,
-    PlainSerializer,
-    PlainValidator,
-    TypeAdapter,
-    WithJsonSchema,
     model_validator,
 )
 from pydantic_core import PydanticSerializationError, to_json
 
 from rayfleet.errors import InvalidInput
+from rayfleet.specs.action_types import (
+    Command,
+    Env,
+    GpuIds,
+    GpuLimit,
+    GpuMemory,
+    GpuModels,
+    Gpus,
+    Id,
+    Label,
+    Labels,
+    Script,
+    Secrets,
+)
 from rayfleet.specs.container import check_port, check_volume
 from rayfleet.specs.container_options import Devices, Entrypoint, Ipc, Runtime, Ulimits, User
 from rayfleet.specs.data import DEFAULT_SYNC, Inputs, Outputs, SyncInterval, check_apart, source_problem
 from rayfleet.specs.entrypoint import as_arguments, command_problem
-from rayfleet.specs.fields import AnyCase, InvalidFields, Many, Mib, Seconds, Spec, Text, Texts, one_or_many
+from rayfleet.specs.fields import AnyCase, InvalidFields, Many, Mib, Seconds, Spec, Text, Texts
 from rayfleet.specs.gpu_ids import deepspeed_problem
-from rayfleet.specs.programs import size_problems, tidy_script
+from rayfleet.specs.programs import size_problems
+from rayfleet.specs.python_version import PythonVersion
+from rayfleet.specs.ray_cluster import RayCluster
 from rayfleet.specs.requirements import check_requirements
-from rayfleet.specs.stored import ReadBack
-from rayfleet.specs.units import format_mib, parse_mib, read_mib
-from rayfleet.specs.variables import SET_BY_THE_FLEET, VARIABLE_NAME, named_in, why_unset
+from rayfleet.specs.variables import named_in, why_unset
 
 DEFAULT_PROJECT = "default"
 MOST_SPEC_BYTES = 256 * 1024
-MOST_GPUS = 1024
+MOST_IN_A_GROUP = 256
 # `code` as the scheduler sees a folder: the SDK uploads it, and names it by its content.
 UPLOADED_CODE = re.compile(r"sha256:[0-9a-f]{64}")
 CODE_URL = re.compile(r"(https?|s3|gs)://\S+", re.IGNORECASE)
@@ -42,127 +50,10 @@ _OF_CONTAINERS = (
     *("pull", "volumes", "network", "shm_size"),
     *("entrypoint", "user", "ipc", "ulimits", "devices", "runtime"),
 )
-_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
-_TEXT: TypeAdapter[str] = TypeAdapter(Text)
-
-
-def check_id(text: str) -> str:
-    """Check an id, which must be safe in paths, URLs and container names."""
-    if not _ID.fullmatch(text):
-        raise InvalidInput(
-            f"{text[:40]!r} must be 1 to 100 letters, digits, '.', '_' or '-', "
-            "starting with a letter or digit"
-        )
-    return text
-
-
-def _check_label(text: str) -> str:
-    # The two joiners are part of emoji and of Persian words.
-    if not 0 < len(text) <= 200 or not re.sub("(?<=.)[\u200c\u200d]", "", text).isprintable():
-        raise InvalidInput("must be one line of 1 to 200 printable characters")
-    return text
-
-
-def _check_variable(name: str) -> str:
-    if not VARIABLE_NAME.fullmatch(name):
-        raise InvalidInput(f"{name[:40]!r} is not a variable name; use letters, digits and '_'")
-    if name in SET_BY_THE_FLEET:
-        raise InvalidInput(f"{name} is set by the fleet; remove it")
-    return name
-
-
-def _command(value: object) -> str | list[str]:
-    words = value if isinstance(value, list | tuple) else [value]
-    if not all(isinstance(word, str | int | float) for word in words):
-        raise InvalidInput("must be a string or a list of strings; in YAML, quote a command with ': ' in it")
-    texts = [_TEXT.validate_python(word) for word in words]
-    if not texts or not texts[0].strip():
-        raise InvalidInput("is empty; say what to run")
-    return texts if words is value else texts[0]
-
-
-def _script(value: object) -> str:
-    lines = value if isinstance(value, list | tuple) else [value]
-    if not all(isinstance(line, str | int | float) for line in lines):
-        raise InvalidInput("must be text or a list of lines; in YAML, write `script: |` and indent the lines")
-    return tidy_script("\n".join(map(_TEXT.validate_python, lines)))
-
-
-def _gpu_memory(value: object) -> int | Literal["auto"]:
-    if isinstance(value, str) and value.strip().lower() == "auto":
-        return "auto"
-    if (mib := parse_mib(value)) == 0:
-        raise InvalidInput("must be above zero; leave it out for an action that needs no GPU")
-    return mib
-
-
-def _gpus(value: object) -> int | Literal["all"]:
-    text = str(value).strip().lower().removesuffix(".0")
-    if text == "all":
-        return "all"
-    if not re.fullmatch(r"[0-9]{1,4}", text) or int(text) > MOST_GPUS:
-        raise InvalidInput(
-            f"must be a number of cards up to {MOST_GPUS}, or 'all', not {text[:40]!r}; "
-            "for part of a card use gpu_memory"
-        )
-    return int(text)
-
-
-def _stored_gpu_memory(value: object) -> object:
-    return value if value == "auto" else read_mib(value)
-
-
-def _stored_gpus(value: object) -> object:
-    # The first release's agents stored -1 for `gpus: all` with `gpu_memory: auto`.
-    return "all" if value == -1 else value
-
-
-def _models(value: object) -> object:
-    if isinstance(value, str):
-        return [model.strip() for model in re.split(r"[|,]", value) if model.strip()]
-    return one_or_many(value)
-
-
-def _pairs(value: object) -> object:
-    """Accept a list of NAME=value too, as in a Compose file."""
-    if isinstance(value, list) and all(isinstance(item, str) and "=" in item for item in value):
-        return dict(item.split("=", 1) for item in value)
-    return value
-
-
-def _secrets(value: object) -> object:
-    """Read a list of secrets: `NAME` gives one under its own name, and `VARIABLE=NAME` under another."""
-    value = one_or_many(value)
-    if isinstance(value, list) and all(isinstance(item, str) for item in value):
-        return {item.partition("=")[0]: item.partition("=")[2] or item for item in value}
-    return value
 
 
 def _too_large() -> InvalidInput:
     return InvalidInput(f"the action is over {MOST_SPEC_BYTES // 1024} KiB; give large data as inputs")
-
-
-def _schema(*kinds: str, **more: Any) -> WithJsonSchema:
-    return WithJsonSchema({"type": list(kinds), **more})
-
-
-Id = Annotated[Text, AfterValidator(check_id)]
-Label = Annotated[Text, AfterValidator(_check_label)]
-Variable = Annotated[str, AfterValidator(_check_variable)]
-Command = Annotated[str | list[str], PlainValidator(_command), _schema("string", "array")]
-Script = Annotated[str, PlainValidator(_script), _schema("string", "array")]
-GpuMemory = Annotated[
-    int | Literal["auto"],
-    PlainValidator(_gpu_memory),
-    PlainSerializer(lambda value: value if value == "auto" else format_mib(value), return_type=str),
-    ReadBack(_stored_gpu_memory),
-    _schema("string", examples=["6GiB", "auto"]),
-]
-GpuIds = Annotated[Literal["uuid", "index"], AnyCase]
-GpuLimit = Annotated[Literal["hard", "soft"], AnyCase]
-Gpus = Annotated[
-    int | Literal["all"], PlainValidator(_gpus), ReadBack(_stored_gpus), _schema("integer", "string")
-]
 
 
 class HealthCheck(Spec):
@@ -188,6 +79,7 @@ class ActionSpec(Spec):
     command: Command | None = None
     script: Script | None = None
     kind: Id | None = None
+    tty: bool = False
 
     gpu_memory: GpuMemory | None = None
     gpu_memory_guess: Annotated[Mib, Field(gt=0)] | None = None
@@ -199,7 +91,7 @@ class ActionSpec(Spec):
     cpus: float | None = Field(None, ge=0, le=100_000)
     memory: Mib | None = None
 
-    gpu_model: Annotated[list[Label], FailFast(), BeforeValidator(_models), _schema("string", "array")] = []
+    gpu_model: GpuModels = []
     node: Label | None = None
     spot: bool | None = None
     pool: Annotated[Literal["kubernetes"], AnyCase] | None = None
@@ -219,10 +111,11 @@ class ActionSpec(Spec):
 
     code: Text | None = None
     requirements: Texts = []
+    python: PythonVersion | None = None
     workdir: Text | None = None
-    env: Annotated[dict[Variable, Text], BeforeValidator(_pairs), _schema("object", "array")] = {}
+    env: Env = {}
     env_file: Texts = []  # the client moves their variables to `env`
-    secrets: Annotated[dict[Variable, Id], BeforeValidator(_secrets), _schema("object", "array")] = {}
+    secrets: Secrets = {}
 
     inputs: Inputs = {}
     outputs: Outputs = []
@@ -236,16 +129,20 @@ class ActionSpec(Spec):
     on_node_loss: Annotated[Literal["requeue", "fail"], AnyCase] = "requeue"
     keep_running: bool = False
     health_check: HealthCheck | None = None
+    keep_warm: Seconds | None = None
+    keep_on_failure: Seconds | None = None
 
     priority: int = Field(0, ge=-1_000_000, le=1_000_000)
     preemptible: bool = False
     after: Many[Label] = []
     group: Label | None = None
+    nodes: int = Field(1, ge=1, le=MOST_IN_A_GROUP)
+    ray: RayCluster | None = None
 
     id: Id | None = None
     name: Label | None = None
     project: Label | None = None
-    labels: Annotated[dict[Label, Text], BeforeValidator(_pairs), _schema("object", "array")] = {}
+    labels: Labels = {}
 
     @model_validator(mode="before")
     @classmethod

@@ -10,7 +10,8 @@ import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from rayfleet.errors import InvalidInput
-from rayfleet.specs.action import ActionSpec, Id, Variable
+from rayfleet.specs.action import ActionSpec
+from rayfleet.specs.action_types import Id, Variable
 from rayfleet.specs.container import parse_port, parse_volume
 from rayfleet.specs.container_options import parse_device
 from rayfleet.specs.fields import InvalidFields, Text, one_or_many, suggestion

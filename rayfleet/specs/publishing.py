@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from rayfleet.errors import InvalidInput
-from rayfleet.specs.action import Id
+from rayfleet.specs.action_types import Id
 from rayfleet.specs.fields import Seconds, Spec, Text
 
 

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from rayfleet.errors import InvalidInput
-from rayfleet.specs.action import ActionSpec, Label
+from rayfleet.specs.action import ActionSpec
+from rayfleet.specs.action_types import Label
 from rayfleet.specs.fields import AnyCase, Seconds, Spec, Text, lowered
 from rayfleet.specs.units import parse_mib
 
@@ -27,6 +28,10 @@ _NOT_FOR_REPLICAS = {
     "timeout": "replicas run for as long as they are needed (see autoscaling.inactivity_ttl)",
     "after": "replicas start whenever they are needed",
     "group": "replicas come and go one by one",
+    "ray": "a replica is one server (run Ray Serve as an action with `ray`)",
+    "tty": "nobody types into a replica (use `rayfleet exec -it`)",
+    "keep_warm": "see autoscaling.scale_down_delay",
+    "keep_on_failure": "a replica that ends is replaced at once",
     "resume_from": "replicas start afresh (give an action's outputs as inputs)",
 }
 
@@ -195,6 +200,8 @@ class ServiceSpec(ActionSpec):
         for name, why in _NOT_FOR_REPLICAS.items():
             if getattr(self, name):
                 raise InvalidInput(f"{name} does not apply to a service: {why}; remove it")
+        if self.nodes > 1:
+            raise InvalidInput("nodes does not apply to a service: see autoscaling.min_scale; remove it")
         if "PORT" in self.env or "PORT" in self.secrets:
             raise InvalidInput(
                 "PORT is set by the fleet for each replica; remove it, and listen on $PORT "

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from rayfleet.errors import InvalidInput
-from rayfleet.specs.action import GpuIds, GpuLimit
+from rayfleet.specs.action_types import GpuIds, GpuLimit
 from rayfleet.specs.container import PortSettings
 from rayfleet.specs.fields import Mib, Seconds, Spec, Text, one_or_many
 from rayfleet.specs.kinds import Kinds

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, ConfigDict, Field, PositiveInt, field_valid
 
 from rayfleet.errors import InvalidInput
 from rayfleet.protocol.catalog import CardOffer, NodeType, NoticeSource
-from rayfleet.specs import action, units
+from rayfleet.specs import action, action_types, units
 from rayfleet.specs.action import ActionSpec, HealthCheck
 from rayfleet.specs.fields import Mib, Seconds, Spec, Text
 from rayfleet.specs.kinds import Kind
@@ -23,6 +23,7 @@ ACTION = {
     "command": ["train", 5],
     "script": ["cd work", "make"],
     "kind": "notebook",
+    "tty": True,
     "gpu_memory": "auto",
     "gpu_memory_guess": "1.5GiB",
     "profile": "p",
@@ -50,6 +51,11 @@ ACTION = {
     "runtime": "nvidia",
     "code": "https://example.com/code.tar",
     "requirements": "numpy",
+    "python": "3.12",
+    "keep_warm": "5m",
+    "keep_on_failure": "1h",
+    "nodes": 1,
+    "ray": {"workers": "0-8", "gpu_memory": "3GiB", "idle_timeout": "2m"},
     "workdir": "/work",
     "env": ["A=1"],
     "env_file": ".env",
@@ -188,8 +194,8 @@ def test_unknown_fields_are_ignored_at_every_depth():
 
 def test_a_variable_size_or_length_that_is_refused_later_still_loads(monkeypatch):
     spec = ActionSpec.parse({"command": "x" * 2000, "env": {"LATER": "1"}, "gpu_memory": "80GiB", "gpus": 8})
-    monkeypatch.setattr(action, "SET_BY_THE_FLEET", {"LATER"})
-    monkeypatch.setattr(action, "MOST_GPUS", 4)
+    monkeypatch.setattr(action_types, "SET_BY_THE_FLEET", {"LATER"})
+    monkeypatch.setattr(action_types, "MOST_GPUS", 4)
     monkeypatch.setattr(action, "MOST_SPEC_BYTES", 1000)
     monkeypatch.setattr(units, "_LARGEST_MIB", 1024)
 

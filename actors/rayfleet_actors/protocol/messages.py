@@ -22,6 +22,7 @@ from rayfleet_actors.protocol.checks import Check
 from rayfleet_actors.protocol.data import Input
 from rayfleet_actors.protocol.sources import RemoteFile, SourcePage
 from rayfleet_actors.protocol.versions import AGENT_ABILITIES, PROTOCOL, Greeting
+from rayfleet_actors.protocol.workers import WorkerOf
 
 CHUNK_BYTES = 4 * 2**20  # the most file or log data in one message
 
@@ -78,6 +79,7 @@ class Launch:
     snapshot: Snapshot | None = None  # the outputs to start with
     # The action's stored record. The agent keeps it unread, for a head that was restored without it.
     keepsake: str | None = field(default=None, repr=False)
+    worker_of: WorkerOf | None = None  # then it joins that Ray cluster, instead of running a command
 
 
 @dataclass(frozen=True)

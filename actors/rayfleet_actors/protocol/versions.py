@@ -7,14 +7,21 @@ with a default needs nothing here. What the other side would get wrong by ignori
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-# 1 was the first release's: pickled classes, and no greeting. 3 has `programs`, and 4 `frameworks`.
-PROTOCOL = 4
+# 1 was the first release's: pickled classes, and no greeting. 3 has `programs`, 4 `frameworks`, 5 the rest.
+PROTOCOL = 5
 
 FIRST_RELEASE_ABILITIES = ("processes", "containers", "outputs", "streams", "checks")
 # `data` is inputs and snapshots, which travel as trees.
 # `programs` is `script`, and the expansion of variables in a command's words and in `env`.
 # `frameworks` is `gpu_limit`, `gpu_ids`, a service's `port`, and `entrypoint` with the like fields of Docker.
-AGENT_ABILITIES = (*FIRST_RELEASE_ABILITIES, "data", "programs", "frameworks")
+# `environments` is `python` and lock files.
+# `terminals` is `tty`, `keep_on_failure`, and streams with a terminal or for SSH.
+# `ray` is an action's own Ray cluster, and the measuring of leases.
+AGENT_ABILITIES = (
+    *FIRST_RELEASE_ABILITIES,
+    *("data", "programs", "frameworks"),
+    *("environments", "terminals", "ray"),
+)
 SCHEDULER_ABILITIES = ("code", "outputs", "data")
 
 

@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from rayfleet.errors import Conflict, InvalidInput, LimitExceeded, NewerFormat, NotFound
 from rayfleet.protocol.wire import MOST_SECRET_BYTES, SecretView
-from rayfleet.specs.action import check_id
+from rayfleet.specs.action_types import check_id
 from rayfleet.storage.files import replace_file
 from rayfleet_actors.head.access.removals import Removals
 from rayfleet_actors.head.store.database import Store

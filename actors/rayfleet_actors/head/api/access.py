@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field
 
 from rayfleet.errors import InvalidInput
 from rayfleet.protocol.wire import NewTokenView, Role, SecretView, TokenView
-from rayfleet.specs.action import Label
+from rayfleet.specs.action_types import Label
 from rayfleet.specs.fields import Seconds
 from rayfleet_actors.head.api.context import Body, reply, runtime_of
 from rayfleet_actors.head.api.guard import guarded_router, needs

@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 
 from rayfleet.protocol.views import CostView, EventView, NodeTypeView, NodeView
 from rayfleet.protocol.wire import MOST_PAGE, ClusterView, NodeOperation
-from rayfleet.specs.action import Id, Label
+from rayfleet.specs.action_types import Id, Label
 from rayfleet.specs.fields import Seconds
 from rayfleet_actors.head.api.context import (
     Body,

@@ -12,7 +12,7 @@ from pydantic import Field, model_validator
 from typing_extensions import TypedDict
 
 from rayfleet.errors import Conflict, FleetError, InvalidInput, LimitExceeded, NotFound, Unavailable
-from rayfleet.specs.action import Command
+from rayfleet.specs.action_types import Command
 from rayfleet_actors.head.api.bodies import limited_body
 from rayfleet_actors.head.api.context import BYTES, Body, Wait, caller_of, own_action, reply, runtime_of
 from rayfleet_actors.head.api.guard import guarded_router, needs

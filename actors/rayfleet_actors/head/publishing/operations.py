@@ -9,7 +9,7 @@ from pydantic import Field
 
 from rayfleet.errors import FleetError, InvalidInput, Unavailable
 from rayfleet.protocol.wire import MOST_BODY_BYTES
-from rayfleet.specs.action import Id, Label
+from rayfleet.specs.action_types import Id, Label
 from rayfleet.specs.fields import Seconds, Spec, suggestion
 from rayfleet_actors.head.runtime import Runtime
 from rayfleet_actors.head.scheduler.core import Scheduler

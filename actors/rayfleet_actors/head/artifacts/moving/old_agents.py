@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rayfleet.errors import Conflict, FleetError, NoRoom, NotFound, StoreError
-from rayfleet.specs.action import check_id
+from rayfleet.specs.action_types import check_id
 from rayfleet.storage.files import private_folder, sync_to_disk
 from rayfleet_actors.head.artifacts import snapshots
 from rayfleet_actors.head.artifacts.collector import Collector

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from tenacity import AsyncRetrying, RetryCallState, wait_exponential
 
 from rayfleet.errors import FleetError, StoreError
-from rayfleet.specs.action import GpuLimit
+from rayfleet.specs.action_types import GpuLimit
 from rayfleet.specs.kubernetes import KubernetesSettings
 from rayfleet.specs.units import format_seconds
 from rayfleet_actors.head.pools.kubernetes import causes

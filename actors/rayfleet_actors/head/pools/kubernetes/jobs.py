@@ -6,7 +6,7 @@ import re
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
-from rayfleet.specs.action import GpuLimit
+from rayfleet.specs.action_types import GpuLimit
 from rayfleet.specs.kubernetes import KubernetesSettings, label_value
 from rayfleet.storage.versions import Format
 from rayfleet_actors.head.pools.kubernetes import pods

@@ -7,7 +7,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from rayfleet.planning.needs import need_of
-from rayfleet.specs.action import ActionSpec, GpuLimit, HealthCheck
+from rayfleet.specs.action import ActionSpec, HealthCheck
+from rayfleet.specs.action_types import GpuLimit
 from rayfleet.specs.container import parse_port, parse_volume
 from rayfleet.specs.kubernetes import KubernetesSettings, ids_of
 from rayfleet.specs.units import format_mib

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from rayfleet.protocol.service_views import ReplicaView, ServiceState, ServiceView
-from rayfleet.specs.action import GpuLimit
+from rayfleet.specs.action_types import GpuLimit
 from rayfleet.specs.kubernetes import KubernetesSettings
 from rayfleet_actors.head.pools.kubernetes import causes, workloads
 from rayfleet_actors.head.pools.kubernetes.api import RAY_CLUSTER, Kind, Object

@@ -4,7 +4,7 @@ import json
 import math
 from dataclasses import dataclass
 
-from rayfleet.specs.action import GpuLimit
+from rayfleet.specs.action_types import GpuLimit
 from rayfleet.specs.fields import InvalidFields
 from rayfleet.specs.kubernetes import CLUSTER_LABEL, KubernetesSettings, check, label_value
 from rayfleet.specs.service import Autoscaling, ServiceSpec, below

@@ -11,7 +11,7 @@ from rayfleet.errors import ActionTooLarge, Conflict, InvalidInput, LimitExceede
 from rayfleet.planning.steps import Steps, finish
 from rayfleet.protocol.wire import MOST_BATCH
 from rayfleet.specs import kubernetes
-from rayfleet.specs.action import MOST_SPEC_BYTES, UPLOADED_CODE, ActionSpec
+from rayfleet.specs.action import MOST_IN_A_GROUP, MOST_SPEC_BYTES, UPLOADED_CODE, ActionSpec
 from rayfleet.specs.container_rules import check_for_nodes
 from rayfleet.specs.fields import FieldPath, InvalidFields
 from rayfleet.specs.kinds import apply_kind
@@ -28,7 +28,6 @@ from rayfleet_actors.head.store.records import Action
 from rayfleet_actors.protocol.messages import Submitter
 
 MOST_LIVE = 200_000
-MOST_IN_A_GROUP = 256
 _LEASE_FIELDS = {
     *("gpu_memory", "gpus", "split", "gpu_ids", "gpu_model", "node", "spot", "cpus", "memory"),
     *("priority", "id", "name", "project", "labels"),

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from rayfleet.errors import Conflict, InvalidInput, NotFound
 from rayfleet.protocol.spending import allowance
-from rayfleet.specs.action import check_id
+from rayfleet.specs.action_types import check_id
 from rayfleet.specs.fields import suggestion
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.scheduler.nodes import standing

@@ -1,0 +1,5 @@
+"""The `python` field: the version of Python that an action runs on."""
+
+from rayfleet.specs.fields import Text
+
+PythonVersion = Text
