@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from rayfleet.protocol.terminals import Size, Terminal
 from rayfleet.storage.manifests import Manifest
 from rayfleet_actors.agent.supervisor.clocks import Stamp
 from rayfleet_actors.agent.tracker import Container
@@ -109,6 +110,13 @@ class Stream(Protocol):
     async def close(self) -> None: ...
 
 
+class Command(Stream, Protocol):
+    """A command beside an attempt. On a terminal, all output is `out`, and closing hangs it up."""
+
+    async def resize(self, size: Size) -> None:
+        """Change the size of its terminal, if it has one."""
+
+
 class Running(Protocol):
     started_at: float | None  # None if it failed to start, which `wait` then explains
     tag: int | None  # which its processes bear, unless it is a container
@@ -123,7 +131,13 @@ class Running(Protocol):
     def end(self, grace: float) -> None:
         """Send TERM, to the program first, and KILL after the grace."""
 
-    async def exec(self, command: list[str]) -> Stream: ...
+    async def exec(
+        self, command: list[str], terminal: Terminal | None = None, env: Mapping[str, str] | None = None
+    ) -> Command:
+        """Start a command that is measured, limited and ended with the attempt.
+
+        `env` lies over the attempt's variables. A terminal is the command's controlling one.
+        """
 
     async def address(self, port: int) -> tuple[str, int]:
         """Return the address at which this node reaches one of the attempt's ports."""

@@ -6,18 +6,20 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rayfleet.protocol.terminals import Terminal
 from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.units import MIB
 from rayfleet_actors.agent.errors import LaunchFailed, is_of_the_node
 from rayfleet_actors.agent.launchers import environment
 from rayfleet_actors.agent.launchers.command import command_of
-from rayfleet_actors.agent.launchers.launcher import Exit, Job, Limits, Running, Stream
+from rayfleet_actors.agent.launchers.launcher import Command, Exit, Job, Limits, Running
 from rayfleet_actors.agent.launchers.ports import LOOPBACK
 from rayfleet_actors.agent.launchers.reserved import keeps_work, reserved_by
 from rayfleet_actors.agent.launchers.streams import CommandStream
+from rayfleet_actors.agent.launchers.terminals import TerminalCommand
 from rayfleet_actors.agent.supervisor import protocol
 from rayfleet_actors.agent.supervisor.clocks import Stamp
 from rayfleet_actors.agent.supervisor.family import TAG_LIMIT, signal_all
@@ -37,8 +39,11 @@ resource.setrlimit({TAG_LIMIT}, (int(tag), resource.getrlimit({TAG_LIMIT})[1]))
 if cgroup:
     with open(cgroup + "/cgroup.procs", "w") as members:
         members.write("0")
-for number in (signal.SIGINT, signal.SIGPIPE, signal.SIGXFSZ):
+signal.pthread_sigmask(signal.SIG_SETMASK, ())
+for number in signal.valid_signals() - {{signal.SIGKILL, signal.SIGSTOP}}:
     signal.signal(number, signal.SIG_DFL)
+if os.isatty(0):
+    os.close(os.open(os.ttyname(0), os.O_RDWR))  # a session's leader comes to control what it opens
 try:
     os.execvp(command[0], command)
 except OSError as error:
@@ -66,6 +71,10 @@ def submitters_folder(launch: Launch, config: AgentConfig) -> str | None:
 
 def _real_path_below(path: str, top: str) -> str:
     return os.path.relpath(os.path.realpath(path), os.path.realpath(top))
+
+
+def _or_root(folder: str) -> str:
+    return folder if os.path.isdir(folder) else "/"
 
 
 def _has_data(spec: ActionSpec) -> bool:
@@ -229,13 +238,19 @@ class _Process:
     def end(self, grace: float) -> None:
         self._supervision.end(self._job.name, grace)
 
-    async def exec(self, command: list[str]) -> Stream:
-        return await self.run(command, self._job.env, self._job.facts["workdir"])
+    async def exec(
+        self, command: list[str], terminal: Terminal | None = None, env: Mapping[str, str] | None = None
+    ) -> Command:
+        variables = {**self._job.env, **(env or {})}
+        workdir = self._job.facts["workdir"]
+        if terminal is None:
+            return await self.run(command, variables, workdir)
+        variables["TERM"] = terminal.term
+        return await TerminalCommand.start(self.joining(command), variables, _or_root(workdir), terminal.size)
 
-    async def run(self, command: list[str], env: dict[str, str], workdir: str) -> Stream:
+    async def run(self, command: list[str], env: dict[str, str], workdir: str) -> Command:
         """Start a command that bears the attempt's tag, so that it is measured and ended with it."""
-        folder = workdir if os.path.isdir(workdir) else "/"
-        return await CommandStream.start(self.joining(command), env, folder)
+        return await CommandStream.start(self.joining(command), env, _or_root(workdir))
 
     def joining(self, command: list[str]) -> list[str]:
         """Wrap a command so that it first takes the attempt's tag, and enters its cgroup if it has one."""

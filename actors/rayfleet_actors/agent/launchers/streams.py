@@ -9,13 +9,20 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from rayfleet.errors import Conflict, FleetError, LimitExceeded, NotFound
+from rayfleet.protocol.terminals import Size
 from rayfleet_actors.agent.launchers.launcher import Running, Stream
 from rayfleet_actors.protocol.messages import StreamData
 
 READ_BYTES = 2**18
 IDLE_SECONDS = 60
 MOST_STREAMS = 256
+HANG_UP_SECONDS = 2.0  # from the loss of a command's terminal to its KILL
 _EXEC_SECONDS = 10.0
+
+
+def as_a_shell_says(code: int) -> int:
+    """Turn Python's -N for a process that signal N has ended into 128 + N."""
+    return code if code >= 0 else 128 - code
 
 
 class SocketStream:
@@ -80,7 +87,7 @@ class CommandStream:
 
         await asyncio.gather(pump(self._process.stdout, False), pump(self._process.stderr, True))
         code = await self._process.wait()
-        await self._pieces.put(StreamData(closed=True, exit_code=code if code >= 0 else 128 - code))
+        await self._pieces.put(StreamData(closed=True, exit_code=as_a_shell_says(code)))
 
     async def write(self, data: bytes) -> None:
         assert self._process.stdin
@@ -90,6 +97,9 @@ class CommandStream:
                 await self._process.stdin.drain()
             else:
                 self._process.stdin.close()
+
+    async def resize(self, size: Size) -> None:
+        """Do nothing, as it has no terminal."""
 
     async def read(self) -> StreamData:
         return await self._pieces.get()

@@ -98,6 +98,7 @@ class ProcessJob(Job):
         signals = self._stop.next_signals(look_at(pids))
         signal_all(signals.pause, signal.SIGSTOP)
         signal_all(signals.tell, signal.SIGTERM)
+        signal_all(signals.hang_up, signal.SIGHUP)
         signal_all(signals.tell, signal.SIGCONT)
 
 

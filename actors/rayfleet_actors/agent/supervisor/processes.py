@@ -21,6 +21,7 @@ class Process(NamedTuple):
     ignores_interrupt: bool = False  # as a script's background jobs do
     input: str = ""  # what the descriptor leads to, such as "pipe:[123]"; empty if that is hidden
     outputs: tuple[str, ...] = ()
+    ignores_suspend: bool = False  # as a shell does that controls jobs
 
 
 def described(pid: int, stat: bytes, command: bytes, streams: Sequence[str]) -> Process | None:
@@ -39,6 +40,7 @@ def described(pid: int, stat: bytes, command: bytes, streams: Sequence[str]) -> 
         ignores_interrupt=_has(fields[_IGNORED_FIELD], signal.SIGINT),
         input=streams[0],
         outputs=tuple(streams[1:]),
+        ignores_suspend=_has(fields[_IGNORED_FIELD], signal.SIGTSTP),
     )
 
 

@@ -4,6 +4,8 @@ A program is a process that handles TERM, and that is not only there to run anot
 first, and nothing else is touched until they have ended: not their workers, nor what reads their output. The
 wrappers above them are paused meanwhile, so that none goes on to its next command or ends a container. Then
 the same is done with whatever is left, and once there is no program, everything is told.
+
+An interactive shell takes no notice of TERM. It is never a program, and is told by a hang-up.
 """
 
 import os
@@ -14,6 +16,7 @@ from rayfleet_actors.agent.supervisor.processes import Process
 
 AFTERMATH_SECONDS = 2.0  # for a `tee` to write the last lines, or a launcher to pass the exit code on
 _SHELLS = {"sh", "ash", "dash", "bash", "ksh", "mksh", "zsh"}
+_INTERACTIVE_SHELLS = _SHELLS | {"fish", "csh", "tcsh"}
 # These handle TERM only to pass it on, and their arguments need not show what they run.
 _RUNNERS = _SHELLS | {"make", "gmake", "timeout", "tini", "dumb-init", "uv"}
 
@@ -21,6 +24,7 @@ _RUNNERS = _SHELLS | {"make", "gmake", "timeout", "tini", "dumb-init", "uv"}
 class Signals(NamedTuple):
     pause: Sequence[int] = ()  # STOP. Nobody is told before another look, as these may just have forked.
     tell: Sequence[int] = ()  # TERM in this order, and then CONT
+    hang_up: Sequence[int] = ()  # those of `tell` that also get HUP, before their CONT
 
 
 class Stop:
@@ -50,6 +54,7 @@ class Stop:
             self._at_first = set(tree.processes)
         untold = tree.processes.keys() - self._told
         handlers = {pid for pid in untold & self._at_first if tree.processes[pid].handles_term}
+        handlers -= tree.interactive_shells
         readers = tree.readers_of(tree.programs_among(handlers))
         programs = tree.programs_among(handlers - readers)
         if not programs:
@@ -71,13 +76,14 @@ class Stop:
 
     def _tell(self, tree: "_Tree", pids: set[int]) -> Signals:
         self._told |= pids
-        return Signals(tell=tree.from_the_top(pids))
+        return Signals(tell=tree.from_the_top(pids), hang_up=sorted(pids & tree.interactive_shells))
 
 
 class _Tree:
     def __init__(self, processes: Iterable[Process]) -> None:
         self.processes = {process.pid: process for process in processes}
         self.ancestors = {pid: self._above(pid) for pid in self.processes}  # the nearest first
+        self.interactive_shells = {pid for pid, process in self.processes.items() if _is_interactive(process)}
 
     def _above(self, pid: int) -> list[int]:
         found: dict[int, None] = {}
@@ -117,7 +123,7 @@ class _Tree:
     def can_pause(self, pid: int) -> bool:
         """Whether a wrapper's children can do without it. Those of torchrun cannot: it is their store."""
         wrapper = self.processes[pid]
-        if _name(wrapper) in _RUNNERS:
+        if _name(wrapper) in _RUNNERS or pid in self.interactive_shells:
             return True
         children = (process for process in self.processes.values() if process.parent == pid)
         redirected = {output for child in children for output in child.outputs} - set(wrapper.outputs)
@@ -142,6 +148,12 @@ def _plain_words(process: Process) -> list[str]:
 
 def _name(process: Process) -> str:
     return os.path.basename(process.words[0]).removeprefix("-")  # as a login shell is named
+
+
+def _is_interactive(process: Process) -> bool:
+    """Whether it is a shell that controls the jobs of a terminal."""
+    is_on_a_terminal = process.input.startswith("/dev/pts/")
+    return _name(process) in _INTERACTIVE_SHELLS and is_on_a_terminal and process.ignores_suspend
 
 
 def _subject(process: Process) -> str:

@@ -1,7 +1,7 @@
 """An attempt's container, from its start to its end."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
@@ -9,10 +9,16 @@ from typing import Any
 import tenacity
 
 from rayfleet.errors import Unavailable
+from rayfleet.protocol.terminals import Terminal
 from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.units import format_mib
 from rayfleet_actors.agent.launchers.containers.addresses import address_of
-from rayfleet_actors.agent.launchers.containers.commands import ContainerCommand, runs_in
+from rayfleet_actors.agent.launchers.containers.commands import (
+    ContainerCommand,
+    ContainerTerminal,
+    runs_in,
+    sizing,
+)
 from rayfleet_actors.agent.launchers.containers.copying import rescue_new_files
 from rayfleet_actors.agent.launchers.containers.creation import variables
 from rayfleet_actors.agent.launchers.containers.engine import (
@@ -22,7 +28,8 @@ from rayfleet_actors.agent.launchers.containers.engine import (
 )
 from rayfleet_actors.agent.launchers.containers.ownership import make_readable, take_files_back
 from rayfleet_actors.agent.launchers.containers.stopping import tell_in_turn
-from rayfleet_actors.agent.launchers.launcher import Exit, Job, Stream
+from rayfleet_actors.agent.launchers.launcher import Command, Exit, Job
+from rayfleet_actors.agent.launchers.streams import run_beside
 from rayfleet_actors.agent.supervisor import protocol
 from rayfleet_actors.agent.supervisor.clocks import boot_id
 from rayfleet_actors.agent.supervisor.processes import is_exiting
@@ -75,6 +82,7 @@ class RunningContainer:
         self._facts: dict[str, Any] | None = None
         self._ender: asyncio.Task[None] | None = None
         self._is_stuck = asyncio.Event()
+        self._has_shell = False  # as far as is known
         self._init: int | None = None  # its first process, if the agent can see that
         self.container: Container | None = Container(self._id)
         self.started_at: float | None = None
@@ -202,8 +210,16 @@ class RunningContainer:
         with suppress(EngineError):  # it has just ended, or Docker is restarting
             await self._engine.call("kill", self._id, name)
 
-    async def exec(self, command: list[str]) -> Stream:
-        return await ContainerCommand.start(self._engine, self._id, command)
+    async def exec(
+        self, command: list[str], terminal: Terminal | None = None, env: Mapping[str, str] | None = None
+    ) -> Command:
+        variables = dict(env or {})
+        if terminal is None:
+            return await ContainerCommand.start(self._engine, self._id, command, environment=variables)
+        self._has_shell = self._has_shell or await run_beside(self, ["sh", "-c", ":"]) is not None
+        if self._has_shell:
+            command = ["sh", "-c", f'{sizing(terminal.size)}; exec "$@"', "sh", *command]
+        return await ContainerTerminal.open(self._engine, self._id, command, terminal, variables)
 
     async def make_readable(self, paths: Sequence[str]) -> None:
         """Open these of its files, named as on the node, to the node's user."""

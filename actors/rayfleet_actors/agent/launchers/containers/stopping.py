@@ -51,7 +51,8 @@ async def _send(container: Running, signals: Signals) -> bool:
     def kill(name: str, pids: Sequence[int]) -> str:
         return f"kill -{name} {' '.join(map(str, pids))}; " if pids else ""
 
-    script = kill("STOP", signals.pause) + kill("TERM", signals.tell) + kill("CONT", signals.tell)
+    script = kill("STOP", signals.pause) + kill("TERM", signals.tell)
+    script += kill("HUP", signals.hang_up) + kill("CONT", signals.tell)
     return await run_beside(container, ["sh", "-c", f"{script}true"]) is not None
 
 

@@ -1,0 +1,28 @@
+"""What clients, the head and the agents agree on about terminals."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+MOST_CELLS = 10_000  # in a row, or in a column
+DEFAULT_TERM = "xterm-256color"
+
+# Not a login shell, whose profile would replace the PATH that leads to the action's environment.
+USERS_SHELL = [
+    "/bin/sh",
+    "-c",
+    'case "$SHELL" in *sh) [ -x "$SHELL" ] && exec "$SHELL";; esac; '
+    "command -v bash >/dev/null && exec bash; exec sh",
+]
+
+
+class Size(NamedTuple):
+    columns: int = 80
+    rows: int = 24
+
+
+@dataclass(frozen=True)
+class Terminal:
+    """A terminal, as a command first finds it."""
+
+    size: Size = Size()  # noqa: RUF009  It cannot be changed.
+    term: str = DEFAULT_TERM  # the value of TERM
