@@ -66,6 +66,9 @@ def complete_action(view: ActionView) -> ActionView:
     view.setdefault("saved", None)
     view.setdefault("slowed", None)
     view.setdefault("unsaved_until", None)
+    view.setdefault("parent", None)
+    view.setdefault("role", None)
+    view.setdefault("parts", [])
     for attempt in view["attempts"]:
         attempt.setdefault("reason_code", None)
         attempt.setdefault("lost", None)

@@ -50,6 +50,9 @@ class Need:
     exclusive: bool = False  # whole cards, of which `gpu_mib` is only the least size
     most_mib: int | None = None  # on all its cards together: what a quota leaves
     data: tuple[Dataset, ...] = ()
+    # NCCL refuses two ranks on one card. So a need that is `apart` shares none with another of its `team`.
+    team: str | None = None
+    apart: bool = False
 
     @property
     def whole(self) -> bool:
@@ -70,6 +73,7 @@ class Request:
     order: int = 0  # decides between those submitted at once; with 0, the order of `enqueue` does
     sweep: Hashable = None  # `Planner.resize` changes all queued requests of one sweep at once
     profile: str | None = None  # those of one profile are taken to keep a card as busy as each other
+    returns: bool = True  # it is queued again after a preemption, so it can be moved
 
 
 @dataclass(frozen=True, slots=True)

@@ -76,6 +76,9 @@ EndingCode = Literal[
     "group_member_failed",
     "group_member_stopped",
     "group_restarted",
+    "parent_ended",  # it was a worker of an attempt's Ray cluster
+    "worker_retired",  # that cluster no longer needs it
+    "workers_failed",  # its own Ray workers failed again and again
     # Why it cannot start.
     "impossible",
     "node_gone",
@@ -165,6 +168,21 @@ class SlowedView(TypedDict):
     advice: str
 
 
+class PartView(TypedDict):
+    """An action that is part of another: a worker of its Ray cluster, or a further rank of its `nodes`."""
+
+    id: str
+    role: str
+    state: State
+    reason: str | None
+    reason_code: ReasonCode | None
+    exit_code: int | None
+    node: str | None
+    gpus: list[SliceView]
+    usage: Usage
+    peak: Usage
+
+
 class ActionView(TypedDict):
     id: str
     name: str | None
@@ -173,6 +191,9 @@ class ActionView(TypedDict):
     user: str | None
     service: str | None
     lease: bool
+    parent: str | None  # the action of which it is part
+    role: str | None  # such as `worker 3` or `rank 0`
+    parts: list[PartView]  # of its workers, the live ones and the 20 that ended last
     state: State
     reason: str | None  # while pending, what it waits for
     reason_code: ReasonCode | None  # null only while it starts or runs undisturbed
@@ -187,7 +208,7 @@ class ActionView(TypedDict):
     ended_at: float | None
     usage: Usage
     peak: Usage
-    cost: float | None  # dollars, over all attempts
+    cost: float | None  # dollars, over all attempts and parts
     advice: str | None
     slowed: SlowedView | None
     notices: list[str]

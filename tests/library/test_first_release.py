@@ -268,7 +268,7 @@ def test_old_outputs_in_a_bucket_open_and_are_deleted_only_once_imported(tmp_pat
 
 
 def send(world, attempt, data, offset=0, last=True):
-    head = ForAgents(world.library, sources=None)
+    head = ForAgents(world.library, sources=None, set_workers=None)
     world.wait(head.write_outputs(AttemptKey("train", attempt), offset, data, last))
 
 
@@ -292,7 +292,7 @@ def test_an_old_agents_outputs_are_replaced_only_by_whole_ones_and_repeated_part
     for _ in range(2):
         send(world, 2, tar[700:], offset=700)
 
-    assert world.wait(ForAgents(world.library, None).read_outputs("train", 10)) == tar[10:]
+    assert world.wait(ForAgents(world.library, None, None).read_outputs("train", 10)) == tar[10:]
     assert world.files(world.library.snapshot("train").tree) == IMPORTED
     world.collect(after=601)
     assert old_files(world) == []

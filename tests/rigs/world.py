@@ -3,6 +3,7 @@
 Time is a number and nothing runs in the background, so a test or the simulation decides each step.
 """
 
+import hashlib
 import itertools
 import sqlite3
 from collections import Counter
@@ -32,6 +33,9 @@ class Nothing:
 
     def missing(self, names):
         return list(names)
+
+    def token_for(self, subject):
+        return hashlib.sha256(subject.encode()).hexdigest()
 
     def has_code(self, digest):
         return False

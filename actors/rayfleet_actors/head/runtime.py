@@ -85,7 +85,7 @@ class Runtime:
             self.certificate = certificate(settings.listen, self.state) if settings.listen else None
             self.tokens = Tokens(store, token, self.certificate.fingerprint if self.certificate else None)
             self._opened = opened.pop_all()
-        self.head = ForAgents(self.library, self.sources)
+        self.head = ForAgents(self.library, self.sources, self.scheduler.set_workers)
         self.archives = self.library.archives
         self.scheduler.size_of_url = self.sources.size_of
         self.scheduler.on_change = self._notify

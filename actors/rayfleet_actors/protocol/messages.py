@@ -22,7 +22,7 @@ from rayfleet_actors.protocol.checks import Check
 from rayfleet_actors.protocol.data import Input
 from rayfleet_actors.protocol.sources import RemoteFile, SourcePage
 from rayfleet_actors.protocol.versions import AGENT_ABILITIES, PROTOCOL, Greeting
-from rayfleet_actors.protocol.workers import WorkerOf
+from rayfleet_actors.protocol.workers import WorkerOf, WorkerStatus, WorkersWish
 
 CHUNK_BYTES = 4 * 2**20  # the most file or log data in one message
 
@@ -281,6 +281,12 @@ class Head(Protocol):
         self, key: AttemptKey, method: str, target: str, headers: dict[str, str], body: bytes
     ) -> tuple[int, dict[str, str], bytes]:
         """Answer a live attempt's request to the API, as its action's user: the status, headers and body."""
+
+    async def set_workers(self, key: AttemptKey, wish: WorkersWish) -> list[WorkerStatus]:
+        """Give an attempt's Ray cluster these workers and no others, and say how each stands.
+
+        Raises Conflict once the attempt is over, and LimitExceeded for more live ones than `ray.workers`.
+        """
 
     # The first release's agents call these.
 

@@ -209,6 +209,8 @@ class Board:
         fits = allowed & (free >= (need.gpu_mib or 1))
         if need.whole:
             fits &= whole
+        if need.team:
+            self._keep_apart(need, rows, fits)
         count = allowed.sum(1) if need.gpus == ALL_CARDS else np.full(len(rows), need.gpus)
         enough = fits.sum(1) >= count
         if need.gpus == ALL_CARDS or need.models:
@@ -224,6 +226,12 @@ class Board:
             costs[(take * chosen).sum(1) > need.most_mib] = np.inf
         verdicts.costs[rows] = costs
         verdicts.chosen[rows] = chosen
+
+    def _keep_apart(self, need: Need, rows: Array, fits: Array) -> None:
+        for position, row in enumerate(rows):
+            host = self._hosts[row]
+            if host and host.room.teammates:
+                fits[position, list(host.room.barred(need))] = False
 
     def _allowed_cards(self, need: Need, kind: Array) -> Array:
         allowed: Array = kind > 0

@@ -61,6 +61,14 @@ class Hardware:
         return min(1.0, max((taken / total for taken, total in pairs if total), default=0.0))
 
 
+class Teammate(NamedTuple):
+    """Marks a card on which a member of a team is."""
+
+    team: str
+    at: int
+    apart: bool
+
+
 @dataclass(slots=True)
 class Room:
     hardware: Hardware
@@ -70,6 +78,7 @@ class Room:
     memory_mib: int
     disk_mib: int
     data: frozenset[str] = frozenset()  # the datasets whose disk is taken
+    teammates: tuple[Teammate, ...] = ()
 
     def copy(self) -> "Room":
         return Room(
@@ -80,7 +89,12 @@ class Room:
             self.memory_mib,
             self.disk_mib,
             self.data,
+            self.teammates,
         )
+
+    def barred(self, need: Need) -> set[int]:
+        """Give the positions of the cards that the need may not share with the rest of its team."""
+        return {one.at for one in self.teammates if one.team == need.team and (one.apart or need.apart)}
 
     def disk_for(self, need: Need) -> int:
         """Give the disk that the need would take, beyond the data that it shares with others here."""
@@ -110,6 +124,8 @@ class Room:
             self.data = self.data.union(dataset.key for dataset in need.data)
         for at, mib in grant:
             self.free[at] -= max(mib, self.hardware.sizes[at]) if need.whole else mib
+            if need.team:
+                self.teammates += (Teammate(need.team, at, need.apart),)
 
     def put(self, need: Need, most: int = 1) -> int:
         """Take the need as often as it fits, up to `most` times. Returns how often."""
@@ -125,6 +141,9 @@ class Room:
         least = need.gpu_mib or 1
         usable = self.hardware.cards_for(need)
         count = len(usable) if need.gpus == ALL_CARDS else need.gpus
+        if need.team:
+            barred = self.barred(need)
+            usable = [at for at in usable if at not in barred]
         if need.whole:
             usable = [at for at in usable if free[at] >= self.whole_at[at]]
         fitting = sorted((free[at], at) for at in usable if free[at] >= least)

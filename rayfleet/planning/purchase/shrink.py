@@ -149,7 +149,8 @@ class Shrinker:
 
 
 def _may_move(booking: Booking) -> bool:
-    return booking.request.preemptible and booking.request.group is None and not booking.leaving
+    request = booking.request
+    return request.preemptible and request.returns and request.group is None and not booking.leaving
 
 
 def _dearest_and_emptiest(host: Host) -> tuple[float, int]:

@@ -209,8 +209,9 @@ def _too_many(state: State, needs: Sequence[Need]) -> str | None:
     if not left or plan.cut_short:
         return None
     limits = "max_workers" if market.max_hourly_cost is None else "max_workers and max_hourly_cost"
+    how = ", on different cards" if any(need.apart and need.gpus for need in needs) else ""
     return (
-        f"The group's {len(needs)} actions must run at once, but the most that {limits} allow holds "
+        f"The group's {len(needs)} actions must run at once{how}, but the most that {limits} allow holds "
         f"{len(needs) - left} of them. Make the group smaller, or raise the limits in the cluster file."
     )
 

@@ -112,7 +112,8 @@ def _no_place(state: State, lane: Lane, need: Need, now: float) -> _Cause:
     if len(lane.needs) == 1:
         lack = _remembered_lack(state, need)
     else:
-        lack = _Cause("no_room", "starts together, and there is not room for all")
+        how = ", each on cards of its own" if need.apart and need.gpus else ""
+        lack = _Cause("no_room", f"starts together{how}, and there is not room for all")
     supply = _no_new_node(state, need, now)
     code = supply.code if lack.code == "no_room" else lack.code
     return _Cause(code, f"{lack.clause}, and {supply.clause}")
@@ -175,6 +176,10 @@ def _lack_of_room(need: Need, hosts: list[Host]) -> _Cause:
     """Name the first of GPU memory, CPUs, memory and disk that the hosts have too little of."""
     cards_only = replace(need, milli_cpus=0, memory_mib=0, data=())
     with_cards = [host.room for host in hosts if host.room.fit(cards_only) is not None]
+    if not with_cards and any(host.room.fit(replace(cards_only, team=None)) for host in hosts):
+        return _Cause(
+            "no_room", "may not share a card with the rest of its cluster, which is on all with room"
+        )
     if not with_cards:
         return _Cause("no_room", _lack_of_cards(need, hosts))
     most_cpus = max(max(room.milli_cpus, 0) for room in with_cards)

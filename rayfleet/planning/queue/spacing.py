@@ -86,8 +86,10 @@ class Spacer:
         held = {one.uuid for mate in self._state.ledger.mates(booking) for one in mate.slices}
         for host in (home, *self._other_hosts(booking, home)):
             figures = self._state.utilizations.by_card(host, without=booking)
+            barred = host.room.barred(booking.request.need)
             for at, card in enumerate(host.node.cards):
-                if card.model == model and card.uuid not in held and host.room.free[at] >= piece.mib:
+                is_allowed = card.model == model and card.uuid not in held and at not in barred
+                if is_allowed and host.room.free[at] >= piece.mib:
                     yield _Seat(load([wanted, *figures[card.uuid]]), host, at)
 
     def _other_hosts(self, booking: Booking, home: Host) -> list[Host]:

@@ -1,6 +1,7 @@
 """Secrets, encrypted in the store with a key that is kept apart from it."""
 
 import base64
+import hmac
 import os
 import time
 from collections.abc import Iterable, Iterator
@@ -26,6 +27,7 @@ _KEY_VARIABLE = "RAYFLEET_SECRET_KEY"
 _KEY_FILE = "~/.rayfleet/secret_key"
 WHERE_A_KEY_GOES = f"{_KEY_VARIABLE} or {_KEY_FILE}"
 GENERATED_KEY = "secrets.key"  # in the keys' folder. One from an earlier head has a further suffix.
+_TOKEN_KEY = "attempts.key"  # in the same folder
 
 
 class NewerSecret(NewerFormat, Conflict):
@@ -55,6 +57,14 @@ def _key_in(file: Path) -> bytes | None:
     return (file.read_bytes().strip() or None) if file.exists() else None
 
 
+def _key_made_in(file: Path) -> bytes:
+    """Read a key, or generate it if there is none."""
+    if found := _key_in(file):
+        return found
+    replace_file(file, os.urandom(32).hex().encode(), durable=True)
+    return file.read_bytes()
+
+
 def cipher_from(key: bytes, salt: bytes) -> AESGCM:
     """Make a cipher. The key is stretched, as a supplied key may be a mere passphrase."""
     return AESGCM(Scrypt(salt, length=32, n=2**14, r=8, p=1).derive(key.strip()))
@@ -66,6 +76,7 @@ class Secrets:
         self._shelf = store.shelf("secrets")
         self._salts = store.shelf("secret-salt")
         self._generated_key = keys_folder(state) / GENERATED_KEY
+        self._token_key = keys_folder(state) / _TOKEN_KEY
 
     def set(self, name: str, value: str) -> None:
         check_id(name)
@@ -165,7 +176,15 @@ class Secrets:
 
     def key(self) -> bytes:
         """Give the key for new secrets. One is generated if there is none."""
-        if found := supplied_key() or _key_in(self._generated_key):
-            return found
-        replace_file(self._generated_key, os.urandom(32).hex().encode(), durable=True)
-        return self._generated_key.read_bytes()
+        return supplied_key() or _key_made_in(self._generated_key)
+
+    def token_key(self) -> bytes:
+        """Give the key from which tokens are derived. It is apart, as the user may change the other."""
+        return _key_made_in(self._token_key)
+
+    def token_for(self, subject: str) -> str:
+        """Derive a token that is stored nowhere. This head and its successors always give the same."""
+        try:
+            return hmac.new(self.token_key(), subject.encode(), "sha256").hexdigest()
+        except OSError as error:
+            raise Conflict(f"The head cannot keep its key for tokens ({error}). Free some space.") from error

@@ -8,12 +8,15 @@ from rayfleet_actors.head.artifacts.library import Library
 from rayfleet_actors.head.artifacts.sources import Sources
 from rayfleet_actors.protocol.messages import AttemptKey
 from rayfleet_actors.protocol.sources import RemoteFile, SourcePage
+from rayfleet_actors.protocol.workers import WorkerStatus, WorkersWish
 
 _Answer = tuple[int, dict[str, str], bytes]
+_SetWorkers = Callable[[AttemptKey, WorkersWish], list[WorkerStatus]]
 
 
 class ForAgents:
-    def __init__(self, library: Library, sources: Sources) -> None:
+    def __init__(self, library: Library, sources: Sources, set_workers: _SetWorkers) -> None:
+        self._set_workers = set_workers
         self._library = library
         self._sources = sources
         self.api: Callable[[AttemptKey, str, str, dict[str, str], bytes], Awaitable[_Answer]] | None = None
@@ -50,6 +53,9 @@ class ForAgents:
         if self.api is None:
             raise Unavailable("The scheduler is starting.")
         return await self.api(key, method, target, headers, body)
+
+    async def set_workers(self, key: AttemptKey, wish: WorkersWish) -> list[WorkerStatus]:
+        return self._set_workers(key, wish)
 
     # The first release's agents call these.
 

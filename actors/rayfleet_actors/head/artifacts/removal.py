@@ -9,7 +9,7 @@ from rayfleet.errors import Conflict, NotFound
 from rayfleet_actors.head.artifacts.eviction import FRESH
 from rayfleet_actors.head.artifacts.inventory import Inventory
 from rayfleet_actors.head.artifacts.logs import Logs
-from rayfleet_actors.head.store import removal
+from rayfleet_actors.head.store import families, removal
 from rayfleet_actors.head.store.history import History
 from rayfleet_actors.head.store.removal import Standing
 
@@ -52,6 +52,8 @@ class Removal:
         return removed
 
     def _remove(self, actions: Sequence[Standing], cause: Cause, user: str | None) -> list[str]:
+        asked_for = [action.id for action in actions]
+        actions = self._with_parts(actions)
         self._check_groups(actions)
         with self._scheduler.atomically():
             for action in actions:
@@ -61,7 +63,20 @@ class Removal:
                 removal.drop_early(self._store, action.id)
         for action in actions:
             self._scheduler.logs.drop(action.id)
-        return [action.id for action in actions]
+        return asked_for
+
+    def _with_parts(self, actions: Sequence[Standing]) -> list[Standing]:
+        """Add the workers and the further ranks of each, which go with it and not otherwise."""
+        whole = {action.id: action for action in actions}
+        for action in actions:
+            parent = action.parent
+            if parent and parent not in whole and self._history.has(parent):
+                raise Conflict(f"Action {action.id} is part of {parent}; remove that, and it goes too.")
+            for part, ended_at in families.parts_of(self._store, action.id).items():
+                if ended_at is None:
+                    raise Conflict(f"Action {part}, part of {action.id}, is still stopping; try again soon.")
+                whole[part] = self._removable(part)
+        return list(whole.values())
 
     def _removable(self, id: str) -> Standing:
         action = removal.standing(self._store, id)

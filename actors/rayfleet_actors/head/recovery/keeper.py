@@ -121,6 +121,7 @@ class Keeper:
     def _wrap_keys(self) -> None:
         with suppress(StoreError, OSError):  # `_watch` tries again
             self._runtime.secrets.key()
+            self._runtime.secrets.token_key()
             self._missed_keys = self._charge.keys.wrap(self._store)
 
     async def _watch(self) -> None:

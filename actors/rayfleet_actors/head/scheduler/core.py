@@ -7,7 +7,7 @@ import secrets as randomness
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
-from rayfleet.errors import Conflict
+from rayfleet.errors import Conflict, Unavailable
 from rayfleet.planning.steps import Steps, finish
 from rayfleet.protocol.exchange import CloudReport, MachineOrders
 from rayfleet.protocol.views import EndingCode
@@ -27,6 +27,7 @@ from rayfleet_actors.head.store import billing, retention
 from rayfleet_actors.head.store.database import Store
 from rayfleet_actors.head.store.records import Leaving, NodeRecord
 from rayfleet_actors.protocol.messages import AttemptKey, Orders, Report, StaleSession, Submitter
+from rayfleet_actors.protocol.workers import WorkerStatus, WorkersWish
 
 LEASE_SECONDS = 10
 SHUTDOWN_SECONDS = 180  # unless it is renewed, so that a `down` that died leaves a cluster that works
@@ -149,6 +150,17 @@ class Scheduler(Reading):
                 parts.restarts.carry_out(restart)
         return [restart.action.id for restart in restarts]
 
+    def set_workers(self, key: AttemptKey, wish: WorkersWish) -> list[WorkerStatus]:
+        """Give an attempt's Ray cluster these workers and no others, and say how each stands."""
+        if self._stale:
+            raise Unavailable("The scheduler is recovering its store; try again.")
+        workers = self._parts.workers
+        parent = workers.check(key, wish)
+        if not workers.is_granted(parent, wish):
+            with self.atomically():
+                workers.grant(parent, wish)
+        return workers.statuses(parent, wish)
+
     def renew(self, id: str) -> None:
         self._parts.leases.renew(id, LEASE_SECONDS)
 
@@ -219,12 +231,14 @@ class Scheduler(Reading):
                 billing.record_rentals(self.store, self.config, cloud, held)
             parts.queue.wake()
             parts.leases.tick()
+            parts.workers.stop_orphans()
             parts.dispatch.place()
             parts.purchasing.purchase()
 
     def prune(self) -> retention.Pruned:
         with self.store.transaction():
-            pruned = retention.prune(self.store, self.config.settings.retention, self._clock())
+            limits = self.config.settings.retention
+            pruned = retention.prune(self.store, limits, self._clock(), self._parts.workers.named())
         for action in pruned.actions:
             self.logs.drop(action)
         for key in pruned.attempts:

@@ -21,6 +21,7 @@ from rayfleet_actors.head.scheduler.actions.owner import Actions
 from rayfleet_actors.head.scheduler.actions.queue import Queue, QueueNotes
 from rayfleet_actors.head.scheduler.actions.reports import Reports
 from rayfleet_actors.head.scheduler.actions.restarts import Restarts
+from rayfleet_actors.head.scheduler.actions.workers import Workers
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.scheduler.nodes.owner import Nodes
 from rayfleet_actors.head.scheduler.nodes.purchasing import Purchasing
@@ -57,6 +58,7 @@ class Parts:
         )
         self.lifecycle = Lifecycle(books, self.actions, self.inputs, self.queue)
         self.leases = Leases(books, self.actions, self.lifecycle)
+        self.workers = Workers(books, self.actions, self.inputs, self.queue, self.lifecycle)
         self.intake = Intake(books, self.actions, self.inputs, self.queue, secrets, code, new_id)
         self.restarts = Restarts(
             books.history, self.actions, self.inputs, self.queue, self.lifecycle, self.intake

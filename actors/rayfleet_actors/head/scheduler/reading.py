@@ -27,6 +27,7 @@ from rayfleet.specs.gpu_ids import wants_indexes
 from rayfleet_actors.head.scheduler.actions.intake import Origin
 from rayfleet_actors.head.scheduler.transactions import Transactions
 from rayfleet_actors.head.scheduler.views.actions import action_view, describe_state
+from rayfleet_actors.head.scheduler.views.families import add_parts, describe_workers
 from rayfleet_actors.head.scheduler.views.node_types import node_type_views
 from rayfleet_actors.head.scheduler.views.nodes import node_views
 from rayfleet_actors.head.scheduler.views.preview import preview
@@ -59,6 +60,7 @@ class Reading(Transactions):
         if action.state == "pending":
             view["reason_code"], view["reason"] = self._parts.queue.explain(action)
         view["slowed"] = self._slowed(action)
+        add_parts(view, action, self._books, self._parts.actions, self._parts.queue)
         return view
 
     def _slowed(self, action: Action) -> SlowedView | None:
@@ -121,9 +123,13 @@ class Reading(Transactions):
 
     def why(self, id: str) -> str:
         action = self._find(id)
-        if action.state != "pending":
-            return describe_state(action, self._slowed(action))
-        _, sentence = self._parts.queue.explain(action)
+        queue = self._parts.queue
+        if action.state == "pending":
+            _, sentence = queue.explain(action)
+            return sentence
+        sentence = describe_state(action, self._slowed(action))
+        if action.placed and action.placed.crew:
+            sentence += f" {describe_workers(self._parts.actions.workers(action.id), queue)}"
         return sentence
 
     def samples(self, id: str) -> list[SampleView]:

@@ -96,7 +96,7 @@ def _stays(store: Store, now: float, since: float, seen: set[object], with_label
     The scheduler goes on between pages, but an attempt only ever moves forward in that order. So none is
     missed, and `seen` keeps any from counting twice.
     """
-    columns = "action, node, placed_at, a.ended_at, share, whole_share, project"
+    columns = "action, parent, node, placed_at, a.ended_at, share, whole_share, project"
     kept = (
         f"{columns}, {LABELS if with_labels else 'NULL'} FROM attempts AS a CROSS JOIN actions ON id = action"
     )
@@ -108,12 +108,13 @@ def _stays(store: Store, now: float, since: float, seen: set[object], with_label
         _paged(store, f"SELECT a.ended_at, a.rowid, {kept} {by_end}", start=(since, 0)),
         _paged(store, f"SELECT a.rowid, {removed} WHERE a.rowid > ? ORDER BY a.rowid", start=(0,)),
     )
-    for action, node, start, ended_at, share, whole_share, project, labels in rows:
+    for action, parent, node, start, ended_at, share, whole_share, project, labels in rows:
         end = now if ended_at is None else min(ended_at, now)
         if (action, start, end) not in seen:
             seen.add((action, start, end))
+            payer = parent or action
             yield Stay(
-                action, node, start, end, share, whole_share, project or DEFAULT_PROJECT, _labels(labels)
+                payer, node, start, end, share, whole_share, project or DEFAULT_PROJECT, _labels(labels)
             )
 
 

@@ -43,14 +43,15 @@ class History:
     def insert(self, action: Action, spec: ActionSpec) -> int:
         """Store a new action, and return its place in the order of submission."""
         return self._store.write(
-            "INSERT INTO actions (id, name, project, service, group_id, code, state, spec, record) "
-            "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            "INSERT INTO actions (id, name, project, service, group_id, parent, code, state, spec, record) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             (
                 action.id,
                 spec.name,
                 spec.project,
                 action.service,
                 action.group_id,
+                action.parent,
                 spec.code,
                 action.state,
                 action.spec_json,

@@ -6,7 +6,7 @@ ignored when a record is loaded, so a new field with a default needs no migratio
 
 import json
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
 from typing import Any, Literal, TypeVar
 
@@ -27,6 +27,7 @@ from rayfleet.protocol.views import (
     Usage,
 )
 from rayfleet.specs.action import ActionSpec
+from rayfleet_actors.head.store.ray_records import Crew, Worker
 from rayfleet_actors.head.store.rows import ActionRow, AttemptRow
 from rayfleet_actors.protocol.messages import AttemptKey
 
@@ -44,6 +45,7 @@ _FOR_DISPLAY = {
     *("cause", "detail"),  # of a node
 }
 _LONGEST_COMPLAINT = 300
+_OF_PARTS = ("parent", "worker", "rank")  # few actions have these, so they are stored only if set
 
 _Record = TypeVar("_Record")
 
@@ -61,6 +63,7 @@ class Attempt:
     whole_share: float = 0.0
     price: float | None = None
     simulated: bool = False
+    spot: bool = False
     placement_note: str | None = None  # the planner's
     env: dict[str, str] = field(default_factory=dict)
     intent: Intent | None = None
@@ -80,6 +83,7 @@ class Attempt:
     lost: LossView | None = None
     unsaved_until: float | None = None  # while its node is kept for outputs that cannot be saved
     discard: bool = False  # its owner gives up such outputs
+    crew: Crew | None = None  # if it heads a Ray cluster
     unreadable: str | None = None  # the stored text that this stands in for; its slices are unknown
     # The agent repeats these, so they are not stored with the rest.
     usage: Usage = field(default_factory=Usage)
@@ -89,6 +93,7 @@ class Attempt:
     def dump(self) -> str:
         fields = _fields(self, but=("usage", "used_by_card", "samples"))
         fields["need"] = _fields(self.need)
+        fields["crew"] = self.crew and asdict(self.crew)
         if self.need.gpus == ALL_CARDS:
             fields["need"]["gpus"] = "all"  # the planner's number for it is no part of the format
         return json.dumps(fields)
@@ -147,6 +152,9 @@ class Action:
     path: str | None = None
     after: tuple[str, ...] = ()
     group_id: str | None = None
+    parent: str | None = None  # the action of which it is part, as a worker or as a further rank
+    worker: Worker | None = None
+    rank: int | None = None  # among those that `nodes` has made
     state: State = "pending"
     reason: str | None = None
     reason_code: ReasonCode | None = None
@@ -190,7 +198,10 @@ class Action:
         return self.attempt if self.state in ("starting", "running") else None
 
     def dump(self) -> str:
-        fields = _fields(self, but=("seq", "spec_json", "attempt", "setbacks"))
+        fields = _fields(self, but=("seq", "spec_json", "attempt", "setbacks", *_OF_PARTS))
+        fields |= {name: getattr(self, name) for name in _OF_PARTS if getattr(self, name) is not None}
+        if self.worker:
+            fields["worker"] = asdict(self.worker)
         if self.setbacks != NO_SETBACKS:
             fields["setbacks"] = _fields(self.setbacks)
         return json.dumps(fields)
@@ -221,6 +232,7 @@ class Action:
             seq=row.seq,
             service=row.service,
             group_id=row.group_id,
+            parent=row.parent,
             state=row.state,
             reason=_UNREADABLE,
             reason_code="unreadable_record",

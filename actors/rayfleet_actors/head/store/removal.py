@@ -10,6 +10,7 @@ ID_RESTS = 600  # seconds: an agent refuses for this long to run an attempt of t
 
 # The ended actions, with each group stood for by those of its members that ended last. Left out is what a
 # live action reads, and the rest of its group: a group goes whole, as it may have to start again.
+# A worker is left out too, as it goes with its parent, once all the parent's workers have ended.
 _REMOVABLE = """
     WITH needed AS MATERIALIZED (
         SELECT DISTINCT source.id, source.group_id FROM inputs INDEXED BY inputs_by_source
@@ -22,6 +23,8 @@ _REMOVABLE = """
     AND NOT EXISTS (
         SELECT 1 FROM actions WHERE group_id = a.group_id AND (ended_at IS NULL OR ended_at > a.ended_at)
     )
+    AND (parent IS NULL OR group_id NOT NULL)
+    AND NOT EXISTS (SELECT 1 FROM actions WHERE parent = a.id AND ended_at IS NULL)
     AND id NOT IN (SELECT id FROM needed)
     AND (group_id IS NULL OR group_id NOT IN (SELECT group_id FROM needed WHERE group_id NOT NULL))
     ORDER BY ended_at, seq LIMIT ?
@@ -42,6 +45,7 @@ class Standing(NamedTuple):
     state: str
     ended_at: float | None
     group: str | None
+    parent: str | None
     code: str | None
     snapshot: str | None  # its tree
     attempt: int | None  # the number of its present attempt; None if its record cannot be read
@@ -55,7 +59,7 @@ def removable(store: Store, limit: int, after: Ended | None = None) -> list[Ende
 
 def standing(store: Store, action: str) -> Standing | None:
     rows = store.rows(
-        "SELECT id, state, ended_at, group_id, code, (SELECT tree FROM snapshots WHERE action = id), "
+        "SELECT id, state, ended_at, group_id, parent, code, (SELECT tree FROM snapshots WHERE action = id), "
         f"{json_field('actions.record', 'number')} FROM actions WHERE id = ?",
         (action,),
     )
@@ -91,7 +95,7 @@ def drop_early(store: Store, action: str) -> None:
     """Drop an action from the midst of the history. What the bill needs of its attempts stays."""
     store.write(
         "INSERT INTO removed_attempts SELECT action, node, placed_at, "
-        f"coalesce(attempts.ended_at, actions.ended_at), share, whole_share, project, {LABELS} "
+        f"coalesce(attempts.ended_at, actions.ended_at), share, whole_share, project, {LABELS}, parent "
         "FROM attempts JOIN actions ON id = action WHERE action = ? ORDER BY number",
         (action,),
     )

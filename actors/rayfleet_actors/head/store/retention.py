@@ -1,11 +1,12 @@
 """Drops the oldest history, a batch at a time, so that the store and the logs stay bounded."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 from rayfleet.planning.placement.crowding import MOST_PROFILES
 from rayfleet.protocol.views import ENDED_STATES
 from rayfleet.specs.settings import Retention
-from rayfleet_actors.head.store import removal
+from rayfleet_actors.head.store import families, removal
 from rayfleet_actors.head.store.database import Store
 from rayfleet_actors.head.store.history import History
 from rayfleet_actors.head.store.rows import json_field
@@ -23,8 +24,11 @@ class Pruned:
     is_partial: bool  # more may be past the limits
 
 
-def prune(store: Store, limits: Retention, now: float) -> Pruned:
-    """Drop one batch of what is past the limits. The caller removes the logs of the result."""
+def prune(store: Store, limits: Retention, now: float, named_workers: Container[str] = ()) -> Pruned:
+    """Drop one batch of what is past the limits. The caller removes the logs of the result.
+
+    A worker that its cluster still names is kept, or it would be made again.
+    """
     oldest = now - limits.age
     actions = _drop_actions(store, limits, now)
     # Looking for old attempts passes over those of old actions, so it waits until these are gone.
@@ -33,22 +37,28 @@ def prune(store: Store, limits: Retention, now: float) -> Pruned:
     _note_pruned_until(store, [*actions.values(), *attempts.values(), *removed])
     _prune_small_records(store, oldest)
     events = _prune_events(store, limits, oldest)
-    is_partial = max(len(actions), len(attempts), events / _EVENTS_AN_ACTION) >= _BATCH
-    return Pruned(list(actions), list(attempts), is_partial)
+    workers = families.drop_old_workers(store, now, named_workers, _BATCH)
+    is_partial = max(len(actions), len(attempts), len(workers), events / _EVENTS_AN_ACTION) >= _BATCH
+    return Pruned([*actions, *workers], list(attempts), is_partial)
 
 
 def _drop_actions(store: Store, limits: Retention, now: float) -> dict[str, float]:
     """Drop ended actions that are too old or too many. A group goes whole, as it may have to start again."""
     counts = History(store).counts()
     ended = sum(counts.get(state, 0) for state in ENDED_STATES)
-    surplus = ended - limits.actions
+    surplus = ended - families.count_ended_workers(store) - limits.actions
     doomed: dict[str, float] = {}
+    parts: dict[str, float] = {}
     for at, _, id, group in removal.removable(store, _BATCH):
         is_too_old = at < now - limits.age
         is_surplus = len(doomed) < surplus and at < now - removal.ID_RESTS
         if is_too_old or is_surplus:
             members = store.rows("SELECT id, ended_at FROM actions WHERE group_id = ?", (group,))
             doomed.update(members or [(id, at)])
+            parts.update((part, end or at) for part, end in families.parts_of(store, id).items())
+        if len(parts) >= _BATCH:
+            break
+    doomed |= parts
     removal.drop(store, doomed)
     return doomed
 

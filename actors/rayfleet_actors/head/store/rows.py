@@ -10,6 +10,7 @@ class ActionRow(NamedTuple):
     id: str
     service: str | None
     group_id: str | None
+    parent: str | None
     state: State
     ended_at: float | None
     spec: str

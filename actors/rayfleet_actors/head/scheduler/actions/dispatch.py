@@ -13,6 +13,7 @@ from rayfleet_actors.head.scheduler.actions.owner import Actions
 from rayfleet_actors.head.scheduler.actions.queue import Queue
 from rayfleet_actors.head.scheduler.actions.reasons import Reason
 from rayfleet_actors.head.scheduler.books import Books
+from rayfleet_actors.head.store.ray_records import Crew
 from rayfleet_actors.head.store.records import Action, Attempt, NodeRecord
 
 _FIRST_GROUP_PORT = 30100
@@ -92,7 +93,9 @@ class Dispatch:
             placement.whole_share,
             price=type.price if type else None,
             simulated=bool(type and type.simulated and placement.slices),
+            spot=bool(type and type.spot),
             placement_note=placement.note,
+            crew=Crew() if action.spec.ray else None,
         )
         if action.lease and attempt.need.gpu_mib and self._books.config.settings.gpu_limit == "hard":
             attempt.notices.append(_LEASE_IS_UNLIMITED)

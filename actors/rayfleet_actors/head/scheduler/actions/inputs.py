@@ -130,7 +130,7 @@ class Inputs:
         rows, snapshot = data or (self.rows(action), self.snapshot(action))
         inputs = [self._input(spec, self._settled(row)) for row in rows]
         sizes = {each.cache_key: each.size for each in inputs}
-        if snapshot:
+        if snapshot and not action.worker:  # which is tried with its parent's data
             sizes[f"outputs of {action.id}"] = snapshot.size
         return tuple(Dataset(key, math.ceil(size / MIB)) for key, size in sizes.items() if size >= MIB)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from rayfleet.errors import ActionTooLarge, Conflict, InvalidInput, LimitExceeded
+from rayfleet.planning.model import Request
 from rayfleet.planning.steps import Steps, finish
 from rayfleet.protocol.wire import MOST_BATCH
 from rayfleet.specs import kubernetes
@@ -16,12 +17,13 @@ from rayfleet.specs.container_rules import check_for_nodes
 from rayfleet.specs.fields import FieldPath, InvalidFields
 from rayfleet.specs.kinds import apply_kind
 from rayfleet.specs.programs import without_other_program
-from rayfleet.specs.units import format_seconds
+from rayfleet.specs.units import counted, format_seconds
 from rayfleet_actors.head.scheduler.actions.inputs import Inputs, StartingData
 from rayfleet_actors.head.scheduler.actions.launches import SIZING_BYTES, SecretStore
 from rayfleet_actors.head.scheduler.actions.links import Entry, Namesakes, link, units_of, wrong
 from rayfleet_actors.head.scheduler.actions.owner import Actions
 from rayfleet_actors.head.scheduler.actions.queue import Queue
+from rayfleet_actors.head.scheduler.actions.worker_specs import first_workers
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.store import removal
 from rayfleet_actors.head.store.records import Action
@@ -208,6 +210,8 @@ class Intake:
 
     def _check_means(self, spec: ActionSpec, uploaded: bool) -> None:
         """Check that the cluster has the pool, the secrets and the code that the spec names."""
+        if spec.ray:
+            _check_ray(spec)
         if spec.pool:
             self._check_pool(spec, spec.pool)
         else:
@@ -237,17 +241,42 @@ class Intake:
             if first.spec.group:
                 raise wrong("group", "is not offered in a pool; remove group or pool")
             return
-        requests = [
-            self._queue.request(action, spec, self._queue.need(action, spec, data.get(action.id)))
-            for action, spec, _ in members
-        ]
+        requests = [self._queue.trial(action, spec, data.get(action.id)) for action, spec, _ in members]
         try:
             self._books.planner.check(*requests)
+            self._check_workers_fit(first, requests[0], data.get(first.action.id))
         except ActionTooLarge as error:
             if not say_which:
                 raise
             which = first.spec.group or first.spec.name or first.action.id
             raise ActionTooLarge(f"{which}: {error}") from None
+
+    def _check_workers_fit(self, parent: Entry, request: Request, data: StartingData | None) -> None:
+        """Refuse a Ray cluster that could never have a worker, or not its least number beside its head."""
+        workers = first_workers(parent.action, parent.spec, at_least=1)
+        if not workers:
+            return
+        requests = [self._queue.trial(worker, worker.spec, data) for worker in workers]
+        trials = {
+            "no worker could run": requests[:1],
+            f"the action and {counted(len(workers), 'worker')} could not run together": [request, *requests],
+        }
+        for problem, together in trials.items():
+            try:
+                self._books.planner.check(*together)
+            except ActionTooLarge as error:
+                raise ActionTooLarge(f"ray: {problem}. {error}") from None
+
+
+def _check_ray(spec: ActionSpec) -> None:
+    assert spec.ray
+    if spec.nodes > 1 or spec.group:
+        other = "group" if spec.group else "nodes"
+        raise wrong("ray", f"starts workers by itself, so it cannot go with {other}; remove one of them")
+    if spec.ray.gpu_model and spec.ray.gpu_memory is None:
+        raise wrong("ray", "gpu_model chooses a card, but its workers ask for none; add gpu_memory to ray")
+    if "RAY_AUTH_TOKEN" in spec.env | spec.secrets:
+        raise wrong("ray", "its cluster gets a token of its own; remove RAY_AUTH_TOKEN from env and secrets")
 
 
 def _placed_at(error: InvalidFields, at: FieldPath) -> InvalidFields:
@@ -289,6 +318,11 @@ def _check_group_size(members: Sequence[Entry]) -> None:
 def _check_restartable(action: Action, changes: Mapping[str, Any], same_container: bool) -> None:
     if action.lease:
         raise Conflict(f"{action.id} is a lease, which runs no command; call reserve() again instead.")
+    if action.worker:
+        raise Conflict(
+            f"{action.id} is a worker of {action.parent}, which replaces it if need be. "
+            f"To begin afresh, run: rayfleet restart {action.parent}"
+        )
     if defect := action.defect:
         raise Conflict(f"{action.id} cannot be restarted, as {defect}; submit it again instead.")
     if same_container and (changes or not action.spec.image):

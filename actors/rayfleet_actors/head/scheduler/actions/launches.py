@@ -9,9 +9,11 @@ from rayfleet.specs.kinds import generate_secrets
 from rayfleet.storage.snapshots import Snapshot
 from rayfleet_actors.head.config import FleetConfig
 from rayfleet_actors.head.scheduler.actions.inputs import Inputs
+from rayfleet_actors.head.scheduler.actions.worker_specs import cluster_key
 from rayfleet_actors.head.store.keepsakes import Keepsake
 from rayfleet_actors.head.store.records import Action, Attempt
 from rayfleet_actors.protocol.messages import Launch, Submitter
+from rayfleet_actors.protocol.workers import WorkerOf
 
 SIZING_BYTES = 64  # the most by which `sized` lengthens a spec
 
@@ -19,6 +21,7 @@ SIZING_BYTES = 64  # the most by which `sized` lengthens a spec
 class SecretStore(Protocol):
     def missing(self, names: Iterable[str]) -> list[str]: ...
     def values(self, names: Iterable[str]) -> dict[str, str]: ...
+    def token_for(self, subject: str) -> str: ...
 
 
 class Launches:
@@ -42,7 +45,7 @@ class Launches:
             cpus=attempt.need.milli_cpus / 1000,
             whole_cards=bool(attempt.slices) and attempt.need.gpu_mib is None,
             env={name: value for name, value in variables.items() if name not in spec.env},
-            secrets=self._secret_variables(spec),
+            secrets=self._secret_variables(spec) | self._ray_token(action, attempt),
             submitter=Submitter(action.folder, action.path),
             restore_outputs=snapshot is not None,
             same_container=action.same_container,
@@ -50,7 +53,18 @@ class Launches:
             inputs=inputs,
             snapshot=snapshot,
             keepsake=self._keepsake(action, snapshot),
+            worker_of=_worker_of(action),
         )
+
+    def _ray_token(self, action: Action, attempt: Attempt) -> dict[str, str]:
+        """Give the head and the workers of one attempt's Ray cluster a token that nobody else has."""
+        if action.worker:
+            cluster = action.worker.cluster
+        elif attempt.crew:
+            cluster = cluster_key(action)
+        else:
+            return {}
+        return {"RAY_AUTH_TOKEN": self._secrets.token_for(cluster)}
 
     def _keepsake(self, action: Action, snapshot: Snapshot | None) -> str | None:
         if self._config.settings.storage is None:  # then there is no copy to restore a head from
@@ -63,6 +77,12 @@ class Launches:
         if spec.kind:
             variables |= generate_secrets(spec, self._config.settings.kinds)
         return variables
+
+
+def _worker_of(action: Action) -> WorkerOf | None:
+    if action.parent and action.worker:
+        return WorkerOf(action.parent, action.worker.address, action.worker.number)
+    return None
 
 
 def sized(spec: ActionSpec, need: Need) -> ActionSpec:

@@ -12,12 +12,14 @@ from rayfleet_actors.head.scheduler.actions.reasons import (
     Reason,
     blame_dependency,
     blame_member,
+    blame_parent,
     is_node_to_blame,
     reason_of,
     restart_with,
 )
 from rayfleet_actors.head.scheduler.actions.sequels import Sequels
 from rayfleet_actors.head.scheduler.actions.transitions import Trigger
+from rayfleet_actors.head.scheduler.actions.worker_failures import WorkerFailures, head_of
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.store.records import Action, Attempt, Intent
 from rayfleet_actors.protocol.messages import AttemptStatus
@@ -35,6 +37,7 @@ class Lifecycle:
         self.losses = Losses(books, actions)
         self._sequels = Sequels(books, actions, queue, self.losses)
         self._held = HeldEndings(books, actions)
+        self._worker_failures = WorkerFailures(books, actions)
         self._ended: deque[Action] = deque()  # whose dependents and groups have yet to hear of it
 
     def admit(self, action: Action) -> None:
@@ -112,8 +115,12 @@ class Lifecycle:
     def stop_all(self, reason: Reason) -> None:
         """Stop every live action that is not being stopped for good already."""
         for action in list(self._actions.live.values()):
-            if not (action.placed and action.placed.intent == "stop"):
-                self._interrupt_alone(action, "stop", reason)
+            self.dismiss(action, reason)
+
+    def dismiss(self, action: Action, reason: Reason) -> None:
+        """Stop this action alone. If it is being stopped for good already, that reason stands."""
+        if not (action.placed and action.placed.intent == "stop"):
+            self._interrupt_alone(action, "stop", reason)
 
     def give_up_outputs(self, action: Action) -> None:
         """Let a placed action end even if its outputs cannot be saved."""
@@ -183,6 +190,9 @@ class Lifecycle:
         if intent:
             reason = Reason(attempt.reason_code or "unknown", attempt.reason or "")
         self._actions.close_attempt(action, intent, reason.code, reason.sentence, exit_code)
+        if attempt.crew:
+            for worker in self._actions.workers(action.id):
+                self.dismiss(worker, blame_parent(action, reason))
         trigger, reason = self._sequels.choose(action, attempt, reason)
         if trigger == "requeued":
             self._queue_again(action, trigger, reason)
@@ -228,6 +238,15 @@ class Lifecycle:
                 self.interrupt(dependent, "stop", blame_dependency(ended))
             if ended.state != "succeeded" and ended.group_id:
                 self._stop_group(ended)
+            if ended.worker:
+                self._count_worker(ended)
+
+    def _count_worker(self, ended: Action) -> None:
+        parent = head_of(self._actions, ended)
+        if parent is None or (parent.placed and parent.placed.intent):
+            return
+        if last_straw := self._worker_failures.note_end(parent, ended):
+            self.interrupt(parent, "fail", last_straw)
 
     def _fail_readers_of_nothing(self, source: Action) -> None:
         """Fail at once, before a node is rented for them, those whose input has turned out not to exist."""
@@ -236,14 +255,14 @@ class Lifecycle:
 
     def _stop_group(self, ended: Action) -> None:
         for member in self._actions.members(ended):
-            already_stopping = member.placed and member.placed.intent == "stop"
-            if not already_stopping:
-                self._interrupt_alone(member, "stop", blame_member(ended, has_failed=ended.state == "failed"))
+            self.dismiss(member, blame_member(ended, has_failed=ended.state == "failed"))
 
 
 def _ending_stands(action: Action, attempt: Attempt, reason: Reason) -> bool:
     """Whether an attempt's own ending counts, although the scheduler meant to interrupt it."""
     if reason.code == "completed":
-        return not (attempt.intent == "restart" or action.group_id or action.spec.keep_running)
+        return not (
+            attempt.intent == "restart" or action.group_id or action.worker or action.spec.keep_running
+        )
     # A member's loss may be reported after the failures that it has caused.
     return attempt.reason_code == "group_restarted" and is_node_to_blame(reason)

@@ -13,6 +13,8 @@ from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.units import format_mib
 from rayfleet_actors.head.scheduler.actions.transitions import Trigger, next_state
 from rayfleet_actors.head.scheduler.books import Books
+from rayfleet_actors.head.store import families
+from rayfleet_actors.head.store.ray_records import Crew
 from rayfleet_actors.head.store.records import NO_SETBACKS, Action, Attempt, Intent, Setbacks
 from rayfleet_actors.protocol.messages import AttemptStatus
 
@@ -41,6 +43,11 @@ class Actions:
             return [action]
         found = (action if id == action.id else self.find(id) for id in self._group(action.group_id))
         return [member for member in found if member]
+
+    def workers(self, parent: str | None = None) -> list[Action]:
+        """List the live workers of one action's Ray clusters, or of all."""
+        ids = families.live_workers(self._books.store, parent)
+        return [self._live[id] for id in ids if id in self._live]
 
     def flush(self) -> None:
         """Write each action that this transaction has changed, once however often it changed."""
@@ -135,6 +142,8 @@ class Actions:
             "labels": spec.labels,
             "user": action.user,
         }
+        if action.parent:
+            data["parent"] = action.parent
         self._books.announce("action.state", action.id, data)
 
     def _save(self, action: Action) -> None:
@@ -146,6 +155,10 @@ class Actions:
     def add_variables(self, action: Action, variables: Mapping[str, str]) -> None:
         attempt = _present_attempt(action)
         _assign(attempt, env={**attempt.env, **variables})
+        self._save(action)
+
+    def set_crew(self, action: Action, crew: Crew) -> None:
+        _assign(_present_attempt(action), crew=crew)
         self._save(action)
 
     def take_status(self, action: Action, status: AttemptStatus, notices: list[str]) -> None:

@@ -145,7 +145,8 @@ class Queue:
         if ruined := self._dependencies.ruined_for(action):
             reason = blame_dependency(ruined)
             return reason.code, f"It is about to be stopped: {reason.sentence}."
-        return "group", f"Waiting for the rest of group {action.spec.group!r} to be ready."
+        group = f"group {action.spec.group!r}" if action.spec.group else "its group"
+        return "group", f"Waiting for the rest of {group} to be ready."
 
     def request(self, action: Action, spec: ActionSpec, need: Need) -> Request:
         return Request(
@@ -158,15 +159,25 @@ class Queue:
             action.group_id,
             order=action.seq,
             profile=spec.sizing_profile,
+            returns=action.worker is None,
         )
+
+    def trial(self, action: Action, spec: ActionSpec, data: StartingData | None) -> Request:
+        """Make the request of an action that is not queued, to try on the planner."""
+        return self.request(action, spec, self.need(action, spec, data))
 
     def need(self, action: Action, spec: ActionSpec, data: StartingData | None = None) -> Need:
         """Work out what to ask the planner for. Give `data` if the action's is not stored yet."""
         is_unsized = spec.gpu_memory == "auto" and not action.grown_mib
         need = self._sweeps.need(spec) if is_unsized else need_of(spec, action.grown_mib)
-        return self._with_data(need, action, spec, data)
+        return self._completed(need, action, spec, data)
 
-    def _with_data(self, need: Need, action: Action, spec: ActionSpec, data: StartingData | None) -> Need:
+    def _completed(self, need: Need, action: Action, spec: ActionSpec, data: StartingData | None) -> Need:
+        """Add what the spec alone does not tell: its data, and whom it must stay apart from."""
+        if need.gpus and action.worker:
+            need = replace(need, team=action.parent, apart=action.worker.apart)
+        elif need.gpus and action.rank is not None:
+            need = replace(need, team=action.parent or action.id, apart=True)
         datasets = self._inputs.datasets(action, spec, data)
         return replace(need, data=datasets) if datasets else need
 
@@ -212,7 +223,7 @@ class Queue:
             self.planned[action.id] = self.need(action, spec)
             return self.request(action, spec, self.planned[action.id])
         sweep = self._sweeps.join(action.id, spec, spec.sizing_profile)
-        self.planned[action.id] = self._with_data(sweep.need, action, spec, None)
+        self.planned[action.id] = self._completed(sweep.need, action, spec, None)
         request = self.request(action, spec, self.planned[action.id])
         return request if action.id in sweep.loose else replace(request, sweep=sweep)
 

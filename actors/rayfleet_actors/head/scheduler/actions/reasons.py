@@ -58,5 +58,9 @@ def blame_member(member: Action, has_failed: bool) -> Reason:
     return Reason("group_member_stopped", f"{member.id}, of its group, was stopped")
 
 
+def blame_parent(parent: Action, ending: Reason) -> Reason:
+    return Reason("parent_ended", f"the attempt of {parent.id} that it was part of ended: {ending.sentence}")
+
+
 def restart_with(member: Action) -> Reason:
     return Reason("group_restarted", f"{member.id}, of its group, starts again")

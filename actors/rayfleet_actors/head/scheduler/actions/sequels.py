@@ -43,6 +43,13 @@ class Sequels:
 
     def choose(self, action: Action, attempt: Attempt, reason: Reason) -> Sequel:
         """Choose the action's next state, now that its attempt is closed."""
+        sequel = self._usual(action, attempt, reason)
+        if action.worker and sequel.trigger == "requeued":  # its cluster asks for another, if it needs one
+            is_blameless = attempt.intent is not None and sequel.reason.code != "node_fault"
+            return Sequel("attempt_stopped" if is_blameless else "attempt_failed", sequel.reason)
+        return sequel
+
+    def _usual(self, action: Action, attempt: Attempt, reason: Reason) -> Sequel:
         intent = attempt.intent
         if intent == "stop":
             return Sequel("attempt_stopped", reason)

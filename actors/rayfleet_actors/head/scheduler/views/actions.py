@@ -7,6 +7,7 @@ from rayfleet.planning.placement import sizing
 from rayfleet.protocol.views import ActionView, AttemptView, SavedView, SlowedView, Usage
 from rayfleet.specs.cautions import cautions
 from rayfleet.storage.snapshots import Snapshot
+from rayfleet_actors.head.scheduler.views.families import role_of
 from rayfleet_actors.head.store.history import History
 from rayfleet_actors.head.store.records import Action, Attempt
 
@@ -27,6 +28,9 @@ def action_view(action: Action, history: History, now: float, snapshot: Snapshot
         user=action.user,
         service=action.service,
         lease=action.lease,
+        parent=action.parent,
+        role=role_of(action),
+        parts=[],
         state=action.state,
         reason=action.reason,
         reason_code=action.reason_code or (None if action.ended_at is None else "unknown"),

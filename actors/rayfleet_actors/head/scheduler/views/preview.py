@@ -11,6 +11,7 @@ from rayfleet_actors.head.scheduler.actions.intake import Batch
 from rayfleet_actors.head.scheduler.actions.links import Entry, units_of
 from rayfleet_actors.head.scheduler.actions.owner import Actions
 from rayfleet_actors.head.scheduler.actions.queue import Queue
+from rayfleet_actors.head.scheduler.actions.worker_specs import first_workers
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.store.records import Action
 
@@ -33,6 +34,9 @@ def preview(books: Books, actions: Actions, queue: Queue, batch: Batch) -> Steps
     planner = yield from books.planner.for_trial()
     now = books.clock.steady()
     units = yield from gathered(_requests(queue, batch, members) for members in units_of(ready).values())
+    for entry in ready:
+        units += _workers_of(queue, batch, entry)
+        yield
     placed = yield from _place(planner, units, now)
     launches = yield from _launches(planner, now)
     unplaced = (request.id for unit in units for request in unit if request.id not in placed)
@@ -40,7 +44,7 @@ def preview(books: Books, actions: Actions, queue: Queue, batch: Batch) -> Steps
     return DryRunView(
         launches=dict(launches),
         hourly_cost=_hourly_cost(books, launches),
-        start_now=in_pools + sum(entry.action.id in placed for entry in ready),
+        start_now=in_pools + sum(request.id in placed for unit in units for request in unit),
         waiting=waiting,
     )
 
@@ -50,10 +54,13 @@ def _is_blocked(action: Action, actions: Actions) -> bool:
 
 
 def _requests(queue: Queue, batch: Batch, members: list[Entry]) -> list[Request]:
-    return [
-        queue.request(action, spec, queue.need(action, spec, batch.data.get(action.id)))
-        for action, spec, _ in members
-    ]
+    return [queue.trial(action, spec, batch.data.get(action.id)) for action, spec, _ in members]
+
+
+def _workers_of(queue: Queue, batch: Batch, parent: Entry) -> list[list[Request]]:
+    """Make a unit of each of the least workers of an action's Ray cluster."""
+    data = batch.data.get(parent.action.id)
+    return [[queue.trial(one, one.spec, data)] for one in first_workers(parent.action, parent.spec)]
 
 
 def _place(planner: Planner, units: list[list[Request]], now: float) -> Steps[set[str]]:

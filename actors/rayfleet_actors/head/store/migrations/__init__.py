@@ -13,6 +13,7 @@ from rayfleet_actors.head.store.migrations import (
     step_2_reason_codes,
     step_3_data,
     step_4_scale,
+    step_5_parts,
 )
 
 Step = Callable[[sqlite3.Connection], None]
@@ -22,6 +23,7 @@ STEPS: list[Step] = [
     step_2_reason_codes.apply,
     step_3_data.apply,
     step_4_scale.apply,
+    step_5_parts.apply,
 ]
 
 

@@ -1,0 +1,73 @@
+"""What a worker of an action's Ray cluster is, given the action."""
+
+import hashlib
+import json
+from dataclasses import replace
+
+from rayfleet.specs.action import ActionSpec
+from rayfleet_actors.head.store.ray_records import Worker
+from rayfleet_actors.head.store.records import Action
+
+_INHERITED = (
+    *("project", "labels", "priority", "preemptible"),
+    *("code", "inputs", "requirements", "python", "workdir", "env", "secrets", "gpu_limit", "gpu_ids"),
+    *("image", "pull", "volumes", "network", "shm_size"),
+    *("entrypoint", "user", "ipc", "ulimits", "devices", "runtime"),
+)
+_FROM_RAY = {"gpu_memory", "cpus", "memory", "gpu_model", "spot"}
+_ID_DIGITS = 12  # as many as in a generated id
+_LONGEST_STEM = 180  # of a name, which has at most 200 characters
+
+
+def derived_id(*words: object) -> str:
+    """Make the id of a part of an action. A restored head that lacks the part arrives at the same."""
+    return hashlib.sha256(json.dumps(words).encode()).hexdigest()[:_ID_DIGITS]
+
+
+def part_name(stem: str, role: str) -> str:
+    return f"{stem[:_LONGEST_STEM]}-{role}"
+
+
+def cluster_key(parent: Action) -> str:
+    """Name the cluster of its present attempt. The time tells it from a removed action with the same id."""
+    return f"{parent.id}/{parent.submitted_at!r}/{parent.number}"
+
+
+def worker_id(parent: Action, number: int) -> str:
+    return derived_id(cluster_key(parent), number)
+
+
+def new_worker(parent: Action, spec: ActionSpec, worker: Worker, now: float) -> Action:
+    """Make the record of a worker for the present attempt of a parent with this spec."""
+    assert spec.ray
+    given = spec.dump()
+    fields = {name: given[name] for name in _INHERITED if name in given}
+    fields |= spec.ray.model_dump(mode="json", include=_FROM_RAY, exclude_none=True)
+    fields |= {
+        "command": ["ray", "start"],  # only for show: its agent knows what to run
+        "name": part_name(spec.name or parent.id, f"worker-{worker.number}"),
+        "profile": part_name(spec.sizing_profile or parent.id, "workers"),
+        "sync": 0,  # off
+    }
+    return Action(
+        worker_id(parent, worker.number),
+        json.dumps(fields),
+        fingerprint="",
+        submitted_at=now,
+        user=parent.user,
+        folder=parent.folder,
+        path=parent.path,
+        parent=parent.id,
+        worker=worker,
+        reason_code="submitted",
+    )
+
+
+def first_workers(parent: Action, spec: ActionSpec, at_least: int = 0) -> list[Action]:
+    """Make up the workers with which an action's cluster begins, to try them on the planner."""
+    if spec.ray is None:
+        return []
+    count = min(max(spec.ray.least_workers, at_least), spec.ray.most_workers)
+    worker = Worker(cluster_key(parent), 1, address="", apart=spec.ray.share_cards is False)
+    model = new_worker(parent, spec, worker, parent.submitted_at)
+    return [replace(model, id=f"{parent.id}/worker-{number}") for number in range(1, count + 1)]
