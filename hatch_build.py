@@ -74,7 +74,7 @@ def _digest_of_sources() -> str:
 
 def _compile(machine: str) -> None:
     # A running program may have the old file mapped, so the new one takes its name and not its bytes.
-    with tempfile.TemporaryDirectory(dir=BUILT, prefix=".") as scratch:
+    with tempfile.TemporaryDirectory(dir=BUILT, prefix=".", ignore_cleanup_errors=True) as scratch:
         draft = Path(scratch, library(machine).name)
         compiler = [sys.executable, "-m", "ziglang", "cc", "-target", f"{machine}-linux-gnu.{OLDEST_GLIBC}"]
         sources = sorted(path.name for path in SOURCES.glob("*.c"))

@@ -14,6 +14,7 @@ from rayfleet.cli.archive import cluster_named
 from rayfleet.cli.options import cluster_option, confirm, yes_option
 from rayfleet.cli.output import say
 from rayfleet.cli.progress import Progress
+from rayfleet.client.platforms import require_launcher
 from rayfleet.errors import FleetError, InvalidInput, NotFound
 from rayfleet.formats import connection
 from rayfleet.protocol.notices import PROGRESS
@@ -35,6 +36,7 @@ def init(file: str | None, source: BinaryIO | None, force: bool) -> None:
     FILE is cluster.yaml by default; with --from, or as -, it is standard output.
     """
     if source:
+        require_launcher("convert a cluster file")
         from rayfleet.formats.documents import MOST_BYTES
         from rayfleet_provider.setup.convert import convert
 
@@ -44,7 +46,7 @@ def init(file: str | None, source: BinaryIO | None, force: bool) -> None:
         report = [f"Changed {change}" for change in conversion.changes] or ["Nothing needed a change."]
         report += [f"Note: {note}" for note in conversion.notes]
     else:
-        from rayfleet_provider.setup.lifecycle import example
+        from rayfleet_provider.setup import example
 
         text = example()
         file = file or _USUAL_FILE
@@ -81,6 +83,7 @@ def up(file: str | None, no_restart: bool, yes: bool, verbose: bool, cluster: st
 
     Asks first if it would use other machines.
     """
+    require_launcher("start a cluster")
     from rayfleet_provider.setup import lifecycle
 
     path = _file_named(file or cluster) or _this_machine()
@@ -102,6 +105,9 @@ def up(file: str | None, no_restart: bool, yes: bool, verbose: bool, cluster: st
 
 def _this_machine() -> Path:
     """Write the file of a cluster that is made of this machine, and say which cards it has."""
+    from rayfleet_provider.setup.prepare import check_this_machine
+
+    check_this_machine("local")
     from rayfleet.protocol.catalog import CardOffer
     from rayfleet_actors.agent.tracker import local_cards
     from rayfleet_provider.setup.lifecycle import this_machine
@@ -133,6 +139,7 @@ def down(file: str | None, force: bool, yes: bool, verbose: bool, cluster: str |
 
     Actions are stopped and saved first. If that or the backup fails, the cluster stays up.
     """
+    require_launcher("end a cluster")
     from rayfleet.client.tunnel import close_tunnel
     from rayfleet_provider.setup import lifecycle
 

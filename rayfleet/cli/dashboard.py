@@ -39,4 +39,4 @@ def dashboard(no_open: bool, cluster: str | None, as_json: bool) -> None:
 
 
 def _has_screen() -> bool:
-    return sys.platform == "darwin" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))
+    return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))

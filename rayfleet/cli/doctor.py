@@ -1,6 +1,7 @@
 """`rayfleet doctor`: what stands in the way of a working fleet, and how to mend it."""
 
 import os
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,6 +12,7 @@ import click
 
 from rayfleet.cli.options import DURATION, cluster_option, json_option
 from rayfleet.cli.output import clean, print_json, say, styled
+from rayfleet.client.platforms import launcher_problem
 from rayfleet.errors import FleetError, InvalidInput, NotFound
 from rayfleet.specs.units import counted
 from rayfleet_actors.protocol.checks import finding
@@ -78,7 +80,11 @@ def _examine(target: str, timeout: float) -> Iterator[tuple[str, _Check]]:
         with suppress(NotFound):
             target = connection.last().name
     config = None
-    if file := _file_of(target):
+    file = _file_of(target)
+    problem = launcher_problem()
+    if file and problem:
+        yield _HERE, finding("cluster file", "skip", f"not checked, as {problem}")
+    elif file:
         config, checks = _cluster_file(file)
         yield from ((_HERE, check) for check in checks)
     else:
@@ -88,8 +94,12 @@ def _examine(target: str, timeout: float) -> Iterator[tuple[str, _Check]]:
         yield from ((_HERE, check) for check in _access(config))
         yield from ((_HERE, check) for check in _storage(config))
     yield from ((_HERE, check) for check in _this_machine(config, runs_actions="://" not in target))
-    if config or "://" in target:
-        yield from _nodes(str(config["cluster_name"]) if config else target, timeout)
+    if config:
+        yield from _nodes(str(config["cluster_name"]), timeout)
+    elif file and problem:
+        yield from _nodes(connection.name_in_file(file), timeout)
+    elif "://" in target:
+        yield from _nodes(target, timeout)
 
 
 def _file_of(target: str) -> str | None:
@@ -242,6 +252,15 @@ def _settings(config: _Config | None) -> Any:
 
 
 def _this_machine(config: _Config | None, *, runs_actions: bool) -> Iterator[_Check]:
+    if sys.platform == "linux":
+        yield from _as_a_node(config, runs_actions)
+    elif config and config["provider"]["cloud"] == "local":
+        yield finding("system", "fail", "the local cloud needs Linux", "use the cloud ssh, aws or gcp")
+    else:
+        yield finding("system", "skip", "only Linux runs actions, so this machine's cards are not checked")
+
+
+def _as_a_node(config: _Config | None, runs_actions: bool) -> Iterator[_Check]:
     from rayfleet.formats import connection
     from rayfleet.protocol.catalog import NodeType
     from rayfleet_actors.agent.checks import check_node

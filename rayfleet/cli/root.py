@@ -2,8 +2,6 @@
 
 import difflib
 import importlib
-import io
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +10,7 @@ from typing import Any
 import click
 
 from rayfleet import errors
+from rayfleet.cli.console import prepare_streams
 from rayfleet.cli.output import clean_lines
 from rayfleet.specs.cautions import Caution
 
@@ -147,7 +146,6 @@ def root(cluster: str | None) -> None:
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")  # a name may not fit the locale
-    root(prog_name="rayfleet")
+    prepare_streams()
+    # On Windows, click would fill in the *, ~ and $NAME that are meant for the node.
+    root(prog_name="rayfleet", windows_expand_args=False)

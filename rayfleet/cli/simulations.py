@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rayfleet.cli.output import say
+from rayfleet.client.platforms import require_launcher
 from rayfleet.formats.documents import read_document
 from rayfleet.formats.tables import ActionRow, read_actions, read_nodes
 from rayfleet.planning.model import Placement, Request
@@ -60,6 +61,7 @@ def _asked_mib(row: ActionRow, placement: Placement) -> int:
 
 def replay(cluster_file: Path, actions_file: Path, policy: str | None, boot_time: float) -> Report:
     """Play the actions through time, renting the cluster file's node types as the scheduler would."""
+    require_launcher("read a cluster file's node types")
     from rayfleet_provider.setup.prepare import catalog_of  # packing has no use for the provider
 
     actions = read_actions(actions_file, timed=True)

@@ -16,6 +16,7 @@ from rayfleet.client.session import Session
 from rayfleet.errors import InvalidInput, LimitExceeded
 from rayfleet.protocol.wire import MOST_CODE_BYTES
 from rayfleet.specs.units import MIB
+from rayfleet.storage.platforms import changed_ns, mode_of, slashed
 
 MOST_FILES = 100_000
 _NEVER_SENT = (".git", "__pycache__")
@@ -107,14 +108,14 @@ def _walk(root: Path, folder: Path, prefix: str, rules: Rules, above: tuple[Path
         real = path.resolve() if is_link else above[-1] / path.name
         inner = rules.beyond_git() if is_link else rules
         if is_link and real.is_relative_to(root):
-            yield _Entry(name, path, stat.S_IFLNK, 0, 0, os.path.relpath(real, folder))
+            yield _Entry(name, path, stat.S_IFLNK, 0, 0, slashed(os.path.relpath(real, folder)))
         elif is_link and is_folder and inner.ignores(path, is_folder):
             continue  # for Git a link is a file, which `data/` does not match, but here it becomes a folder
         elif is_folder and real not in above:  # a link that leaves the folder is sent as what it points to
             yield _Entry(name, path, stat.S_IFDIR, 0, 0)
             yield from _walk(root, path, f"{name}/", inner, (*above, real))
         elif stat.S_ISREG(status.st_mode):
-            yield _Entry(name, path, status.st_mode, status.st_size, status.st_ctime_ns)
+            yield _Entry(name, path, mode_of(path, status), status.st_size, changed_ns(status))
 
 
 def _pack(entries: list[_Entry]) -> bytes:

@@ -4,6 +4,7 @@ import os
 import posixpath
 import re
 import stat
+import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
@@ -14,10 +15,12 @@ from typing import Any, NamedTuple
 
 from rayfleet.errors import InvalidInput
 from rayfleet.specs.cautions import Caution
+from rayfleet.storage.platforms import KEEPS_MODES, mode_of, slashed
 
 _INTERPRETER = re.compile(r"python[0-9.]*|bash|sh")
 _A_FILE = re.compile(r"\w[\w./-]*\.py|\./[\w./-]+")  # bash looks for `run.sh` on the PATH too
 _PLAIN_LINE = re.compile(r"[\w ./=:,@+-]{1,1000}")
+_LONGEST_FIRST_LINE = 4096
 
 
 class Wanted(NamedTuple):
@@ -31,7 +34,7 @@ def check_in_code(fields: Mapping[str, Any], code: Path, sent: Collection[str]) 
     root = code.resolve()
     for field, typed, path in _wanted(fields):
         place = root / path
-        if path == "." or path in sent or os.path.relpath(os.path.realpath(place), root) in sent:
+        if path == "." or path in sent or _real_path_in(root, place) in sent:
             continue
         if path.split("/")[0] == "..":
             fix = "is outside the code; send a folder above both as code"
@@ -42,6 +45,11 @@ def check_in_code(fields: Mapping[str, Any], code: Path, sent: Collection[str]) 
             fix = f"is not in the code, as there is no {place}; check the path"
         raise InvalidInput(f"{field}: {typed} {fix}")
     _check_start(fields, root)
+
+
+def _real_path_in(root: Path, place: Path) -> str | None:
+    real = Path(os.path.realpath(place))
+    return real.relative_to(root).as_posix() if real.is_relative_to(root) else None
 
 
 def _first_left_out(path: str, sent: Collection[str]) -> str:
@@ -55,7 +63,7 @@ def check_without_code(fields: Mapping[str, Any], cloud: Callable[[], str]) -> N
     if fields.get("kind"):  # which may bring code
         return
     for field, typed, _ in _wanted(fields):
-        if not fields.get("image") and cloud() == "local":
+        if not fields.get("image") and _is_this_machine(cloud):
             return
         message = f"{field}: {typed} will not be on the node; send its folder as code, such as with --code ."
         if field in ("workdir", "requirements"):
@@ -67,9 +75,13 @@ def warn_of_own_paths(fields: Mapping[str, Any], cloud: Callable[[], str]) -> No
     """Point out a requirement at an absolute path of this machine. A node has it only on a shared disk."""
     paths = (path for path in _pips_paths(fields) if os.path.isabs(path) and os.path.exists(path))
     path = next(paths, None)
-    if path and (fields.get("image") or cloud() != "local"):
+    if path and (fields.get("image") or not _is_this_machine(cloud)):
         message = f"requirements: {path} is not sent to the node; unless it is there, put it in the code"
         warnings.warn(message, Caution, stacklevel=1)
+
+
+def _is_this_machine(cloud: Callable[[], str]) -> bool:
+    return sys.platform == "linux" and cloud() == "local"
 
 
 def relative_to_code(fields: dict[str, Any], code: Path) -> None:
@@ -83,8 +95,10 @@ def relative_to_code(fields: dict[str, Any], code: Path) -> None:
     lines = fields["requirements"]
     for index, path, _ in _located(tuple(map(str, lines))):
         if Path(path).is_relative_to(root):
-            inside = os.path.relpath(path, os.path.join(root, start))
+            inside = slashed(os.path.relpath(path, os.path.join(root, start)))
             lines[index] = with_path(lines[index], path, inside if inside == "." else f"./{inside}")
+        elif slashed(path) != path:
+            lines[index] = with_path(lines[index], path, slashed(path))
 
 
 def _wanted(fields: Mapping[str, Any]) -> Iterator[Wanted]:
@@ -163,16 +177,31 @@ def _check_start(fields: Mapping[str, Any], root: Path) -> None:
     """Check that a program of the code's own can be started as it is named."""
     words = _plain_words(fields)
     workdir = _workdir(fields)
-    if not words or workdir is None or not os.path.isfile(file := root / workdir / words[0]):
+    if not words or workdir is None:
         return
     field = _program_field(fields)
+    _warn_of_line_ends(field, words, root / workdir)
     name = words[0]
-    if name.startswith("./") and not file.stat().st_mode & stat.S_IXUSR:
-        raise InvalidInput(
-            f"{field}: {name} is not executable; run `chmod +x` on it, or name its interpreter"
-        )
+    if not os.path.isfile(file := root / workdir / name):
+        return
+    if name.startswith("./") and not mode_of(file, file.stat()) & stat.S_IXUSR:
+        fix = "run `chmod +x` on it" if KEEPS_MODES else "begin it with a #! line"
+        raise InvalidInput(f"{field}: {name} is not executable; {fix}, or name its interpreter")
     if "/" not in name and name.endswith((".py", ".sh")):
         message = f"{field}: {name} is looked for on the PATH; for the one in the code, write ./{name}"
+        warnings.warn(message, Caution, stacklevel=1)
+
+
+def _warn_of_line_ends(field: str, words: list[str], folder: Path) -> None:
+    """Point out a script that Git or an editor has given Windows' line ends, which Linux takes for text."""
+    is_for_shell = words[0] in ("bash", "sh")
+    names = words[1:2] if is_for_shell else words[:1]
+    if not names or not os.path.isfile(folder / names[0]):
+        return
+    with (folder / names[0]).open("rb") as file:
+        first_line = file.readline(_LONGEST_FIRST_LINE)
+    if first_line.endswith(b"\r\n") and (is_for_shell or first_line.startswith(b"#!")):
+        message = f"{field}: {names[0]} has Windows' line ends, on which it will fail; save it with LF"
         warnings.warn(message, Caution, stacklevel=1)
 
 

@@ -5,8 +5,11 @@ Built on http.client: a request costs a fraction of what it does in httpx, and s
 
 import hashlib
 import os
-import select
+import selectors
+import socket
 import ssl
+import sys
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,6 +18,7 @@ from typing import Any, NamedTuple, Protocol
 
 from rayfleet.client.session import Reply, Unreachable
 from rayfleet.errors import Unauthorized
+from rayfleet.storage.platforms import LONGEST_WAIT
 from rayfleet.storage.repository import FILES_PROTOCOL
 
 _CONNECT_TIME = 10.0
@@ -65,9 +69,11 @@ class HttpTransport:
         try:
             connection.sock.settimeout(timeout)
             # A server that refuses a body does not read it, and its answer says why.
-            with suppress(BrokenPipeError, ConnectionResetError):
+            with suppress(ConnectionError):
                 headers = headers if self._for_files else headers | _credentials(endpoint)
                 connection.request(method, endpoint.prefix + target, body or None, headers)
+            if LONGEST_WAIT:
+                _await_answer(connection.sock, timeout, LONGEST_WAIT)
             # Closed here, because its finalizer would swallow a Ctrl-C that came while it did that.
             with connection.getresponse() as response:
                 answer = {name.lower(): value for name, value in response.getheaders()}
@@ -108,11 +114,9 @@ class HttpTransport:
                 connection, endpoint = self._idle.pop()
             except IndexError:
                 return None
-            if connection.sock is not None:
-                watcher = select.poll()
-                watcher.register(connection.sock, select.POLLIN)
-                if not watcher.poll(0):  # an idle connection is readable only once the server has closed it
-                    return connection, endpoint
+            # An idle connection is readable only once the server has closed it.
+            if connection.sock is not None and not _is_readable(connection.sock, 0):
+                return connection, endpoint
             connection.close()
 
     def _connect(self) -> tuple[HTTPConnection, Endpoint]:
@@ -132,6 +136,20 @@ class HttpTransport:
     def _unreachable(self, endpoint: Endpoint, error: Exception, *, sent: bool) -> Unreachable:
         cause = getattr(error, "strerror", None) or str(error).strip()[:80] or type(error).__name__
         return Unreachable(f"No answer from {endpoint.url} ({cause}). {self.locator.advice}", sent=sent)
+
+
+def _is_readable(sock: socket.socket, seconds: float) -> bool:
+    with selectors.DefaultSelector() as watcher:
+        watcher.register(sock, selectors.EVENT_READ)
+        return bool(watcher.select(seconds))
+
+
+def _await_answer(sock: socket.socket, timeout: float, step: float) -> None:
+    """Wait in short steps, so that Ctrl-C need not wait for the end of a long poll."""
+    give_up_at = time.monotonic() + timeout
+    while not _is_readable(sock, step):
+        if time.monotonic() > give_up_at:
+            raise TimeoutError("timed out")
 
 
 def _credentials(endpoint: Endpoint) -> dict[str, str]:
@@ -182,4 +200,5 @@ def _disown_connections() -> None:
         connection.sock = None
 
 
-os.register_at_fork(after_in_child=_disown_connections)
+if sys.platform != "win32":  # which has no fork
+    os.register_at_fork(after_in_child=_disown_connections)

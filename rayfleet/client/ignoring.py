@@ -2,6 +2,8 @@
 
 import os
 import subprocess
+import sys
+import unicodedata
 import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +12,7 @@ from pathspec import GitIgnoreSpec
 
 from rayfleet.formats.text import decode
 from rayfleet.specs.cautions import Caution
+from rayfleet.storage.platforms import slashed
 
 _GITS_FILE = ".gitignore"
 _OWN_FILE = ".rayfleetignore"
@@ -56,7 +59,7 @@ class Rules:
         if self.ignored_by_git is None:
             return bool(_verdict(self.patterns, path, is_folder))
         verdict = _verdict(self.overrides, path, is_folder)
-        return path in self.ignored_by_git if verdict is None else verdict
+        return not self.ignored_by_git.isdisjoint(_spellings(path)) if verdict is None else verdict
 
     def _with_files_of(self, folder: Path) -> "Rules":
         own = _read(folder, _OWN_FILE)
@@ -64,10 +67,17 @@ class Rules:
         return replace(self, patterns=patterns, overrides=self.overrides + own)
 
 
+def _spellings(path: Path) -> list[Path]:
+    """List how Git may spell a path. On macOS it composes the accents that the disk has apart."""
+    if sys.platform == "darwin":
+        return [path, Path(unicodedata.normalize("NFC", str(path)))]
+    return [path]
+
+
 def _ask_git(top: Path, folder: Path) -> frozenset[Path] | None:
     """List what Git ignores in a folder of a repository. A folder stands for all that is in it."""
     status = ["status", "--porcelain", "-z", "--no-renames", "--ignore-submodules=all"]
-    listed = ["--ignored=matching", "--untracked-files=all", "--", os.path.relpath(folder, top)]
+    listed = ["--ignored=matching", "--untracked-files=all", "--", slashed(os.path.relpath(folder, top))]
     env = {name: value for name, value in os.environ.items() if name not in _OF_ONE_REPOSITORY}
     env["GIT_CEILING_DIRECTORIES"] = str(top.parent)  # past a broken .git, it would answer for another
     try:

@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from rayfleet.errors import InvalidInput
+from rayfleet.storage.platforms import slashed
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+]*://")
 _STORED = re.compile(r"action:|(tree|snapshot):[0-9a-f]{64}$")
@@ -35,7 +36,7 @@ def named_inputs(given: Any, folder: Path) -> Any:
     for item in [given] if isinstance(given, Mapping) else given:
         pairs = item.items() if isinstance(item, Mapping) else [_pair(item, folder)]
         for key, source in pairs:
-            name = os.fspath(key) if isinstance(key, os.PathLike) else key
+            name = slashed(key) if isinstance(key, os.PathLike) else key
             anchored = _anchored(source, folder)
             if inputs.setdefault(name, anchored) != anchored:
                 raise InvalidInput(f"inputs: two are named {name!r}; give each its own name, as NAME=SOURCE")

@@ -107,7 +107,7 @@ def _own_cluster(token: str | None) -> Transport | None:
     if port.isdecimal():
         return _HeadTransport(int(port), token)
     on_a_node = "RAYFLEET_STATE_DIR" in os.environ and "RAY_ADDRESS" in os.environ
-    if on_a_node or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
+    if on_a_node or (sys.modules.get("ray") and sys.modules["ray"].is_initialized()):
         from rayfleet.client._ray import ActorTransport
 
         return ActorTransport.find(token)
@@ -135,6 +135,11 @@ def _ask_cloud(file: Path) -> None:
     """
     import subprocess
 
+    from rayfleet.client.platforms import launcher_problem
+
+    if problem := launcher_problem():
+        fix = "Or give the cluster's URL in place of its file, and set RAYFLEET_TOKEN."
+        raise NotFound(f"Cannot ask the cloud where the head of {file} is. {problem}. {fix}")
     command = [sys.executable, "-m", "rayfleet_provider.locate", os.fspath(file.absolute())]
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=180)

@@ -1,6 +1,6 @@
 """Outputs as the first release stored and served them: one tar for each action."""
 
-import os
+import posixpath
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -42,7 +42,7 @@ def _listing(archive: IO[bytes]) -> Manifest:
         for member in members:
             if member.size < 0:  # tarfile would go back, and read the same header for ever
                 raise DamagedArchive("an entry has a negative size")
-            entries.append(Entry(os.path.normpath(member.name), "folder" if member.isdir() else "file"))
+            entries.append(Entry(posixpath.normpath(member.name), "folder" if member.isdir() else "file"))
     return Manifest(tuple(entries), {})
 
 

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import IO
 
@@ -15,10 +16,12 @@ from rayfleet.client.storage import keeping, open_repository
 from rayfleet.client.transfers import Meter, OnTransfer, TransferProgress
 from rayfleet.errors import Conflict, FleetError, InvalidInput, NotFound
 from rayfleet.protocol.views import LIVE_STATES, ActionView, SavedView
-from rayfleet.storage import downloading, selection
+from rayfleet.storage import downloading, names, selection
 from rayfleet.storage.manifests import Manifest
 from rayfleet.storage.repository import Source
 from rayfleet.storage.snapshots import merged
+
+_MOST_RENAMINGS_SHOWN = 5
 
 
 class NoMatch(NotFound):
@@ -65,7 +68,8 @@ def download(
     try:
         view, manifest = _latest(origin, view)
         if manifest and view["saved"]:
-            chosen = _chosen(merged(manifest), only, view["id"])
+            whole = merged(manifest)
+            chosen = _fitted(_chosen(whole, only, view["id"]), whole, folder)
             files = _from_tree(origin.source, view["id"], view["saved"], chosen, folder, progress)
         else:
             files = _from_archive(origin, view["id"], folder, only) if view["has_outputs"] else []
@@ -95,10 +99,22 @@ def _latest(origin: Origin, view: ActionView) -> tuple[ActionView, Manifest | No
 def _chosen(manifest: Manifest, only: Sequence[str], id: str) -> Manifest:
     chosen = selection.only(manifest, only)
     if only and manifest.entries and not chosen.entries:
-        names = [entry.path for entry in manifest.entries if entry.kind != "folder"]
-        examples = f" It has such as {', '.join(names[:3])}." if names else ""
+        paths = [entry.path for entry in manifest.entries if entry.kind != "folder"]
+        examples = f" It has such as {', '.join(paths[:3])}." if paths else ""
         raise NoMatch(f"No output of {id} matches {' or '.join(map(repr, only))}.{examples}")
     return chosen
+
+
+def _fitted(chosen: Manifest, whole: Manifest, folder: Path) -> Manifest:
+    """Give the outputs under names that the folder can hold, and say what differs."""
+    fitted = names.fit(chosen, whole, folder, names.Disk.of(folder))
+    _warn_of(fitted.left_out)
+    for old, new in islice(fitted.renamed.items(), _MOST_RENAMINGS_SHOWN):
+        warnings.warn(f"The output {old!r} is saved as {new!r}, as its name cannot be had here", stacklevel=4)
+    if len(fitted.renamed) > _MOST_RENAMINGS_SHOWN:
+        more = len(fitted.renamed) - _MOST_RENAMINGS_SHOWN
+        warnings.warn(f"The same goes for {more:,} more", stacklevel=4)
+    return fitted.manifest
 
 
 def _from_tree(
@@ -130,10 +146,25 @@ def _from_archive(origin: Origin, id: str, folder: Path, only: Sequence[str]) ->
     with origin.archive(id, folder) as archive:
         if archive is None:
             return []
-        choose = (lambda listed: _chosen(listed, only, id)) if only else None
-        files, left_out = unpack_archive(archive, folder, choose)
+        disk = names.Disk.of(folder)
+
+        def choose(listed: Manifest) -> Manifest:
+            chosen = _chosen(listed, only, id)
+            _refuse_unfit_names(chosen, folder, disk)
+            return chosen
+
+        files, left_out = unpack_archive(archive, folder, choose if only or disk != names.Disk() else None)
     _warn_of(left_out)
     return files
+
+
+def _refuse_unfit_names(listed: Manifest, folder: Path, disk: names.Disk) -> None:
+    """The first release's tar is unpacked as it is, so nothing in it can be renamed."""
+    if unfit := names.renamings(listed.entries, folder, disk):
+        raise Conflict(
+            f"{folder} cannot hold the name of the output {next(iter(unfit))!r}. "
+            "Leave it out with --only '!NAME', or upgrade the head, after which it is renamed."
+        )
 
 
 def _warn_of(left_out: Sequence[str]) -> None:

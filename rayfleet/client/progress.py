@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import sys
 import time
 from contextlib import closing
 from http import HTTPStatus
@@ -99,6 +100,8 @@ class AgentConnection(HTTPConnection):
         self._folder, self._name = os.path.split(path)
 
     def connect(self) -> None:
+        if sys.platform != "linux":
+            raise PermissionError("only a process on the node can reach its agent")
         self.sock = socket.socket(socket.AF_UNIX)
         self.sock.settimeout(self._patience)
         folder = os.open(self._folder, os.O_RDONLY)  # the path itself may be too long for an address

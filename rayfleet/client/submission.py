@@ -1,6 +1,7 @@
 """Turns what a user wrote into what the scheduler takes, as only this machine can read its files."""
 
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -48,7 +49,9 @@ def plan(session: Session, actions: Actions, tree_sizes: TreeSizes) -> DryRunVie
 
 
 def submitter() -> dict[str, str]:
-    """Give the folder and the PATH from which the user submits."""
+    """Give the folder and the PATH from which the user submits. They serve only a cluster on this machine."""
+    if sys.platform != "linux":
+        return {}
     folder = None
     with suppress(OSError):  # it may have been deleted
         folder = os.getcwd()

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rayfleet.errors import InvalidInput
+from rayfleet.storage.platforms import slashed
 
 
 def to_json(value: object) -> bytes:
@@ -17,7 +18,9 @@ def to_json(value: object) -> bytes:
 
 
 def _plain(value: Any) -> object:
-    if isinstance(value, os.PathLike | bytes):
+    if isinstance(value, os.PathLike):  # it is meant for the node
+        return slashed(os.fsdecode(value))
+    if isinstance(value, bytes):
         return os.fsdecode(value)
     if isinstance(value, enum.Enum):
         return value.value

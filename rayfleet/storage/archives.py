@@ -9,6 +9,7 @@ import errno
 import io
 import lzma
 import os
+import posixpath
 import stat
 import threading
 import zipfile
@@ -137,9 +138,9 @@ class _Unpacking:
         if member.size < 0:  # tarfile would go back, and read the same header for ever
             raise tarfile.ReadError("an entry has a negative size")
         if member.islnk():  # a hard link becomes a copy
-            original = self._tar_members[os.path.normpath(member.linkname)]
+            original = self._tar_members[posixpath.normpath(member.linkname)]
             member = original.replace(name=member.name, deep=False)
-        self._tar_members[os.path.normpath(member.name)] = member
+        self._tar_members[posixpath.normpath(member.name)] = member
 
         if not (member.isreg() or member.isdir() or member.issym()):
             if self._rules.left_out:
@@ -204,7 +205,7 @@ class _Unpacking:
 
     def _admit(self, given: str, size: int, *, is_folder: bool) -> str | None:
         """Check an entry against the rules. Returns its name in the folder, or None to skip it."""
-        name = os.path.normpath(given.lstrip("/"))
+        name = posixpath.normpath(given.lstrip("/"))
         if self._rules.only is not None and name not in self._rules.only:
             return None
         self._count(size)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from rayfleet.errors import Conflict
 from rayfleet.storage.manifests import WHOLE, Entry, Piece, digest_of
+from rayfleet.storage.platforms import KEEPS_MODES, open_unfollowed, read_at
 
 _DRAFT_SUFFIX = ".rayfleet-part"
 
@@ -83,7 +84,7 @@ class Destination:
         return False
 
     def write_part(self, entry: Entry, start: int, data: bytes | memoryview) -> None:
-        descriptor = os.open(self.draft_of(entry), os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        descriptor = open_unfollowed(self.draft_of(entry), os.O_WRONLY | os.O_CREAT)
         _write_and_close(descriptor, data, start)
 
     def publish(self, entry: Entry, draft: str) -> None:
@@ -114,11 +115,13 @@ class Destination:
 
     def has_attributes(self, entry: Entry, status: os.stat_result) -> bool:
         has_time = not self._has_time(entry) or status.st_mtime_ns == entry.modified_ns
-        return has_time and status.st_mode == stat.S_IFREG | self._mode(entry)
+        has_mode = not KEEPS_MODES or status.st_mode == stat.S_IFREG | self._mode(entry)
+        return has_time and has_mode
 
     def set_attributes(self, entry: Entry, path: str) -> None:
         with suppress(PermissionError):  # some disks keep no modes, and a folder may be someone else's
-            os.chmod(path, self._mode(entry))
+            if KEEPS_MODES:
+                os.chmod(path, self._mode(entry))
             if self._has_time(entry):
                 os.utime(path, ns=(entry.modified_ns, entry.modified_ns))
 
@@ -145,9 +148,9 @@ def status_of(path: str) -> os.stat_result | None:
 def read_piece(path: str, start: int, piece: Piece) -> bytes | None:
     """Give a piece from a local file, or None if that has other bytes there."""
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        descriptor = open_unfollowed(path, os.O_RDONLY)
         try:
-            data = os.pread(descriptor, piece.size, start)
+            data = read_at(descriptor, start, piece.size)
         finally:
             os.close(descriptor)
     except OSError:
@@ -156,13 +159,15 @@ def read_piece(path: str, start: int, piece: Piece) -> bytes | None:
 
 
 def _create(path: str) -> int:
-    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    return open_unfollowed(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
 
 
 def _write_and_close(descriptor: int, data: bytes | memoryview, start: int) -> None:
     try:
+        if start:
+            os.lseek(descriptor, start, os.SEEK_SET)
         written = 0
         while written < len(data):
-            written += os.pwrite(descriptor, memoryview(data)[written:], start + written)
+            written += os.write(descriptor, memoryview(data)[written:])
     finally:
         os.close(descriptor)

@@ -1,13 +1,15 @@
 """Files that only their owner can read, and that are never seen half written."""
 
 import os
+import sys
 import tempfile
 from pathlib import Path
 
 
 def private_folder(path: Path) -> Path:
     if not path.is_dir():
-        private_folder(path.parent)
+        if path.parent != path:  # the top is missing only on Windows, for a drive that is not there
+            private_folder(path.parent)
         path.mkdir(mode=0o700, exist_ok=True)
     return path
 
@@ -31,7 +33,12 @@ def replace_file(path: Path, data: bytes, *, durable: bool = False) -> None:
 
 def sync_to_disk(path: Path) -> None:
     """Wait until a file's bytes, or a folder's names, are on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
+    flags = os.O_RDONLY
+    if sys.platform == "win32":  # which opens no folder, and syncs only a file that is open for writing
+        if path.is_dir():
+            return
+        flags = os.O_RDWR
+    descriptor = os.open(path, flags)
     try:
         os.fsync(descriptor)
     finally:

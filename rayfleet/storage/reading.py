@@ -9,9 +9,10 @@ from typing import BinaryIO
 from rayfleet.errors import FleetError
 from rayfleet.storage.manifests import digest_of
 from rayfleet.storage.packing import Cut
+from rayfleet.storage.platforms import open_unfollowed, read_at
 from rayfleet.storage.scanning import Found
 
-# Called once for each piece, from any thread. The file is read with `pread`, so threads may share one.
+# Called once for each piece, from any thread. The file is read with `read_at`, so threads may share one.
 OpenFile = Callable[[Found], AbstractContextManager[BinaryIO]]
 
 
@@ -28,7 +29,7 @@ class FileChanged(FleetError):
 
 def open_source(file: Found) -> BinaryIO:
     # It may have been swapped since the scan, for a link, or for a pipe that would block for ever.
-    descriptor = os.open(file.source, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    descriptor = open_unfollowed(file.source, os.O_RDONLY)
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
         raise FileChanged(file.source)
@@ -40,7 +41,7 @@ def read_cut(cut: Cut, open_file: OpenFile) -> bytes:
     source = cut.file.source
     try:
         with open_file(cut.file) as file:
-            data = _read_at(file.fileno(), cut.start, cut.size)
+            data = read_at(file.fileno(), cut.start, cut.size)
     except OSError as error:
         if isinstance(error, FileNotFoundError) or os.path.islink(source) or not os.path.isfile(source):
             raise FileChanged(source) from None
@@ -49,15 +50,4 @@ def read_cut(cut: Cut, open_file: OpenFile) -> bytes:
     if len(data) < cut.size or cut.digest not in ("", digest):
         raise FileChanged(source)
     cut.digest = digest
-    return data
-
-
-def _read_at(descriptor: int, start: int, size: int) -> bytes:
-    """Read until there is enough or the file ends. A network's file system may give less at a time."""
-    data = b""
-    while len(data) < size:
-        more = os.pread(descriptor, size - len(data), start + len(data))
-        if not more:
-            break
-        data += more
     return data

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from rayfleet.errors import LimitExceeded
 from rayfleet.storage import manifests
 from rayfleet.storage.manifests import WHOLE, Kind
+from rayfleet.storage.platforms import changed_ns, mode_of, slashed
 
 
 class Found(NamedTuple):
@@ -148,7 +149,7 @@ class _Walk:
             return _Pending(_found(path, source, "folder", status), tops)
         if not stat.S_ISLNK(status.st_mode):
             return None
-        link = _found(path, source, "link", status)._replace(target=os.readlink(source))
+        link = _found(path, source, "link", status)._replace(target=slashed(os.readlink(source)))
         return self._follow(link, tops) if self._follow_outer_links else _Pending(link, tops)
 
     def _follow(self, link: Found, tops: tuple[_Top, ...]) -> _Pending | None:
@@ -175,19 +176,19 @@ def _is_readable(file: Found) -> bool:
 def _inner_target(link: Found, end: str, top: _Top) -> str:
     """Give a link's own text if that holds wherever the tree is put, and else the direct way to its end."""
     if Path(link.source).is_relative_to(top.source) and not os.path.isabs(link.target):
-        folder = os.path.relpath(os.path.dirname(link.source), top.source)
-        named = os.path.normpath(os.path.join(folder, link.target))
-        is_plain = os.path.normpath(link.target) == link.target.removeprefix("./").rstrip("/")
+        folder = slashed(os.path.relpath(os.path.dirname(link.source), top.source))
+        named = posixpath.normpath(posixpath.join(folder, link.target))
+        is_plain = posixpath.normpath(link.target) == link.target.removeprefix("./").rstrip("/")
         if is_plain and named.split("/")[0] != "..":
             return link.target
-    end_path = posixpath.join("/", top.path, os.path.relpath(end, top.source))
+    end_path = posixpath.join("/", top.path, slashed(os.path.relpath(end, top.source)))
     return posixpath.relpath(end_path, posixpath.dirname(f"/{link.path}"))
 
 
 def _found(path: str, source: str, kind: Kind, status: os.stat_result) -> Found:
     size = status.st_size if kind == "file" else 0
-    mode = 0o777 if kind == "link" else status.st_mode & 0o777
-    return Found(path, source, kind, mode, size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+    mode = 0o777 if kind == "link" else mode_of(source, status) & 0o777
+    return Found(path, source, kind, mode, size, status.st_mtime_ns, changed_ns(status), status.st_ino)
 
 
 def _folders_above(path: str) -> list[str]:

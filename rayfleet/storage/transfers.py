@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from rayfleet.errors import FleetError
+from rayfleet.storage.platforms import join_interruptibly
 
 _THREADS = 6  # each holds about one piece in memory
 _MOST_IN_BATCH = 500
@@ -74,7 +75,7 @@ class Transfer:
             for thread in threads:
                 thread.start()
             for thread in threads:
-                thread.join()
+                join_interruptibly(thread)
         except BaseException as interruption:
             failures.append(interruption)
             raise

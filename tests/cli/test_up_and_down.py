@@ -6,6 +6,7 @@ import pytest
 
 from rayfleet.errors import FleetError
 from rayfleet.formats import connection
+from rayfleet_provider import setup
 from rayfleet_provider.setup import lifecycle
 from rayfleet_provider.setup.ending import FORCE_VARIABLE
 from rigs.nvml import FakeCard, FakeNvml
@@ -31,7 +32,7 @@ def ray_calls(monkeypatch):
             raise FleetError("Could not save the head")
         name = cluster["cluster_name"]
         connection.Connection(name, "local", 1, 1, 1, None).save()
-        connection.cluster_file(name).write_text(lifecycle.example())
+        connection.cluster_file(name).write_text(setup.example())
 
     monkeypatch.setattr(lifecycle, "_run_ray", run_ray)
     return calls
@@ -67,7 +68,7 @@ def test_up_asks_before_it_spends_money(cli, ray_calls):
 
 
 def test_a_mistake_in_a_cluster_file_is_found_before_anything_starts(cli, ray_calls):
-    Path("bad.yaml").write_text("max_worker: 1\n" + lifecycle.example())
+    Path("bad.yaml").write_text("max_worker: 1\n" + setup.example())
 
     assert "bad.yaml, line 1: max_worker: unknown field" in cli.error("up", "bad.yaml", "-y")
     assert ray_calls == []

@@ -10,6 +10,8 @@ import pytest
 
 import rayfleet
 from rayfleet.client import tunnel
+from rayfleet.client.session import Unreachable
+from rayfleet.client.tunnel import master, plain
 from rayfleet.formats import connection
 from rigs.fleet import free_port
 from rigs.needs import need
@@ -107,8 +109,28 @@ def test_reading_and_submitting_load_no_heavy_library(rig):
     assert subprocess.check_output([sys.executable, "-c", script], env=os.environ | rig.environment) == b"\n"
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 @pytest.mark.slow
-def test_a_remote_head_is_reached_through_one_tunnel_which_is_reopened_when_it_breaks(record, tmp_path):
+@pytest.mark.parametrize("kind", [master, plain], ids=["as a control master", "as on Windows"])
+def test_a_head_that_ssh_cannot_reach_is_named_with_what_ssh_said(kind):
+    need(shutil.which("ssh"), "apt-get install openssh-client")
+    access = connection.SshAccess("head.invalid", "user", None, "false")
+
+    with pytest.raises(Unreachable, match="by ssh .*(Connection closed|Broken pipe)"):
+        kind.open_tunnel(access, 1)
+    kind.close_tunnel(access, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [master, plain], ids=["as a control master", "as on Windows"])
+def test_a_remote_head_is_reached_through_one_tunnel_which_is_reopened_when_it_breaks(
+    record, tmp_path, monkeypatch, kind
+):
+    monkeypatch.setattr(tunnel, "open_tunnel", kind.open_tunnel)
     sshd = shutil.which("sshd", path="/usr/sbin:/usr/bin")
     need(sshd and shutil.which("ssh"), "apt-get install openssh-server openssh-client")
     if os.getuid() == 0:
@@ -118,6 +140,8 @@ def test_a_remote_head_is_reached_through_one_tunnel_which_is_reopened_when_it_b
     (tmp_path / "sshd_config").write_text(
         f"HostKey {key}\nAuthorizedKeysFile {key}.pub\nStrictModes no\nUsePAM no\n"
         "KexAlgorithms curve25519-sha256\n"
+        # A `sleep` would outlast its connection, and so the test.
+        "ForceCommand tail --pid $PPID -f /dev/null\n"
     )
     access = connection.SshAccess(
         "head.invalid", getpass.getuser(), str(key), f"{sshd} -i -f {tmp_path}/sshd_config -E {logins}"
@@ -129,8 +153,8 @@ def test_a_remote_head_is_reached_through_one_tunnel_which_is_reopened_when_it_b
         assert rayfleet.connect()._endpoint().port == port != record.api_port
         assert logins.read_text().count("Accepted publickey") == 1
 
-        tunnel.close_tunnel(access, record.api_port)
-        until(lambda: not tunnel._is_live(tunnel._control_socket(access, record.api_port)))
+        kind.close_tunnel(access, record.api_port)
+        until(lambda: not is_listening(port))
         assert fleet.nodes()[0]["head"]
         (tmp_path / "sent").write_text("through the tunnel")
         action = fleet.submit("cp sent $RAYFLEET_OUTPUT_DIR", inputs=tmp_path / "sent")
@@ -138,4 +162,4 @@ def test_a_remote_head_is_reached_through_one_tunnel_which_is_reopened_when_it_b
         assert [file.read_text() for file in action.download(tmp_path / "back")] == ["through the tunnel"]
         assert logins.read_text().count("Accepted publickey") == 2
     finally:
-        tunnel.close_tunnel(access, record.api_port)
+        kind.close_tunnel(access, record.api_port)

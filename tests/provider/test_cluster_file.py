@@ -10,7 +10,7 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from rayfleet.errors import InvalidInput, NotFound
 from rayfleet.formats import connection
 from rayfleet.protocol.catalog import CardOffer, read_catalog
-from rayfleet_provider import FleetProvider
+from rayfleet_provider import FleetProvider, setup
 from rayfleet_provider.setup import lifecycle, prepare, shipping
 from rayfleet_provider.setup.head import START_COMMAND
 from rigs.cluster import example
@@ -53,7 +53,7 @@ def ssh_cluster(**fields):
 
 
 def test_init_writes_the_example_in_cluster_configs():
-    assert lifecycle.example() == (CONFIGS / "local.yaml").read_text()
+    assert setup.example() == (CONFIGS / "local.yaml").read_text()
 
 
 @pytest.mark.parametrize("name", ["local", "ssh"])

@@ -15,13 +15,13 @@ from unittest import mock
 import yaml
 
 from rayfleet.formats import connection
+from rayfleet_provider import setup
 from rayfleet_provider.node.processes import kill_all, mark_of, marked_processes
-from rayfleet_provider.setup import lifecycle
 
 
 def example(name="demo", *, fleet=None, types=None, **fields):
     """The example file as a dict. `types` maps names to worker types, replacing `small` and `big`."""
-    config = {**yaml.safe_load(lifecycle.example()), "cluster_name": name, **fields}
+    config = {**yaml.safe_load(setup.example()), "cluster_name": name, **fields}
     if types is not None:
         all_types = {"head": config["available_node_types"]["head"], **types}
         config["available_node_types"] = {

@@ -8,6 +8,7 @@ survives `env -i`, `setsid` and double forks. A variable stands in where the lim
 import contextlib
 import hashlib
 import os
+import sys
 from collections.abc import Callable
 
 import psutil
@@ -31,7 +32,9 @@ def bears(pid: int, mark: int) -> bool:
     """Tell whether a process is alive and has the mark."""
     try:
         process = psutil.Process(pid)
-        limit = process.rlimit(psutil.RLIMIT_LOCKS)[0]
+        limit = 0
+        if sys.platform == "linux":
+            limit = process.rlimit(psutil.RLIMIT_LOCKS)[0]
         has_limit = limit >= _LOWEST_MARK
         marked = limit == mark if has_limit else process.environ().get(MARK_VARIABLE) == str(mark)
         return marked and process.status() != psutil.STATUS_ZOMBIE

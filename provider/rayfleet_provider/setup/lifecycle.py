@@ -1,7 +1,6 @@
 """What `rayfleet init`, `up` and `down` do. The last two run stock `ray up` and `ray down`."""
 
 import collections
-import importlib.resources
 import os
 import re
 import subprocess
@@ -34,10 +33,6 @@ _LOG_PREFIX = re.compile(r"^\d{4}-\d\d-\d\d [\d:,]+\s+[A-Z]+ \w+\.py:\d+ -- ")
 _OUR_MESSAGE = re.compile(f"(?:{WARNING}|{NOTE}).*")
 _LINES_SHOWN = 25
 _UNDOING_SECONDS = 15
-
-
-def example() -> str:
-    return importlib.resources.files(__package__).joinpath("example.yaml").read_text()
 
 
 def this_machine(cards: Sequence[CardOffer]) -> Path:
@@ -74,6 +69,7 @@ def probe(cluster: Config) -> int:
 
 def up(file: File, *, restart: bool = True, progress: Progress | None = None) -> connection.Connection:
     cluster = check(file)
+    prepare.check_this_machine(cluster["provider"]["cloud"])
     prepare.check_local_paths(cluster)
     storage.refuse_if_wrong(cluster)
     arguments = ["up", "--disable-usage-stats"]

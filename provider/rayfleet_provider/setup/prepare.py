@@ -4,9 +4,11 @@ import copy
 import math
 import os
 import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from rayfleet.errors import InvalidInput
 from rayfleet.protocol.catalog import CATALOG_KEY, NodeType, claim_resource, read_catalog
 from rayfleet.specs.cluster import check_cluster
 from rayfleet.specs.fields import InvalidFields
@@ -50,6 +52,15 @@ def cloud_of(cluster: Config) -> Cloud:
     return cloud_class(cluster["provider"]["cloud"])(cluster["provider"], cluster["cluster_name"])
 
 
+def check_this_machine(cloud: str) -> None:
+    """Refuse to make nodes of a machine that cannot be one."""
+    if cloud == "local" and sys.platform != "linux":
+        raise InvalidInput(
+            "The local cloud needs Linux, as its nodes are this machine. Run it in a Linux VM, "
+            "or give `up` a cluster file whose cloud is ssh, aws or gcp."
+        )
+
+
 def check_local_paths(cluster: Config) -> None:
     """Refuse files that this machine lacks. Call it only for `up`, as they must not prevent `down`."""
     paths = {("file_mounts", target): source for target, source in cluster.get("file_mounts", {}).items()}
@@ -77,6 +88,7 @@ def fill_out(cluster: Config) -> Config:
     Ray has already merged `setup_commands` into the head's and the workers' lists.
     """
     check(cluster)
+    check_this_machine(cluster["provider"]["cloud"])
     source = {**copy.deepcopy(cluster), "setup_commands": []}
     cluster = outline(source)
     if key := source.get("auth", {}).get("ssh_private_key"):

@@ -4,6 +4,7 @@ import contextlib
 import os
 import secrets
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -38,6 +39,12 @@ class LocalConfig(MachineConfig):
     spot: bool = False
 
 
+def _usable_cpus() -> int:
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1  # for `simulate`, which reads such a file on any computer
+
+
 class LocalCloud(Cloud):
     rented = False
     needs_installation = False
@@ -66,7 +73,7 @@ class LocalCloud(Cloud):
     def describe(self, node_config: Config) -> Offering:
         config = LocalConfig.parse(node_config)
         return Offering(
-            cpus=len(os.sched_getaffinity(0)) if config.cpus is None else config.cpus,
+            cpus=_usable_cpus() if config.cpus is None else config.cpus,
             memory_mib=config.memory or psutil.virtual_memory().total // MIB,
             cards=config.cards(),
             simulated=bool(config.simulated_gpus),

@@ -1,7 +1,6 @@
 """Reads logs and outputs in place from the backup of a cluster that is down, or from its bucket."""
 
 import io
-import os
 import threading
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -14,6 +13,7 @@ from rayfleet.errors import NotFound
 from rayfleet.formats.connection import CLUSTER_FILE
 from rayfleet.storage.files import private_folder
 from rayfleet.storage.objects import Objects
+from rayfleet.storage.platforms import read_at
 from rayfleet.storage.ranges import RangeFile, Read
 from rayfleet_actors.head.artifacts.layout import DATA_FOLDER, OLD_OUTPUTS, OldOutputs, object_name
 from rayfleet_actors.head.store.backup import damage_named
@@ -73,7 +73,7 @@ class SavedFiles:
     def _read(self, span: _Span, offset: int = 0, size: int | None = None) -> bytes:
         left = max(span.size - offset, 0)
         wanted = left if size is None else min(size, left)
-        return os.pread(self._archive.fileno(), wanted, span.offset + offset)
+        return read_at(self._archive.fileno(), span.offset + offset, wanted)
 
     # Trees.
 
