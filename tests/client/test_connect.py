@@ -120,7 +120,7 @@ def test_a_head_that_ssh_cannot_reach_is_named_with_what_ssh_said(kind):
     need(shutil.which("ssh"), "apt-get install openssh-client")
     access = connection.SshAccess("head.invalid", "user", None, "false")
 
-    with pytest.raises(Unreachable, match="by ssh .*(Connection closed|Broken pipe)"):
+    with pytest.raises(Unreachable, match=r"by ssh .*(Connection closed|Broken pipe)"):
         kind.open_tunnel(access, 1)
     kind.close_tunnel(access, 1)
 

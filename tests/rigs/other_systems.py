@@ -79,7 +79,9 @@ def _become(name):
     import psutil  # noqa: F401
 
     system, _, with_ray = name.partition("+")
-    if not with_ray:
+    if with_ray:
+        import ray  # noqa: F401  # its build is for Linux
+    else:
         _hide({None: "ray"})
     _hide(_NOT_ON_MACOS)
     selectors.DefaultSelector = selectors.SelectSelector
