@@ -146,7 +146,9 @@ def test_installation_leaves_out_what_a_system_cannot_have(system, machine, left
     assert {each.name for each in conditional if not each.marker.evaluate(computer)} == left_out
 
 
-def test_a_mac_with_ray_prepares_a_real_cluster_and_refuses_the_local_cloud(laptop, tmp_path):
+def test_a_mac_with_ray_packs_what_nodes_need_and_refuses_the_local_cloud(laptop, rig, tmp_path, monkeypatch):
+    monkeypatch.setattr(rig, "environment", {})
+
     def rayfleet(*words, **options):
         return laptop("darwin+ray", "-m", "rayfleet", *words, **options)
 
