@@ -42,6 +42,8 @@ def of_attempt(job: Job, config: AgentConfig, outputs: str, under: Mapping[str, 
     env = {**defaults, **launch.env, **extended_over(under, spec.env), **launch.secrets, **job.env}
     if launch.replica:
         env["PORT"] = str(job.ports[0].port)
+        is_bridged = spec.image and spec.network == "bridge"
+        env["RAYFLEET_PORT_ADDRESS"] = "0.0.0.0" if is_bridged else job.ports[0].address
     uuids = ",".join(piece["uuid"] for piece in launch.slices)
     return env | {
         "CUDA_VISIBLE_DEVICES": uuids,  # the limiter may put indexes in their place

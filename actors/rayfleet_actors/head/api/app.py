@@ -16,6 +16,7 @@ from rayfleet_actors.head.api import (
     dashboard,
     failures,
     files,
+    function_workers,
     leases,
     services,
     shutdown,
@@ -58,7 +59,7 @@ def build_app() -> FastAPI:
     app.add_middleware(failures.WordedErrors)
     # The busiest first, as routes are tried in order.
     modules = (actions, files, trees, cluster, streams, leases, access, services, shutdown, dashboard)
-    routers = [*(module.router for module in modules), router]
+    routers = [*(module.router for module in modules), function_workers.router, router]
     app.state.routes = routes_of(routers)
     app.state.streams = {}
     app.state.failed_logins = FailedLogins()

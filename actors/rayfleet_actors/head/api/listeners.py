@@ -27,7 +27,7 @@ class Listeners:
     def __init__(self, app: ASGIApp, files: FileServer | None = None) -> None:
         self._app = app
         self._files = files
-        self._connections = Connections(self._answer, self._hand_to_files)
+        self._connections = Connections(self._answer, self._hand_to_files, files.tickets if files else None)
         self._sockets: list[tuple[socket.socket, ssl.SSLContext | None]] = []
 
     def bind(self, host: str, port: int, tls: ssl.SSLContext | None = None) -> None:

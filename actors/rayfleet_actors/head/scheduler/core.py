@@ -109,7 +109,7 @@ class Scheduler(Reading):
                 parts.inputs.store(id, data)
             for action, _, _ in batch.new:
                 parts.lifecycle.admit(action)
-                if origin.lease:
+                if origin.lease or origin.of_executor:
                     parts.leases.grant(action.id, LEASE_SECONDS)
         return batch.ids
 
@@ -148,6 +148,8 @@ class Scheduler(Reading):
         with self.atomically():
             for restart in restarts:
                 parts.restarts.carry_out(restart)
+                if restart.action.of_executor:
+                    parts.leases.grant(restart.action.id, LEASE_SECONDS)
         return [restart.action.id for restart in restarts]
 
     def set_workers(self, key: AttemptKey, wish: WorkersWish) -> list[WorkerStatus]:
@@ -163,6 +165,9 @@ class Scheduler(Reading):
 
     def renew(self, id: str) -> None:
         self._parts.leases.renew(id, LEASE_SECONDS)
+
+    def keep(self, id: str, seconds: float) -> None:
+        self._parts.leases.renew(id, seconds)
 
     def add_node(
         self, type: str, name: str | None = None, keep_for: float | None = None, idle: float | None = None

@@ -139,7 +139,7 @@ class Parts:
             self.dispatch.restore(action, attempt)
 
     def _restore_lease(self, action: Action) -> None:
-        if action.lease:
+        if action.lease or action.of_executor:
             self.leases.grant(action.id, _LEASE_SECONDS_AFTER_RESTART)
 
     def give_up_on_the_doomed(self) -> None:

@@ -113,6 +113,9 @@ class Reading(Transactions):
             yield
         return views
 
+    def is_of_executor(self, id: str) -> bool:
+        return self._find(id).of_executor
+
     def live_replicas(self) -> dict[str, str]:
         """Give the service of each live action that has one, by the action's id."""
         return {id: action.service for id, action in self._parts.actions.live.items() if action.service}

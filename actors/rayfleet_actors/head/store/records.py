@@ -148,6 +148,7 @@ class Action:
     user: str | None = None
     service: str | None = None
     lease: bool = False
+    of_executor: bool = False  # a worker that, like a lease, lasts only while its owner keeps it
     folder: str | None = None
     path: str | None = None
     after: tuple[str, ...] = ()

@@ -11,6 +11,7 @@ from rayfleet.errors import Unavailable
 from rayfleet_actors.admission.door import Door, HandOver
 from rayfleet_actors.admission.seats import Visitor
 from rayfleet_actors.head.artifacts.serving.protocol import LimitedProtocol
+from rayfleet_actors.head.artifacts.serving.tunnels import Tickets
 from rayfleet_actors.waiting import cancel_all
 
 LOOPBACK = "127.0.0.1"
@@ -25,7 +26,10 @@ class Connections:
     It uses uvicorn's protocol without its Server, which takes over signals and polls all the time.
     """
 
-    def __init__(self, app: ASGIApp, hand_over: HandOver | None = None) -> None:
+    def __init__(
+        self, app: ASGIApp, hand_over: HandOver | None = None, tickets: Tickets | None = None
+    ) -> None:
+        self._tickets = tickets
         self._config = uvicorn.Config(
             app,
             http="httptools",
@@ -54,6 +58,7 @@ class Connections:
             visitor,
             _FIRST_REQUEST_WITHIN,
             _IDLE_CONNECTION_KEPT,
+            self._tickets,
             config=self._config,
             server_state=self._state,
             app_state={"visitor": visitor},

@@ -1,11 +1,13 @@
-"""uvicorn's HTTP, with the limits that it lacks on the time and the size of a request."""
+"""uvicorn's HTTP, with the limits that it lacks on the time and the size of a request, and tunnels."""
 
 import asyncio
-from typing import Any
+from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from rayfleet.protocol.tunnels import TUNNEL_PROTOCOL
 from rayfleet_actors.admission.seats import Visitor
+from rayfleet_actors.head.artifacts.serving.tunnels import Tickets, Tunnel
 
 MOST_HEAD_BYTES = 128 * 1024
 _MOST_PIPELINED = 16
@@ -19,8 +21,16 @@ class LimitedProtocol(HttpToolsProtocol):
     It looks at the connection now and then, as a timer for each request would slow them all.
     """
 
-    def __init__(self, visitor: Visitor, stranger_seconds: float, seconds: float, **options: Any) -> None:
+    def __init__(
+        self,
+        visitor: Visitor,
+        stranger_seconds: float,
+        seconds: float,
+        tickets: Tickets | None = None,
+        **options: Any,
+    ) -> None:
         super().__init__(**options)
+        self._tickets = tickets
         self._visitor = visitor
         self._stranger_seconds = stranger_seconds
         self._seconds = seconds
@@ -55,6 +65,17 @@ class LimitedProtocol(HttpToolsProtocol):
         self._head_bytes = 0
         self._body_bytes += len(body)
         super().on_body(body)
+
+    def _should_upgrade(self) -> bool:
+        is_idle = self.cycle is None or self.cycle.response_complete
+        return is_idle and self._get_upgrade() == TUNNEL_PROTOCOL.encode()
+
+    def handle_websocket_upgrade(self) -> None:
+        """Hand the connection to a tunnel. uvicorn calls this for whichever upgrade was agreed to."""
+        self._next_look.cancel()
+        self.connections.discard(self)
+        ticket = self._tickets.redeem(self.url.decode(errors="replace")) if self._tickets else None
+        Tunnel(self._visitor, cast(set[object], self.connections)).take_over(self.transport, ticket)
 
     def _look(self) -> None:
         now = self.loop.time()

@@ -15,10 +15,11 @@ from rayfleet_actors.admission.sockets import listening
 from rayfleet_actors.head.artifacts.serving.app import FilesApp
 from rayfleet_actors.head.artifacts.serving.connections import LOOPBACK, Connections
 from rayfleet_actors.head.artifacts.serving.signing import Method, Signer
+from rayfleet_actors.head.artifacts.serving.tunnels import Tickets
 
 
 class FileServer:
-    """Serves the objects named `objects/SHA256`. Its thread and its port exist from their first use on.
+    """Serves the objects named `objects/SHA256`, and tunnels. Its thread and its port exist once used.
 
     Uploads wait in `drafts` until they are whole. `check_room` is asked first, and may raise NoRoom.
     """
@@ -29,6 +30,7 @@ class FileServer:
         self.host = LOOPBACK  # the address at which nodes reach the head
         self._signer = Signer()
         self.app = FilesApp(objects, drafts, check_room, self._signer)
+        self.tickets = Tickets()
         self._lock = threading.Lock()
         self._running: _Running | None = None
         self._origin: str | None = None
@@ -37,6 +39,11 @@ class FileServer:
     def url(self, method: Method, digest: str, size: int | None = None, *, absolute: bool) -> str:
         """Make a URL, with the size for a PUT. One that is not absolute is for the API's own address."""
         target = self._signer.target(method, digest, size or 0)
+        return self._own_origin() + target if absolute else target
+
+    def tunnel_url(self, host: str, port: int, user: str | None, *, absolute: bool) -> str:
+        """Make a URL that opens one tunnel to that port."""
+        target = self.tickets.issue(host, port, user)
         return self._own_origin() + target if absolute else target
 
     def adopt(self, connection: socket.socket, address: str, tls: ssl.SSLContext | None) -> None:
@@ -73,7 +80,7 @@ class FileServer:
         if self._is_closed:
             raise Unavailable("The scheduler is stopping.")
         if self._running is None:
-            self._running = _Running(Connections(self.app))
+            self._running = _Running(Connections(self.app, tickets=self.tickets))
         return self._running
 
 

@@ -47,6 +47,7 @@ class Origin:
     submitter: Submitter
     service: str | None = None
     lease: bool = False
+    of_executor: bool = False
 
 
 @dataclass(frozen=True)
@@ -292,6 +293,7 @@ def _new_action(id: str, spec: ActionSpec, fingerprint: str, now: float, origin:
         user=origin.user,
         service=origin.service,
         lease=origin.lease,
+        of_executor=origin.of_executor,
         folder=origin.submitter.folder,
         path=origin.submitter.path,
         reason_code="submitted",

@@ -49,7 +49,7 @@ class Launches:
             submitter=Submitter(action.folder, action.path),
             restore_outputs=snapshot is not None,
             same_container=action.same_container,
-            replica=action.service is not None,
+            replica=action.service is not None or action.of_executor,
             inputs=inputs,
             snapshot=snapshot,
             keepsake=self._keepsake(action, snapshot),

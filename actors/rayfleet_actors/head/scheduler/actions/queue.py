@@ -59,7 +59,7 @@ class Queue:
             return ruined
         if action.not_before > self._books.now():
             self.notes.resting[action.id] = self._books.clock.steady_at(action.not_before)
-        if action.lease:
+        if action.lease or action.of_executor:
             self.notes.leases.add(action.id)
         self.notes.admitted.add(action.id)
         self._offer(action)
