@@ -31,6 +31,8 @@ _SECTIONS = {
         "get": "fetching",
         "exec": "attach",
         "port-forward": "attach",
+        "ssh": "ssh",
+        "ssh-config": "ssh",
         "stop": "control",
         "restart": "control",
         "rm": "removal",
@@ -52,6 +54,7 @@ _SECTIONS = {
     "Set-up": {"completion": "tooling", "schema": "tooling"},
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
+_HIDDEN = {"ssh-proxy": "ssh"}  # other programs start these
 # The words of other tools, and the commands that are suggested for them.
 _ELSEWHERE = {
     "ls": "ps",
@@ -71,16 +74,17 @@ class _Commands(click.Group):
         return list(_MODULES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _MODULES:
+        name = _MODULES.get(cmd_name) or _HIDDEN.get(cmd_name)
+        if name is None:
             return None
-        module = importlib.import_module(f"rayfleet.cli.{_MODULES[cmd_name]}")
+        module = importlib.import_module(f"rayfleet.cli.{name}")
         commands = (value for value in vars(module).values() if isinstance(value, click.Command))
         return next(command for command in commands if command.name == cmd_name)
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
-        if args[0] not in _MODULES and not ctx.resilient_parsing:
+        if args[0] not in _MODULES | _HIDDEN and not ctx.resilient_parsing:
             close = difflib.get_close_matches(args[0], [*_MODULES, *_ELSEWHERE], n=1)
             hint = f" Did you mean {_ELSEWHERE.get(close[0], close[0])!r}?" if close else ""
             ctx.fail(f"No such command {args[0]!r}.{hint}")

@@ -26,6 +26,7 @@ from rayfleet_actors.agent.progress import ProgressServer
 from rayfleet_actors.agent.relay import Relay
 from rayfleet_actors.agent.reports import Reports
 from rayfleet_actors.agent.saving.sending import Uplink
+from rayfleet_actors.agent.ssh.opening import open_ssh
 from rayfleet_actors.agent.supervisor.folders import NodeFolder, attempt_name
 from rayfleet_actors.agent.supervisor.processes import set_oom_score
 from rayfleet_actors.agent.supervisor.supervision import Supervision
@@ -183,6 +184,8 @@ class NodeAgent:
         running = attempt.running if attempt else None
         if running is None:
             raise Conflict(f"Action {key.action} is not running.")
+        if attempt and target.ssh:
+            return await self._streams.add(await open_ssh(lambda: attempt.running, self._progress.folder))
         if target.command:
             return await self._streams.add(await running.exec(target.command))
         port = target.port or 0

@@ -197,6 +197,7 @@ class StreamTarget:
 
     command: list[str] | None = None
     port: int | None = None
+    ssh: bool = False  # an SSH server, in place of either
 
 
 @dataclass(frozen=True)

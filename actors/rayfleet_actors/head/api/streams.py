@@ -28,11 +28,12 @@ _ABANDONED_AFTER = 150.0  # by then the agent has closed its side
 class Target(Body):
     command: Command | None = None
     port: int | None = Field(None, ge=1, le=65535)
+    ssh: bool = False
 
     @model_validator(mode="after")
     def _one_of_them(self) -> Self:
-        if (self.command is None) == (self.port is None):
-            raise InvalidInput("give either command or port")
+        if (self.command is not None) + (self.port is not None) + self.ssh != 1:
+            raise InvalidInput("give either command or port, or else ssh")
         return self
 
 
@@ -64,7 +65,7 @@ async def open_stream(request: Request, id: str, body: Target) -> Response:
     if sum(stream.user == user for stream in streams.values()) >= MOST_STREAMS:
         raise LimitExceeded(f"A user has at most {MOST_STREAMS} streams open at once; close some.")
     command = ["sh", "-c", body.command] if isinstance(body.command, str) else body.command
-    name = await _ask(agent.open_stream(key, StreamTarget(command, body.port)))
+    name = await _ask(agent.open_stream(key, StreamTarget(command, body.port, ssh=body.ssh)))
     stream = os.urandom(16).hex()
     streams[stream] = Stream(agent, name, user, time.monotonic())
     return reply(Opened(stream=stream))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
-from rayfleet.errors import FleetError, LimitExceeded, NotFound
+from rayfleet.errors import Conflict, FleetError, LimitExceeded, NotFound
 from rayfleet_actors.head.pools.kubernetes.api import Api
 from rayfleet_actors.head.pools.kubernetes.pods import CONTAINER
 from rayfleet_actors.protocol.messages import StreamData, StreamTarget
@@ -75,6 +75,8 @@ class Streams:
         self._open: dict[str, _Stream] = {}
 
     async def open(self, pod: str, target: StreamTarget) -> str:
+        if target.ssh:
+            raise Conflict("SSH does not reach a Kubernetes pod. Use `rayfleet exec` or `port-forward`.")
         if len(self._open) >= _MOST_OPEN:
             raise LimitExceeded(f"At most {_MOST_OPEN} streams to pods are open at once; close some.")
         if target.command:
