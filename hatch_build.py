@@ -65,7 +65,7 @@ def library(machine: str) -> Path:
 
 
 def deputy(machine: str) -> Path:
-    return DEPUTY / "built" / f"deputy-{machine}"
+    return DEPUTY / "built" / f"deputy-{machine}.elf"
 
 
 def build() -> None:

@@ -29,12 +29,19 @@ _LONGEST_TOKEN_FILE = 2**12
 @one_action
 @click.argument("words", nargs=-1, metavar="[-- COMMAND...]")
 @click.option(
-    "-L", "forwards", multiple=True, metavar="PORT:HOST:PORT", help="Forward a port of this machine."
+    "-L",
+    "--forward",
+    "forwards",
+    multiple=True,
+    metavar="PORT:HOST:PORT",
+    help="Forward a port of this machine.",
 )
-@click.option("-D", "socks", metavar="PORT", help="Serve SOCKS on a port of this machine.")
-@click.option("-N", "only_forward", is_flag=True, help="Only forward; run no shell.")
+@click.option("-D", "--socks", metavar="PORT", help="Serve SOCKS on a port of this machine.")
+@click.option("-N", "--only-forward", is_flag=True, help="Only forward; run no shell.")
 @click.option("-t", "--tty", is_flag=True, help="Give the command a terminal.")
-@click.option("-o", "options", multiple=True, metavar="NAME=VALUE", help="Any other of OpenSSH's settings.")
+@click.option(
+    "-o", "--option", "options", multiple=True, metavar="NAME=VALUE", help="Any other of OpenSSH's settings."
+)
 @cluster_option
 def ssh(
     id: str,

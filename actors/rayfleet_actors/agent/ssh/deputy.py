@@ -15,7 +15,7 @@ from rayfleet.storage.files import replace_file
 
 
 def built_deputy(machine: str) -> Path:
-    return Path(__file__).with_name("built") / f"deputy-{machine}"
+    return Path(__file__).with_name("built") / f"deputy-{machine}.elf"
 
 
 def install_deputy(progress_folder: str, in_container: bool) -> str:
