@@ -14,6 +14,8 @@ from rayfleet.specs.fields import Seconds, Text, one_or_many
 DEFAULT_SYNC = 300.0
 MOST_INPUTS = 256
 MOST_OUTPUTS = 256
+# The `outputs` of the kind `jupyter`: all but hidden files. They hold only where they can be kept.
+ALL_VISIBLE = "[!.]*"
 _SHORTEST_SYNC = 0.1
 _LONGEST_NAME = 255  # in bytes, of one part of a path: Linux's own limit
 _LONGEST_PATH = 1000

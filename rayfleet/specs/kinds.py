@@ -14,6 +14,7 @@ from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.action_types import Id, Variable
 from rayfleet.specs.container import parse_port, parse_volume
 from rayfleet.specs.container_options import parse_device
+from rayfleet.specs.data import ALL_VISIBLE
 from rayfleet.specs.fields import InvalidFields, Text, one_or_many, suggestion
 from rayfleet.specs.programs import without_other_program
 from rayfleet.specs.service import Autoscaling, Readiness, ServicePort, ServiceSpec
@@ -120,12 +121,15 @@ def _named(name: str, kinds: Mapping[str, Kind]) -> list[Kind]:
     return found
 
 
-def apply_kind(spec: ActionSpec, kinds: Mapping[str, Kind]) -> ActionSpec:
+def apply_kind(spec: ActionSpec, kinds: Mapping[str, Kind], *, is_restart: bool = False) -> ActionSpec:
     """Fill in what the action's kind gives and the user did not. Doing it twice changes nothing."""
     if spec.kind is None:
         return spec
     kind = resolve_kind(spec.kind, kinds)
     preset = {name: value for name, value in kind.dump().items() if name in ActionSpec.model_fields}
+    if is_restart:
+        # To one that was accepted without them, they would cost its container and what was rescued from it.
+        preset = _without_notebooks(preset)
     action = ActionSpec.parse(_merge(preset, spec.dump()))
     if missing := [name for name in kind.requires if not _is_given(action, name)]:
         message = f"is required by the kind {spec.kind}; add it"
@@ -177,9 +181,18 @@ def _merge(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
+def _without_notebooks(fields: dict[str, Any]) -> dict[str, Any]:
+    """Drop the fields by which `jupyter`, or a kind that builds on it, keeps its notebooks."""
+    if fields.get("outputs") != [ALL_VISIBLE]:
+        return fields
+    return {name: value for name, value in fields.items() if name not in ("outputs", "sync")}
+
+
 def _without_rivals(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     """Drop from `under` what would contradict `over`: its program, its cards, or a variable's source."""
     under = without_other_program(under, over)
+    if over.get("pool"):  # a pod keeps no outputs
+        under = _without_notebooks(under)
     dropped: set[str] = set()
     if "gpu_memory" in over or "gpus" in over:
         dropped.update(_GPU_REQUEST)

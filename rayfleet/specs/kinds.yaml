@@ -5,6 +5,9 @@ jupyter:
   image: quay.io/jupyter/pytorch-notebook:cuda12-latest
   ports: ["127.0.0.1::8888"]
   generated_secrets: [JUPYTER_TOKEN]
+  # What Jupyter shows. The hidden files of its home have caches, and the token.
+  outputs: ["[!.]*"]
+  sync: 1m
   health_check: {port: 8888, path: /api, start_period: 3m}
 
 image_build:

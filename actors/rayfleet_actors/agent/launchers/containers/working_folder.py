@@ -22,7 +22,7 @@ from rayfleet_actors.agent.launchers.containers.copying import TooLarge, copy_ou
 from rayfleet_actors.agent.launchers.containers.engine import TIMEOUT, Engine, EngineError
 from rayfleet_actors.agent.launchers.containers.failures import EngineFault
 from rayfleet_actors.agent.launchers.launcher import Job
-from rayfleet_actors.agent.launchers.reserved import keeps_work, reserved_by
+from rayfleet_actors.agent.launchers.reserved import keeps_work, may_stay_in_volume, reserved_by
 from rayfleet_actors.agent.threads import on_own_thread
 from rayfleet_actors.agent.workspace import layout
 
@@ -45,6 +45,8 @@ class WorkingFolders:
         has_own_user = not creation.is_root(spec.user or "")
         if spec.code and path.is_relative_to(CODE_FOLDER) and not is_in_volume:
             self._choose_in_code(job, str(path.relative_to(CODE_FOLDER)))
+        elif is_in_volume and may_stay_in_volume(spec):
+            job.notice(f"{workdir} is in a volume, so its files stay there, and are not kept as outputs")
         elif keeps_work(spec) or (has_own_user and workdir == "/"):
             job.facts |= {"working_folder": layout.PRIVATE if spec.code else ".", "mounts_workdir": True}
             assert job.working_folder

@@ -178,7 +178,7 @@ class Intake:
     def _refreshed(self, stored: ActionSpec) -> ActionSpec:
         """Apply a stored spec's kind as it is now. The rules for new input cannot refuse such a spec."""
         try:
-            return self._runnable(stored)
+            return self._runnable(stored, is_restart=True)
         except InvalidInput:
             return stored
 
@@ -187,7 +187,7 @@ class Intake:
         for name in _FIXED_FIELDS:
             if getattr(given, name) != getattr(action.spec, name):
                 raise InvalidInput(f"{name}: cannot change in a restart; submit a new action instead")
-        return self._runnable(given)
+        return self._runnable(given, is_restart=True)
 
     def _complete(self, spec: ActionSpec, origin: Origin, at: FieldPath, uploaded: bool) -> ActionSpec:
         try:
@@ -201,9 +201,9 @@ class Intake:
             raise _placed_at(error, at) from None
         return spec
 
-    def _runnable(self, spec: ActionSpec) -> ActionSpec:
+    def _runnable(self, spec: ActionSpec, is_restart: bool = False) -> ActionSpec:
         """Apply the spec's kind, and check what can only be judged then."""
-        spec = apply_kind(spec, self._books.config.settings.kinds)
+        spec = apply_kind(spec, self._books.config.settings.kinds, is_restart=is_restart)
         spec.check_runnable()
         if spec.gpu_memory == "auto" and len(_stored(spec)) > MOST_SPEC_BYTES - SIZING_BYTES:
             raise wrong("gpu_memory", "the action is too large to take a size; give large data as inputs")
