@@ -158,7 +158,7 @@ def _requirement(text: str, folder: Path, has_code: bool) -> str:
         return f"-r {_requirement(text.removeprefix('-r ').strip(), folder, has_code)}"
     place = _absolute(text, folder)
     is_file = is_a_list(text, Path(place)) or ("." in text and os.path.isfile(place))
-    in_code = has_code and not os.path.exists(place)
+    in_code = has_code and not os.path.exists(place.partition("[")[0])  # as in uv.lock[cuda]
     return place if is_file and not in_code and not is_remote(text) else text
 
 

@@ -44,6 +44,10 @@ def require_head_for(session: Session, actions: list[dict[str, Any]]) -> None:
 def _novelties(fields: dict[str, Any]) -> Iterator[tuple[int, str]]:
     for name in _PROTOCOL_OF_FIELDS.keys() & fields.keys():
         yield _PROTOCOL_OF_FIELDS[name], f"`{name}`"
+    lines = fields.get("requirements")
+    for line in map(str, lines if isinstance(lines, list) else ()):
+        if line.partition("[")[0].endswith(("uv.lock", "pyproject.toml")):
+            yield WITH_TERMINALS, f"{line} in `requirements`"
     check = fields.get("health_check")
     commands = [fields.get("command"), check.get("command") if isinstance(check, Mapping) else None]
     for command in commands:

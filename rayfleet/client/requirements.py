@@ -3,18 +3,20 @@
 import os
 import re
 import shlex
-import tomllib
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 
+from rayfleet.client.projects import lines_for_project
 from rayfleet.errors import InvalidInput
 from rayfleet.formats.text import decode, read_bounded
 from rayfleet.specs.requirements import (
     MOST_LINES,
     Local,
+    ProjectEntry,
     logical_lines,
     names_a_list,
+    project_entry,
     read_line,
     refuse_other_tools,
 )
@@ -33,11 +35,14 @@ def inline_requirements(given: object, code: Path | None, code_is_remote: bool =
     entries = [given] if isinstance(given, str | os.PathLike) else given
     if not isinstance(entries, list | tuple):
         return given
-    folders = [Path(), code] if code else [Path()]
+    folders = _folders(code)
     reader = _Reader(code, code_is_remote)
     lines: list[object] = []
     try:
         for entry in entries:
+            if project := _project_of(entry, folders):
+                lines += lines_for_project(project, code, code_is_remote)
+                continue
             file = _file_of(entry, folders)
             if file is None:  # a Path may be a package's, and `pkg` alone would be looked up in the index
                 lines.append(os.path.abspath(entry) if isinstance(entry, os.PathLike) else entry)
@@ -50,9 +55,33 @@ def inline_requirements(given: object, code: Path | None, code_is_remote: bool =
     return lines
 
 
+def projects_in(given: object, code: Path | None) -> list[ProjectEntry]:
+    entries = given if isinstance(given, list | tuple) else [given]
+    return [project for entry in entries if (project := _project_of(entry, _folders(code)))]
+
+
+def _folders(code: Path | None) -> list[Path]:
+    return [Path(), code] if code else [Path()]
+
+
+def _project_of(entry: object, folders: list[Path]) -> ProjectEntry | None:
+    """Give the project's file that an entry names, with its absolute path if it is in one of the folders."""
+    if not isinstance(entry, str | os.PathLike):
+        return None
+    text = os.fsdecode(entry).strip()
+    include = _INCLUDE.fullmatch(text)
+    name = Path(os.path.expanduser(include[1].strip("'\"") if include else text))
+    named = project_entry(name.name)
+    if named is None or "://" in text or "\n" in text:
+        return None
+    path = name.with_name(named.path)
+    found = (os.path.abspath(folder / path) for folder in folders if os.path.isfile(folder / path))
+    return named._replace(path=next(found, path.as_posix()))
+
+
 def is_a_list(name: str, place: Path) -> bool:
     """Say whether an entry is a file of requirements, by its name or else by what is at its place."""
-    if names_a_list(name):
+    if names_a_list(name) or project_entry(name):
         return True
     if not re.search(r"[./]|^req", name) or not os.path.isfile(place):
         return False  # a program called `black` is no list
@@ -88,7 +117,7 @@ class _Reader:
             limit = f"{_MOST_DEPTH} files deep or {_MOST_FILES} in all"
             raise InvalidInput(f"{file} includes itself, or the files are over {limit}")
         if file.name == "pyproject.toml":
-            yield from _dependencies(file)
+            yield from lines_for_project(ProjectEntry(os.path.abspath(file), ()), self._code, False)
             return
         refuse_other_tools(file.name)
         for number, line in logical_lines(decode(read_bounded(file, _MOST_BYTES))):
@@ -127,23 +156,3 @@ def with_path(line: str, old: str, new: str) -> str:
     quoted = shlex.quote(new) if line.startswith("-") else new
     whole = rf"""(?:^|(?<=[\s=])|(?<=^-[cef]))(['"]?){re.escape(old)}\1(?=$|[\s;\[])"""
     return re.sub(whole, lambda _: quoted, line, count=1)
-
-
-def _dependencies(file: Path) -> list[str]:
-    """Read what a project depends on, without the project itself."""
-    try:
-        document = tomllib.loads(decode(read_bounded(file, _MOST_BYTES)))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InvalidInput(f"{file} is not valid TOML: {error}") from None
-    match document:
-        case {"tool": {"uv": {"sources": sources}}} if sources:
-            raise InvalidInput(
-                f"{file} has [tool.uv.sources], without which pip would install other packages; "
-                "run `uv export --no-emit-project -o requirements.txt`, and give that file"
-            )
-        case {"project": {"dependencies": list(dependencies)}}:
-            return [str(dependency) for dependency in dependencies]
-    raise InvalidInput(
-        f"{file} has no list of dependencies under [project]; "
-        "to install the project with all that it needs, give `.` and send its folder as code"
-    )

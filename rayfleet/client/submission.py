@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from rayfleet.client.code_paths import check_in_code, check_without_code, relative_to_code, warn_of_own_paths
 from rayfleet.client.environment import complete_env
 from rayfleet.client.inputs import local_path, named_inputs
-from rayfleet.client.older_heads import require_head_for
+from rayfleet.client.older_heads import WITH_TERMINALS, require_head_for
 from rayfleet.client.session import Session
 from rayfleet.client.transfers import OnTransfer
 from rayfleet.errors import Conflict, InvalidInput, LimitExceeded
@@ -85,7 +85,10 @@ class Draft:
         count = len(self._actions)
         if count > MOST_BATCH:
             raise LimitExceeded(f"A batch takes at most {MOST_BATCH} actions, not {count}; split it.")
+        head_knows_python = cache(partial(_knows_python, session))
         for fields in self._actions:
+            if fields.get("requirements"):
+                _complete_requirements(fields, head_knows_python)
             _complete(fields, with_ids, is_service=form == "service")
         require_head_for(session, self._actions)
         cloud = cache(lambda: str(session.json("GET", "/v1/cluster")["cloud"]))
@@ -162,8 +165,6 @@ class Draft:
 
 
 def _complete(fields: dict[str, Any], with_id: bool, is_service: bool) -> None:
-    if fields.get("requirements"):
-        _complete_requirements(fields)
     if "inputs" in fields:
         fields["inputs"] = named_inputs(fields["inputs"], Path())
     complete_env(fields, is_service)
@@ -175,12 +176,20 @@ def _complete(fields: dict[str, Any], with_id: bool, is_service: bool) -> None:
         warnings.warn(caution, Caution, stacklevel=1)
 
 
-def _complete_requirements(fields: dict[str, Any]) -> None:
-    from rayfleet.client.requirements import inline_requirements
+def _knows_python(session: Session) -> bool:
+    return (session.json("GET", "/v1/cluster").get("protocol") or 1) >= WITH_TERMINALS
+
+
+def _complete_requirements(fields: dict[str, Any], head_knows_python: Callable[[], bool]) -> None:
+    from rayfleet.client.projects import follow_project
+    from rayfleet.client.requirements import inline_requirements, projects_in
 
     code = _local(fields.get("code"))
     code_is_remote = bool(fields.get("code")) and code is None
-    fields["requirements"] = inline_requirements(fields["requirements"], code, code_is_remote)
+    given = fields["requirements"]
+    fields["requirements"] = inline_requirements(given, code, code_is_remote)
+    for project in projects_in(given, code):
+        follow_project(fields, project, code, head_knows_python)
     if code and isinstance(fields["requirements"], list):
         relative_to_code(fields, code)
 

@@ -1,4 +1,4 @@
-"""Reads a line of `requirements` as pip will, so that its mistakes are found before a node is rented."""
+"""Reads a line of `requirements`, in pip's format, so that its mistakes are found before a node is rented."""
 
 import optparse
 import posixpath
@@ -46,15 +46,17 @@ _NAME_AT = re.compile(r"[\w.-]++\s*+(\[[^\]]*\])?\s*+@\s*")
 _CONDAS_BUILD = re.compile(r"@ file:///(croot|opt/conda/conda-bld|home/conda/feedstock_root)/")
 _ARCHIVES = (".whl", ".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz", ".tar.xz", ".txz")
 _LISTS = (".txt", ".in")
+_PROJECT = re.compile(
+    r"(?![-#]|.*(?:://| @ ))((?:.*[/\\])?(?:pyproject\.toml|uv\.lock))(?:\[([\w.,\s-]*)\])?"
+)
 # Packages such as ruamel.yaml have these endings too.
 _FILE_ENDINGS = (".lock", ".toml", ".yml", ".yaml", ".pip", ".cfg")
 _FILE_STEMS = re.compile(
     r"(?i).*/|.*requirements|(environment|env|conda|pyproject|uv|poetry|pdm|pylock|pixi)\b"
 )
 _OF_OTHER_TOOLS = {
-    r"pyproject\.toml": "is read only by the SDK and CLI; give `.` to install the project",
-    r".*\.ya?ml": "is conda's, and pip installs here; list its packages for pip, or put them in an image",
-    r"uv\.lock": "is uv's; run `uv export --no-emit-project -o requirements.txt`, and give that file",
+    r"pyproject\.toml|uv\.lock": "cannot be included in a list; give it as an entry of its own, without -r",
+    r".*\.ya?ml": "is conda's, and uv installs here; list its packages for pip, or put them in an image",
     r"poetry\.lock": "is Poetry's; run `poetry export -o requirements.txt`, and give that file",
     r"pdm\.lock": "is PDM's; run `pdm export -o requirements.txt`, and give that file",
     r"Pipfile(\.lock)?": "is Pipenv's; run `pipenv requirements > requirements.txt`, and give that file",
@@ -64,10 +66,35 @@ _OF_OTHER_TOOLS = {
 
 
 class Local(NamedTuple):
-    """A file or folder that pip reads."""
+    """A file or folder that an installation reads."""
 
     path: str
-    role: str  # package, editable, find_links, constraint or requirement
+    role: str  # package, editable, find_links, constraint, requirement or project
+
+
+class ProjectEntry(NamedTuple):
+    """An entry such as `uv.lock` or `app/pyproject.toml[cuda]`."""
+
+    path: str
+    extras: tuple[str, ...]
+
+    @property
+    def is_lock(self) -> bool:
+        return self.path.endswith("uv.lock")
+
+    def __str__(self) -> str:
+        return f"{self.path}[{','.join(self.extras)}]" if self.extras else self.path
+
+
+class Line(NamedTuple):
+    package: str  # empty on a line of options
+    hashes: list[str]  # each as an option
+    options: dict[str, list[str]]  # by pip's long names, such as `find-links`; a switch has the value `1`
+
+
+def project_entry(entry: str) -> ProjectEntry | None:
+    match = _PROJECT.fullmatch(entry)
+    return ProjectEntry(match[1], tuple(re.findall(r"[\w.-]+", match[2] or ""))) if match else None
 
 
 def logical_lines(text: str) -> list[tuple[int, str]]:
@@ -107,21 +134,32 @@ def check_requirements(entries: tuple[str, ...]) -> None:
         raise InvalidInput(f"has over {MOST_LINES:,} lines; is it the right file?")
     for line in lines:
         read_line(line)
+    if len(set(filter(project_entry, lines))) > 1:
+        raise InvalidInput("names several files of projects; give one uv.lock or one pyproject.toml")
 
 
 def read_line(line: str) -> tuple[Local, ...]:
     """Give the local paths that a line names. Raises InvalidInput if pip would refuse the line."""
+    if project := project_entry(line):
+        return (Local(project.path, "project"),)
     if names_a_list(line):
         refuse_other_tools(line)
         return (Local(line, "requirement"),)
     if re.match(r"(pip3?|conda|uv) +(pip +)?install\b", line):
         raise InvalidInput(f"{line[:60]!r} is a command; give only its packages, one in each entry")
-    package, *options = re.split(r"(?:^| )(?=-)", line, maxsplit=1)
-    found = _read_options(options[0]) if options else []
-    if path := package and _read_package(package.strip()):
+    package, _, options = split_line(line)
+    found = _paths_in(options)
+    if path := package and _read_package(package):
         found.append(Local(path, "package"))
-    # pip fills in variables on the node.
+    # Variables are filled in on the node.
     return tuple(local for local in found if "${" not in local.path)
+
+
+def split_line(line: str) -> Line:
+    """Part a line's package from its options. Raises InvalidInput if pip would refuse those."""
+    package, *rest = re.split(r"(?:^| )(?=-)", line, maxsplit=1)
+    options = rest[0] if rest else ""
+    return Line(package.strip(), _HASH.findall(options), _read_options(options) if options else {})
 
 
 def _read_package(text: str) -> str | None:
@@ -131,11 +169,11 @@ def _read_package(text: str) -> str | None:
             "`pip list --format=freeze`"
         )
     if named := _NAME_AT.match(text):
-        return _path_of(text[named.end() :].partition(" ")[0]) if "file:" in text else None
+        return path_of(text[named.end() :].partition(" ")[0]) if "file:" in text else None
     place = text.partition(";")[0].strip()
     is_path = place.startswith((".", "file:")) or "/" in place or _without_extras(place).endswith(_ARCHIVES)
     if is_path or _URL.match(text):
-        return _path_of(place)
+        return path_of(place)
     if "${" not in text:
         _check_package(text)
     return None
@@ -157,7 +195,7 @@ def _advice_on(text: str) -> str:
     return "write it like torch, torch==2.4.0 or torch>=2,<3"
 
 
-def _path_of(place: str) -> str | None:
+def path_of(place: str) -> str | None:
     """Give the path of a place for pip, unless it is on another machine."""
     if place.startswith("file:"):
         return unquote(re.sub(r"^file:(//(localhost)?)?|#.*", "", _without_extras(place)))
@@ -168,7 +206,7 @@ def _without_extras(place: str) -> str:
     return re.sub(r"\[[^\[\]]*\]$", "", place)
 
 
-def _read_options(text: str) -> list[Local]:
+def _read_options(text: str) -> dict[str, list[str]]:
     try:
         words = shlex.split(_HASH.sub("", text))
         if len(words) > _MOST_OPTION_WORDS:
@@ -181,10 +219,14 @@ def _read_options(text: str) -> list[Local]:
                 "or give it in env, as PIP_NO_DEPS=1 gives --no-deps"
             ) from None
         raise InvalidInput(f"{text[:60]!r} cannot be read ({error}); mend it") from None
-    places = {role: getattr(given, role) for role in _WITH_A_PATH}
-    if places["requirement"]:
-        refuse_other_tools(places["requirement"])
-    return [Local(path, role) for role, place in places.items() if place and (path := _path_of(place))]
+    return {name.replace("_", "-"): values for name, values in vars(given).items() if values}
+
+
+def _paths_in(options: dict[str, list[str]]) -> list[Local]:
+    for included in options.get("requirement", ()):
+        refuse_other_tools(included)
+    places = [(place, role) for role in _WITH_A_PATH for place in options.get(role.replace("_", "-"), ())]
+    return [Local(path, role) for place, role in places if (path := path_of(place))]
 
 
 class _Options(optparse.OptionParser):
@@ -199,9 +241,9 @@ def _parser() -> _Options:
     """Make a parser of the options that pip takes in a file."""
     parser = _Options(add_help_option=False)
     for name in _SWITCHES:
-        parser.add_option(name, action="store_true")
+        parser.add_option(name, action="append_const", const="1")
     for name in _WITH_A_VALUE:
-        parser.add_option(name)
+        parser.add_option(name, action="append")
     for name, letter in _WITH_A_LETTER.items():
-        parser.add_option(name, letter)
+        parser.add_option(name, letter, action="append")
     return parser

@@ -111,7 +111,6 @@ def test_a_files_value_for_a_secret_or_a_services_port_is_not_sent(cli, rig):
 
 def test_over_http_a_file_of_ones_own_is_refused_with_what_to_send(rig):
     assert "give the variables as env" in post(rig, command="true", env_file=".env").text
-    assert "only by the SDK and CLI" in post(rig, command="true", requirements="pyproject.toml").text
 
 
 def test_threads_follow_cpus_only_where_it_was_given(cli, rig):

@@ -71,9 +71,9 @@ def test_pip_agrees_about_each_of_these_lines(tmp_path):
     ("entry", "fix"),
     [
         ("environment.yml", "is conda's"),
-        ("-r deps/uv.lock", "uv export"),
+        ("-r deps/uv.lock", "an entry of its own"),
         ("Pipfile", "pipenv requirements"),
-        ("pyproject.toml", "only by the SDK and CLI"),
+        ("uv.lock\nlib/pyproject.toml", "give one uv.lock or one pyproject.toml"),
         ("six @ file:///croot/six_1644875935023/work", "pip list --format=freeze"),
     ],
 )
