@@ -10,6 +10,7 @@ os.environ.update(
     AWS_ACCESS_KEY_ID="testing",
     AWS_SECRET_ACCESS_KEY="testing",
     NO_GCE_CHECK="true",
+    UV_PYTHON_DOWNLOADS="never",
 )
 for name in ("RAYFLEET_CLUSTER", "RAYFLEET_TOKEN", "RAY_ADDRESS", "AWS_PROFILE", "AWS_SESSION_TOKEN"):
     os.environ.pop(name, None)

@@ -1,11 +1,9 @@
 """`code` from a URL, and `requirements`."""
 
-import ensurepip
 import io
 import json
 import re
 import sys
-import sysconfig
 import zipfile
 from pathlib import Path
 
@@ -18,8 +16,6 @@ from rayfleet_actors.agent.urls import fetching
 from rayfleet_actors.protocol.messages import Submitter
 from rigs import s3
 from rigs.agent import Node, tar_of, web_server
-from rigs.images import docker, image, libraries_of
-from rigs.needs import need
 from rigs.sources import Site, sources_of
 from rigs.waiting import until
 
@@ -148,46 +144,8 @@ def test_requirements_are_installed_once_beside_the_packages_that_are_there(node
     missing = node.run("true", requirements=["--no-index", "no-such-package"], submitter=typed)
 
     assert [node.log(node.ended(key).key) for key in keys] == ["tiny\n"] * 3
-    assert downloads_so_far() == 1
+    downloads = downloads_so_far()
+    assert node.output(command, requirements=listing, submitter=typed) == "tiny\n"
+    assert downloads_so_far() == downloads
+    assert len(list(node.state.glob("agent/cache/environment-*/record.json"))) == 1
     assert missing.outcome == "launch_failed" and "no-such-package" in missing.reason
-
-
-def python_files():
-    """This Python and its pip, for an image."""
-    program, library = Path(sys._base_executable).resolve(), Path(sysconfig.get_path("stdlib"))
-    pip = next(Path(ensurepip.__file__).parent.glob("_bundled/pip-*.whl"), None)
-    pip = pip or next(Path("/usr/share/python-wheels").glob("pip-*.whl"), None)
-    need(pip, "apt-get install python3-venv")
-    unused = {"test", "site-packages", "idlelib", "tkinter", "lib2to3", "ensurepip", "__pycache__"}
-    unused |= {"pydoc_data", "turtledemo", "unittest", "curses", "sqlite3", "dbm", "wsgiref", "venv"}
-    folders = [each for each in library.iterdir() if each.is_dir() and each.name not in unused]
-    paths = [program, *library.glob("*.py"), *(path for each in folders for path in each.rglob("*.py"))]
-    modules = list(library.glob("lib-dynload/*.so"))
-    linked = [
-        program,
-        *(
-            each
-            for each in modules
-            if each.name.startswith(("zlib", "binascii", "_ssl", "pyexpat", "_ctypes."))
-        ),
-    ]
-    paths += [*modules, *(Path(path) for each in linked for path in libraries_of(each))]
-    files = {str(path): path for path in paths}
-    with zipfile.ZipFile(pip) as wheel:  # unpacked, as Python compiles each module of a zip twice
-        files |= {f"/pip/{name}": wheel.read(name) for name in wheel.namelist() if not name.endswith(".exe")}
-    return files | {"/bin/python": f'#!/bin/sh\nPYTHONPATH=/pip exec {program} "$@"'}
-
-
-def test_requirements_of_a_container_become_an_image_once_with_no_secret_in_it(tmp_path, index):
-    listing, downloads_so_far = index
-    command = ["python", "-c", "import tiny; print(tiny.NAME)"]
-    with image(files=python_files(), command=command) as name, Node(tmp_path) as node:
-        fields = {"image": name, "requirements": listing, "network": "host", "secrets": {"KEY": "hunter22"}}
-
-        statuses = list(map(node.ended, [node.launch(**fields) for _ in range(2)]))
-
-        assert [node.log(status.key) or status.reason for status in statuses] == ["tiny\n"] * 2
-        assert downloads_so_far() == 1
-        made = docker("inspect", "--format={{.Image}}", statuses[0].container)
-        assert "hunter22" not in docker("inspect", made)
-    assert docker("inspect", made, check=False) == "[]"

@@ -10,8 +10,10 @@ import socket
 import tarfile
 import tempfile
 import threading
+import time
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -29,6 +31,8 @@ from rayfleet.storage.snapshots import merged
 from rayfleet.storage.uploading import upload
 from rayfleet_actors.agent.node import NodeAgent
 from rayfleet_actors.agent.teardown import teardown
+from rayfleet_actors.head.artifacts.environments import Builders
+from rayfleet_actors.protocol.environments import EnvironmentOffer
 from rayfleet_actors.protocol.messages import (
     AgentConfig,
     AttemptKey,
@@ -49,6 +53,7 @@ _LAUNCH_FIELDS = (
     "replica",
     "snapshot",
     "keepsake",
+    "user",
 )
 
 
@@ -73,6 +78,8 @@ class MemoryHead:
         self.down = False
         self.refusals = self.code_reads = 0
         self.before_put = lambda: None
+        self.environments = {}  # the tree of each, by its key and the node type that it is for, if any
+        self._builders = Builders()
         self._serving = ExitStack()
         self._url = None
 
@@ -150,6 +157,32 @@ class MemoryHead:
             self.snapshots[key.action] = snapshot
             self.saved[key.action].append(snapshot)
 
+    async def claim_environment(self, claim):
+        self._check_up()
+        for scope in (None, claim.node_type):
+            if tree := self.environments.get((claim.key, scope)):
+                return EnvironmentOffer(tree)
+        return EnvironmentOffer(may_build=self._builders.may_build(claim, time.time()))
+
+    async def release_environment(self, claim, for_all):
+        self._check_up()
+        self._builders.release(claim, for_all, time.time())
+
+    async def make_room_for_environment(self, size):
+        self._check_up()
+
+    offer_environment_objects = offer_objects
+
+    async def keep_environment(self, claim, tree, for_its_type):
+        await self.release_environment(claim, for_all=False)
+        if tree not in self.repository.trees:
+            raise Conflict("No such tree.")
+        self.environments.setdefault((claim.key, claim.node_type if for_its_type else None), tree)
+
+    async def forget_environment(self, tree):
+        self._check_up()
+        self.environments = {key: kept for key, kept in self.environments.items() if kept != tree}
+
     def files_of(self, action):
         return self.files_in(self.snapshots[action])
 
@@ -168,6 +201,7 @@ class Node:
         self.statuses, self.history = {}, defaultdict(list)
         self.logs, self.offsets = defaultdict(bytes), {}
         self.agent = self.status = self.survey = None
+        self._closes_head = True
         self._numbers = itertools.count()
         self._loop = uvloop.new_event_loop()  # as in a Ray actor
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
@@ -183,11 +217,21 @@ class Node:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
-        self.head.close()
+        if self._closes_head:
+            self.head.close()
         assert teardown(self.state) == []
 
     def call(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(120)
+
+    def beside(self, state, **options):
+        """Another node with the same head, to be entered like this one."""
+        other = Node(state, defaults=self.defaults, **options)
+        other.config = replace(other.config, node_id=state.name)
+        other.head = self.head
+        other._closes_head = False
+        other._numbers = self._numbers
+        return other
 
     def start_agent(self):
         self.agent, self.session = NodeAgent(self.config, self.head, self.state), str(next(self._numbers))

@@ -87,5 +87,6 @@ class Cleaner:
     def in_use(self) -> set[str]:
         """Name the workspaces, cached folders, containers and images of attempts that are not forgotten."""
         jobs = [attempt.job for attempt in self._attempts.values() if attempt.job]
-        facts = {job.facts.get(name, "") for job in jobs for name in ("venv", "container", "helper", "image")}
+        names = ("venv", "python", "container", "helper", "image")
+        facts = {job.facts.get(name, "") for job in jobs for name in names}
         return facts | {job.workspace.path for job in jobs}

@@ -11,6 +11,7 @@ from rayfleet_actors.agent.attempt import Attempt
 from rayfleet_actors.agent.fitness import Fitness
 from rayfleet_actors.agent.guards import StalledStarts
 from rayfleet_actors.agent.inputs.cache import InputCache
+from rayfleet_actors.agent.launchers.environments.node_environments import Environments
 from rayfleet_actors.agent.limiter.limiter import Limiter
 from rayfleet_actors.agent.news import merged
 from rayfleet_actors.agent.reports import Reports
@@ -38,6 +39,7 @@ class Monitor:
         reports: Reports,
         children: Callable[[], Awaitable[dict[str, list[Container]]]],
         inputs: InputCache,
+        environments: Environments,
         fitness: Fitness,
     ) -> None:
         self._tracker = tracker
@@ -47,6 +49,7 @@ class Monitor:
         self._reports = reports
         self._children = children
         self._inputs = inputs
+        self._environments = environments
         self._supervision = supervision
         self._fitness = fitness
         self._starts = StalledStarts(reports.heard_for)
@@ -69,7 +72,8 @@ class Monitor:
             spot_notice=self._spot_notice,
             problem=problem,
             fault=self._supervision.faults.fault,
-            cached=self._inputs.cached(),
+            cached=[*self._inputs.cached(), *self._environments.names()],
+            is_sharing=self._environments.sharing.is_uploading,
             data_room_mib=self._inputs.room_mib,
         )
         self._reports.node_changed(self.node)

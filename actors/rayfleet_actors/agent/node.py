@@ -77,7 +77,9 @@ class NodeAgent:
         disks = [Path(state), *map(Path, workspaces.roots[1:])]
         self._tracker = Tracker(config, disks, families=self._supervision.families)
         ports = Ports(config)
-        self._launchers = NodeLaunchers(config, self._supervision, self._tracker, cache, ports)
+        self._launchers = NodeLaunchers(
+            config, self._supervision, self._tracker, preparation.environments, ports
+        )
         self._cleaner = Cleaner(
             config.settings, self._attempts, workspaces, cache, preparation.inputs, self._launchers
         )
@@ -91,6 +93,7 @@ class NodeAgent:
             self._reports,
             self._launchers.children,
             preparation.inputs,
+            preparation.environments,
             self._fitness,
         )
         self._surveyor = Surveyor(self._folder, config.local_cloud, self._tracker, self._reports)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from rayfleet.specs.action import ActionSpec
+from rayfleet_actors.agent.launchers.environments.node_environments import Environments
 from rayfleet_actors.agent.launchers.launcher import Job, Launcher, Running
 from rayfleet_actors.agent.launchers.ports import Ports
 from rayfleet_actors.agent.launchers.process import ProcessLauncher
@@ -14,7 +15,6 @@ from rayfleet_actors.agent.limiter.limiter import Limiter
 from rayfleet_actors.agent.saving.writers import Writers, find_writers
 from rayfleet_actors.agent.supervisor.supervision import Supervision
 from rayfleet_actors.agent.tracker import Container, Tracker
-from rayfleet_actors.agent.workspace.cache import Cache
 from rayfleet_actors.protocol.messages import AgentConfig
 
 if TYPE_CHECKING:
@@ -24,13 +24,18 @@ if TYPE_CHECKING:
 
 class NodeLaunchers:
     def __init__(
-        self, config: AgentConfig, supervision: Supervision, tracker: Tracker, cache: Cache, ports: Ports
+        self,
+        config: AgentConfig,
+        supervision: Supervision,
+        tracker: Tracker,
+        environments: Environments,
+        ports: Ports,
     ) -> None:
         self._config = config
         self._supervision = supervision
         limiter = self.limiter = Limiter(config, supervision.folder, tracker)
-        self._docker_needs = (config, supervision, tracker, limiter, cache, ports)
-        self._processes = ProcessLauncher(config, supervision, limiter, cache)
+        self._docker_needs = (config, supervision, tracker, limiter, environments, ports)
+        self._processes = ProcessLauncher(config, supervision, limiter, environments)
         self.docker: DockerLauncher | None = None
         self._loading_docker = asyncio.Lock()
 

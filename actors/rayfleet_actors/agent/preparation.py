@@ -17,6 +17,7 @@ from rayfleet_actors.agent.inputs.cache import InputCache
 from rayfleet_actors.agent.inputs.checks import Checks
 from rayfleet_actors.agent.inputs.lending import Lender
 from rayfleet_actors.agent.inputs.meter import showing_progress
+from rayfleet_actors.agent.launchers.environments.node_environments import Environments
 from rayfleet_actors.agent.launchers.launcher import Job, Launcher
 from rayfleet_actors.agent.launchers.process import needs_work_folder
 from rayfleet_actors.agent.workspace import places, restoring
@@ -44,13 +45,16 @@ class Preparation:
         self._cache = cache
         self.inputs = InputCache(workspaces, config.settings.disk_threshold, live_jobs)
         self._lender = Lender(self.inputs, head, Checks(live_jobs))
+        self.environments = Environments(config, head, cache, live_jobs)
 
     async def start(self) -> None:
         await asyncio.to_thread(self._workspaces.measure)
         await asyncio.to_thread(self.inputs.load)
+        await asyncio.to_thread(self.environments.for_processes.load)
 
     async def close(self) -> None:
         await self._lender.close()
+        await self.environments.sharing.close()
         self._workspaces.close()
 
     async def prepare(self, job: Job, launcher: Launcher) -> None:
@@ -75,6 +79,7 @@ class Preparation:
             await self._lender.take_back(job)
         except Exception:
             _log.exception("The inputs of %s could not be checked", job.name)
+        self.environments.for_processes.take_back(job)
         job.workspace.leave_place()
 
     async def _create_workspace(self, job: Job) -> None:

@@ -20,6 +20,7 @@ from rayfleet.specs.settings import FleetSettings
 from rayfleet.storage.snapshots import Snapshot
 from rayfleet_actors.protocol.checks import Check
 from rayfleet_actors.protocol.data import Input
+from rayfleet_actors.protocol.environments import EnvironmentClaim, EnvironmentOffer
 from rayfleet_actors.protocol.sources import RemoteFile, SourcePage
 from rayfleet_actors.protocol.versions import AGENT_ABILITIES, PROTOCOL, Greeting
 from rayfleet_actors.protocol.workers import WorkerOf, WorkerStatus, WorkersWish
@@ -80,6 +81,7 @@ class Launch:
     # The action's stored record. The agent keeps it unread, for a head that was restored without it.
     keepsake: str | None = field(default=None, repr=False)
     worker_of: WorkerOf | None = None  # then it joins that Ray cluster, instead of running a command
+    user: str | None = None  # only their own actions get what is installed for it
 
 
 @dataclass(frozen=True)
@@ -163,7 +165,10 @@ class NodeStatus:
     fault: str | None = None  # why it cannot be trusted, such as a process that does not die
     spot_notice: str | None = None
     data_room_mib: int | None = None  # what inputs could take, if the cache and all workspaces were empty
-    cached: list[str] = field(default_factory=list)  # the `cache_key` of each input that it has
+    cached: list[str] = field(
+        default_factory=list
+    )  # the `cache_key` of each input that it has, and its environments
+    is_sharing: bool = False  # it is uploading an environment, and is kept until that ends
     protocol: int = PROTOCOL  # the one that its agent speaks
     abilities: tuple[str, ...] = AGENT_ABILITIES
 
@@ -263,6 +268,24 @@ class Head(Protocol):
         """Make a committed tree the action's outputs. When this returns, that outlives the head's process
         and, with a bucket, the head. A snapshot that is older than the saved one is passed over.
         """
+
+    async def claim_environment(self, claim: EnvironmentClaim) -> EnvironmentOffer:
+        """Ask for a stored environment, or for the turn to build it. Asking again keeps the turn."""
+
+    async def release_environment(self, claim: EnvironmentClaim, for_all: bool) -> None:
+        """End a turn that gave nothing to share. With `for_all`, no node waits for another for a while."""
+
+    async def make_room_for_environment(self, size: int) -> None:
+        """Have older environments go if need be, and never anything else. Raises NoRoom."""
+
+    async def offer_environment_objects(self, sizes: dict[str, int]) -> dict[str, str]:
+        """As `offer_objects`, but they take only free room, and give it up to any other upload."""
+
+    async def keep_environment(self, claim: EnvironmentClaim, tree: str, for_its_type: bool) -> None:
+        """Make a committed tree the environment, for all nodes or for those of the builder's type."""
+
+    async def forget_environment(self, tree: str) -> None:
+        """Report that a stored environment is missing or damaged."""
 
     async def list_source(self, url: str, keys: dict[str, str], cursor: str | None) -> SourcePage:
         """List a page of an s3:// or gs:// source. `keys` are the action's own variables for its bucket.

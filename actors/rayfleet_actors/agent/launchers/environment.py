@@ -1,6 +1,7 @@
 """The variables that an attempt runs with."""
 
 import os
+import re
 import sys
 from collections.abc import Mapping
 
@@ -14,7 +15,16 @@ _INHERITED = {
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "HF_HOME"),
     *("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"),
 }
-_FOR_PIP = {"PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_TRUSTED_HOST", "PIP_CERT", "PIP_CONFIG_FILE"}
+# How the node reaches packages and Pythons.
+_FOR_INSTALLING = re.compile(
+    r"PIP_((EXTRA_)?INDEX_URL|TRUSTED_HOST|(CLIENT_)?CERT|CONFIG_FILE|PROXY|RETRIES|(DEFAULT_)?TIMEOUT)"
+    r"|UV_((DEFAULT_|EXTRA_)?INDEX.*|INSECURE_HOST|HTTP_.*|OFFLINE|NATIVE_TLS|SYSTEM_CERTS|TLS_CA_STORE)"
+    r"|UV_PYTHON_(INSTALL_MIRROR|DOWNLOADS.*)"
+)
+_UVS_INDEXES = {
+    "PIP_INDEX_URL": ("UV_DEFAULT_INDEX", "UV_INDEX_URL"),
+    "PIP_EXTRA_INDEX_URL": ("UV_INDEX", "UV_EXTRA_INDEX_URL"),
+}
 
 
 def inherited(node: Mapping[str, str]) -> dict[str, str]:
@@ -27,8 +37,11 @@ def inherited(node: Mapping[str, str]) -> dict[str, str]:
     return env
 
 
-def for_pip(node: Mapping[str, str]) -> dict[str, str]:
-    return {name: node[name] for name in _FOR_PIP if name in node}
+def for_installing(node: Mapping[str, str], own: Mapping[str, str]) -> dict[str, str]:
+    """Lay an attempt's variables over the node's for pip and uv. Its index wins, whichever tool it names."""
+    outdone = {name for pips, uvs in _UVS_INDEXES.items() if own.get(pips) for name in uvs}
+    chosen = {name: node[name] for name in node if _FOR_INSTALLING.fullmatch(name) and name not in outdone}
+    return chosen | dict(own)
 
 
 def of_attempt(job: Job, config: AgentConfig, outputs: str, under: Mapping[str, str]) -> dict[str, str]:

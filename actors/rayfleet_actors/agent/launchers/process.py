@@ -15,6 +15,7 @@ from rayfleet.specs.units import MIB
 from rayfleet_actors.agent.errors import LaunchFailed, is_of_the_node
 from rayfleet_actors.agent.launchers import environment
 from rayfleet_actors.agent.launchers.command import command_of
+from rayfleet_actors.agent.launchers.environments.node_environments import Environments
 from rayfleet_actors.agent.launchers.launcher import Command, Exit, Job, Limits, Running
 from rayfleet_actors.agent.launchers.ports import LOOPBACK
 from rayfleet_actors.agent.launchers.reserved import keeps_work, reserved_by
@@ -28,7 +29,6 @@ from rayfleet_actors.agent.supervisor.supervision import Supervision, Watch
 from rayfleet_actors.agent.threads import on_own_thread
 from rayfleet_actors.agent.tracker import Container
 from rayfleet_actors.agent.workspace import layout
-from rayfleet_actors.agent.workspace.cache import Cache
 from rayfleet_actors.protocol.messages import AgentConfig, Launch
 
 _LEFTOVER_GRACE = 5.0  # the most that processes get after the command that started them has exited
@@ -86,11 +86,13 @@ def needs_work_folder(launch: Launch, config: AgentConfig) -> bool:
 
 
 class ProcessLauncher:
-    def __init__(self, config: AgentConfig, supervision: Supervision, limiter: Limits, cache: Cache) -> None:
+    def __init__(
+        self, config: AgentConfig, supervision: Supervision, limiter: Limits, environments: Environments
+    ) -> None:
         self._config = config
         self._supervision = supervision
         self._limiter = limiter
-        self._cache = cache
+        self._environments = environments.for_processes
         self._inherited = environment.inherited(os.environ)
 
     async def choose_working_folder(self, job: Job) -> None:
@@ -116,11 +118,8 @@ class ProcessLauncher:
         workdir = job.facts["workdir"]
         outputs = f"{job.places[0]}/outputs"
         job.env = env | {"PWD": workdir} | environment.of_attempt(job, self._config, outputs, env)
-        if launch.spec.requirements:
-            # Imported late, as it loads an HTTP client.
-            from rayfleet_actors.agent.launchers.requirements import install_for_process
-
-            job.env |= await install_for_process(job, self._cache, _Process(job, self._supervision).run)
+        if launch.spec.requirements or launch.spec.python:
+            job.env |= await self._environments.provide(job, _Process(job, self._supervision).run)
         await self._limiter.prepare(job, under={})
 
     def _workdir(self, job: Job, work: str) -> str:

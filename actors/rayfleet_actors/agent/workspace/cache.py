@@ -1,4 +1,4 @@
-"""Folders that are filled once per content and node: uploaded code, and installed requirements."""
+"""Folders that are filled once per content and node: uploaded code, environments and Pythons."""
 
 import asyncio
 import os
@@ -21,9 +21,15 @@ class Cache:
     def lock(self, name: str) -> asyncio.Lock:
         return self._locks.setdefault(name, asyncio.Lock())
 
+    def has(self, name: str) -> bool:
+        """Say whether an entry, given by its name or its path, is whole."""
+        return os.path.exists(os.path.join(self._folder, name, ".complete"))
+
     @asynccontextmanager
-    async def entry(self, name: str, fill: Callable[[str], Awaitable[None]]) -> AsyncIterator[str]:
-        """Lend a folder, after filling it if need be. That is done in place, as a venv cannot be moved."""
+    async def entry(
+        self, name: str, fill: Callable[[str], Awaitable[None]] | None = None
+    ) -> AsyncIterator[str]:
+        """Lend a folder, after filling it if need be."""
         path = f"{self._folder}/{name}"
         self._users[path] += 1
         try:
@@ -31,7 +37,13 @@ class Cache:
                 if not os.path.exists(f"{path}/.complete"):
                     await remove(path)
                     os.mkdir(path)
-                    await fill(path)
+                    try:
+                        if fill:
+                            await fill(path)
+                    except BaseException:
+                        with suppress(OSError):
+                            os.utime(path, (0, 0))  # so that the next tidying removes what there is
+                        raise
                     Path(path, ".complete").touch()
                 os.utime(path)
             yield path

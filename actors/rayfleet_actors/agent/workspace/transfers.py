@@ -22,16 +22,23 @@ _T = TypeVar("_T")
 
 
 async def transfer(
-    head: Head, work: Callable[[Repository, threading.Event], _T], *, patience: float | None = None
+    head: Head,
+    work: Callable[[Repository, threading.Event], _T],
+    *,
+    patience: float | None = None,
+    is_environment: bool = False,
 ) -> _T:
     """Do work with the fleet's repository, as `on_own_thread` does.
 
     A scheduler that is away is waited for: for ever, or for `patience` seconds at each call.
+    An upload that `is_environment` takes only room that is free.
     """
     loop = asyncio.get_running_loop()
 
     def with_repository(cancelled: threading.Event) -> _T:
-        desk = _Desk(head, loop, cancelled, waits_for_scheduler=patience is None)
+        desk = _Desk(
+            head, loop, cancelled, waits_for_scheduler=patience is None, is_environment=is_environment
+        )
         seconds = _PATIENCE if patience is None else patience
         with SignedRepository(desk, patience=seconds, cancelled=cancelled.is_set) as repository:
             return work(repository, cancelled)
@@ -48,7 +55,9 @@ class _Desk:
         loop: asyncio.AbstractEventLoop,
         cancelled: threading.Event,
         waits_for_scheduler: bool,
+        is_environment: bool,
     ) -> None:
+        self._is_environment = is_environment
         self._head = head
         self._loop = loop
         self._cancelled = cancelled
@@ -58,7 +67,8 @@ class _Desk:
         return self._ask(partial(self._head.find_tree, tree))
 
     def offer_objects(self, sizes: Mapping[str, int]) -> dict[str, str]:
-        return self._ask(partial(self._head.offer_objects, dict(sizes)))
+        offer = self._head.offer_environment_objects if self._is_environment else self._head.offer_objects
+        return self._ask(partial(offer, dict(sizes)))
 
     def locate_objects(self, objects: Sequence[str]) -> dict[str, str]:
         return self._ask(partial(self._head.locate_objects, list(objects)))

@@ -1,11 +1,13 @@
 """Deletes what nothing names, and makes room. It drives the steps that `garbage` and `eviction` decide."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 
 from rayfleet.errors import Conflict, FleetError, NoRoom, NotFound
 from rayfleet.specs.units import format_bytes
+from rayfleet_actors.head.artifacts.environments import Environments
 from rayfleet_actors.head.artifacts.eviction import Eviction
 from rayfleet_actors.head.artifacts.garbage import Garbage
 from rayfleet_actors.head.artifacts.inventory import Inventory, pages
@@ -22,6 +24,13 @@ async def go_through(steps: Iterable[None]) -> None:
         await asyncio.sleep(0)
 
 
+def _no_room_for_environment(size: int) -> NoRoom:
+    return NoRoom(
+        f"the fleet's storage has no room for its {format_bytes(size)}; "
+        "raise fleet.retention.size, or delete ended actions with `rayfleet rm`"
+    )
+
+
 class Collector:
     def __init__(
         self,
@@ -29,7 +38,9 @@ class Collector:
         storeroom: Storeroom,
         scheduler: Scheduling,
         copied: Callable[[], Awaitable[None]],
+        environments: Environments,
     ) -> None:
+        self._environments = environments
         self._inventory = inventory
         self._catalog = inventory.catalog
         self._storeroom = storeroom
@@ -81,6 +92,7 @@ class Collector:
             await self._collect(pressed=False)
             if self._excess({}) > 0:  # as when the limit was lowered
                 await self._collect(pressed=True)
+                await self._drop_environments(lambda: self._excess({}) > 0)
                 await self._evict(self._excess({}), or_less=True)
 
     def collect_soon(self) -> "asyncio.Task[None]":
@@ -129,6 +141,7 @@ class Collector:
             return
         async with self.turn:
             await self._collect(pressed=True)
+            await self._drop_environments(lambda: lacks_disk() or lacks_allowance())
             while lacks_allowance():
                 if not await self._evict(self._excess(sizes)):
                     raise self._over_limit(sizes)
@@ -140,8 +153,47 @@ class Collector:
         if self._storeroom.room_on_disk() < size:
             async with self.turn:
                 await self._collect(pressed=True)
+                if self._storeroom.is_on_disk:
+                    await self._drop_environments(lambda: self._storeroom.room_on_disk() < size)
             if self._storeroom.room_on_disk() < size:
                 raise self._disk_is_full(size)
+
+    # Environments are a cache. They go before anything else does, and nothing else goes for them.
+
+    async def make_room_for_environment(self, size: int) -> None:
+        async with self.turn:
+            replaceable = self._environments.replaceable()
+            if size <= self._free_room() + sum(replaceable.values()):
+                await self._drop_environments(lambda: self._free_room() < size, among=replaceable)
+        if self._free_room() < size:
+            raise _no_room_for_environment(size)
+
+    def require_free_room(self, sizes: Mapping[str, int]) -> None:
+        if (growth := self._inventory.growth(sizes)) > max(self._free_room(), 0):
+            raise _no_room_for_environment(growth)
+
+    async def discard_environment(self, tree: str) -> None:
+        """Delete a damaged one at once, or the next upload would take its objects for good ones."""
+        async with self.turn:
+            await self._drop_environments(lambda: True, among=[tree])
+
+    async def _drop_environments(
+        self, lacks_room: Callable[[], bool], among: Collection[str] | None = None
+    ) -> None:
+        for tree in self._environments.oldest_first():
+            if self._scheduler.is_taking_over or not lacks_room():
+                return
+            if among is None or tree in among:
+                self._environments.forget(tree)
+                self.let_go(tree)
+                await self._free_objects(pressed=among is None)
+
+    def _free_room(self) -> float:
+        kept, limit = self._inventory.usage()
+        on_disk = self._storeroom.room_on_disk() - self._catalog.expected_bytes(self._inventory.now())
+        return min(
+            math.inf if limit is None else limit - kept, on_disk if self._storeroom.is_on_disk else math.inf
+        )
 
     def _excess(self, sizes: Mapping[str, int]) -> int:
         kept, limit = self._inventory.usage()

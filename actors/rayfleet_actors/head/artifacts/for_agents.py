@@ -6,6 +6,7 @@ from rayfleet.errors import Unavailable
 from rayfleet.storage.snapshots import Snapshot
 from rayfleet_actors.head.artifacts.library import Library
 from rayfleet_actors.head.artifacts.sources import Sources
+from rayfleet_actors.protocol.environments import EnvironmentClaim, EnvironmentOffer
 from rayfleet_actors.protocol.messages import AttemptKey
 from rayfleet_actors.protocol.sources import RemoteFile, SourcePage
 from rayfleet_actors.protocol.workers import WorkerStatus, WorkersWish
@@ -35,6 +36,24 @@ class ForAgents:
 
     async def save_snapshot(self, key: AttemptKey, snapshot: Snapshot) -> None:
         await self._library.save_snapshot(key, snapshot)
+
+    async def claim_environment(self, claim: EnvironmentClaim) -> EnvironmentOffer:
+        return self._library.environments.claim(claim)
+
+    async def release_environment(self, claim: EnvironmentClaim, for_all: bool) -> None:
+        self._library.environments.release(claim, for_all)
+
+    async def make_room_for_environment(self, size: int) -> None:
+        await self._library.collector.make_room_for_environment(size)
+
+    async def offer_environment_objects(self, sizes: dict[str, int]) -> dict[str, str]:
+        return await self._library.offer_objects(sizes, absolute=True, is_environment=True)
+
+    async def keep_environment(self, claim: EnvironmentClaim, tree: str, for_its_type: bool) -> None:
+        self._library.environments.keep(claim, tree, for_its_type)
+
+    async def forget_environment(self, tree: str) -> None:
+        await self._library.collector.discard_environment(tree)
 
     async def list_source(self, url: str, keys: dict[str, str], cursor: str | None) -> SourcePage:
         return await self._sources.list_source(url, keys, cursor)

@@ -1,4 +1,4 @@
-"""The library keeps code, inputs and outputs for as long as something names them.
+"""The library keeps code, inputs and outputs for as long as something names them, and caches environments.
 
 Bytes do not pass through it: it hands out URLs of the bucket or of the file server, and keeps the catalog.
 """
@@ -16,6 +16,7 @@ from rayfleet_actors.head.artifacts.archives import Archives
 from rayfleet_actors.head.artifacts.code import Code
 from rayfleet_actors.head.artifacts.collector import Collector
 from rayfleet_actors.head.artifacts.commits import Commits
+from rayfleet_actors.head.artifacts.environments import Environments
 from rayfleet_actors.head.artifacts.inventory import Inventory, Usage, batches, pages
 from rayfleet_actors.head.artifacts.layout import DIGEST, object_name
 from rayfleet_actors.head.artifacts.moving.mover import Mover
@@ -51,7 +52,8 @@ class Library:
         self._copied = copied
         self._upkeep = asyncio.Lock()  # or the objects of a half-done import would be taken for strays
         self._removal = Removal(inventory, scheduler)
-        self.collector = Collector(inventory, storeroom, scheduler, copied)
+        self.environments = Environments(inventory)
+        self.collector = Collector(inventory, storeroom, scheduler, copied, self.environments)
         self.code = Code(inventory, storeroom, self.collector)
         self._commits = Commits(inventory, storeroom, self.collector)
         self.mover = Mover(inventory, storeroom, self.collector, self._commits, copied)
@@ -74,6 +76,7 @@ class Library:
 
     async def tidy(self) -> None:
         self.old_uploads.discard_abandoned()
+        self.environments.forget_unused()
         await self.collector.collect()
 
     def usage(self) -> Usage:
@@ -100,7 +103,9 @@ class Library:
                 return False
         return True
 
-    async def offer_objects(self, sizes: Mapping[str, int], *, absolute: bool = False) -> dict[str, str]:
+    async def offer_objects(
+        self, sizes: Mapping[str, int], *, absolute: bool = False, is_environment: bool = False
+    ) -> dict[str, str]:
         _check_names(sizes)
         for name, size in sizes.items():
             if not 0 <= size <= MOST_OFFERED_BYTES:
@@ -109,8 +114,12 @@ class Library:
             for names in batches(sizes):
                 await self.collector.look_for(self.inventory.unsure({name: sizes[name] for name in names}))
                 await asyncio.sleep(0)
-            await self.collector.make_room(sizes)
-            missing = self.inventory.offer(sizes)
+            if is_environment:
+                self.collector.require_free_room(sizes)
+                missing = self.inventory.offer(sizes, kept=0)  # so they go as soon as room is short
+            else:
+                await self.collector.make_room(sizes)
+                missing = self.inventory.offer(sizes)
         return await self._urls("PUT", missing, absolute)
 
     async def locate_objects(self, objects: Sequence[str], *, absolute: bool = False) -> dict[str, str]:

@@ -10,6 +10,7 @@ from rayfleet_actors.head.artifacts.inventory import BATCH, STRAYS_KEPT, Invento
 from rayfleet_actors.head.artifacts.layout import DIGEST, OBJECTS
 from rayfleet_actors.head.artifacts.removal import Scheduling
 from rayfleet_actors.head.artifacts.storeroom import Storeroom
+from rayfleet_actors.head.store.environments import cached_objects
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +68,8 @@ class Stocktaking:
         async with self._collector.sparing(names):
             if missing := set(names) - (await self._storeroom.sizes(names)).keys():
                 self._catalog.doubt(missing)
-                self._missing += len(missing)
+                # A backup leaves environments out, and nodes build them again.
+                self._missing += len(missing - cached_objects(self._inventory.store))
 
     def _report(self) -> None:
         place = self._storeroom.objects

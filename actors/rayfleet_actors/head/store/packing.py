@@ -15,6 +15,7 @@ from rayfleet.errors import StoreError
 from rayfleet.storage.versions import Format
 from rayfleet_actors.head.store import upgrade
 from rayfleet_actors.head.store.database import SEAL_FILE, STORE_FILE
+from rayfleet_actors.head.store.environments import cached_objects_in
 
 ARCHIVE = Format("saved history")
 # The first release wrote no manifest. It unpacks ours, and for the dot leaves it out of its next archive.
@@ -54,11 +55,12 @@ def sealed(head: Path) -> Iterator[None]:
 
 
 def contents(head: Path) -> Iterator[Packed]:
-    """List all but the store, its journal, its seal, its copies of older formats, and drafts."""
+    """List all but the store, its journal, its seal, its copies of older formats, drafts and environments."""
+    cached = cached_objects_in(head / STORE_FILE)
     above = frozenset([head.resolve()])
     for name in sorted(os.listdir(head)):
         if not name.startswith((STORE_FILE, ".")):
-            yield from _walk(head, name, above)
+            yield from (each for each in _walk(head, name, above) if Path(each.name).name not in cached)
 
 
 def _walk(head: Path, name: str, above: frozenset[Path]) -> Iterator[Packed]:

@@ -1,38 +1,30 @@
-"""Pulls images, adds requirements to them, and remembers which ones this node brought here."""
+"""Pulls images, and remembers which ones this node brought here."""
 
 import os
 import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from rayfleet.errors import NewerFormat
-from rayfleet.specs.container_rules import CODE_FOLDER
-from rayfleet.specs.variables import extended_over
 from rayfleet.storage.versions import Format
 from rayfleet_actors.agent.errors import LaunchFailed
-from rayfleet_actors.agent.launchers import environment, requirements
 from rayfleet_actors.agent.launchers.containers import pulls
-from rayfleet_actors.agent.launchers.containers.commands import ContainerCommand
-from rayfleet_actors.agent.launchers.containers.creation import variables_of_image
+from rayfleet_actors.agent.launchers.containers.derived import DerivedImages, Image
 from rayfleet_actors.agent.launchers.containers.engine import Engine, EngineError
-from rayfleet_actors.agent.launchers.containers.helpers import helper
+from rayfleet_actors.agent.launchers.environments.node_environments import Environments
 from rayfleet_actors.agent.launchers.launcher import Job
 from rayfleet_actors.agent.supervisor.folders import NodeFolder
-from rayfleet_actors.agent.workspace.cache import Cache
 
-Image = dict[str, Any]  # as Docker inspects it
 _RECORD = Format("record of an image")
-_COMMIT_SECONDS = 3600.0  # a layer with PyTorch in it outlasts the usual deadline
-_WITH_PYTHON = 'exec "$(command -v python || command -v python3 || echo python)" "$@"'
 
 
 class Images:
-    def __init__(self, engine: Engine, folder: NodeFolder, cache: Cache) -> None:
+    def __init__(self, engine: Engine, folder: NodeFolder, environments: Environments) -> None:
         self._engine = engine
-        self._cache = cache
-        self._mark = folder.mark
+        self._environments = environments
+        self._cache = environments.cache
+        self.derived = DerivedImages(engine, folder.mark, environments)
         self._records = Path(folder.root, "images")  # a file for each, touched at every use
         self._stalled_at: dict[str, float] = {}  # by the image's name, on the monotonic clock
 
@@ -43,8 +35,12 @@ class Images:
         named = image = await self._present(job, spec.image)
         self._use(job, named)
         if spec.requirements:
-            image = await self._with_requirements(job, named)
+            image = await self.derived.derive(job, named)
+            if not self._file(image["Id"]).exists():
+                self._note_as_own(image)
             self._use(job, image)
+        elif spec.python:
+            await self.derived.check_python(job, named, spec.python)
         return named, image
 
     def own(self) -> dict[str, float]:
@@ -59,6 +55,7 @@ class Images:
             facts = await self._engine.unless_gone("inspect_image", image)
             if facts and set(facts["RepoTags"] or ()) <= set(_RECORD.read(file)["names"]):
                 await self._engine.call("remove_image", image)
+            self._environments.names_of_images.pop(image, None)
             file.unlink()
 
     def _file(self, image: str) -> Path:
@@ -105,48 +102,3 @@ class Images:
             if pulled["Id"] not in before:
                 self._note_as_own(pulled)
             return pulled
-
-    async def _with_requirements(self, job: Job, base: Image) -> Image:
-        job.say("installing its requirements")
-        wanted = await requirements.resolve(job, base["Id"], CODE_FOLDER)
-        repository = f"rayfleet-requirements-{self._mark}"
-        name = f"{repository}:{wanted.digest}"
-        async with self._cache.lock(name):
-            image = await self._inspect(name)
-            if not image:
-                await self._install(job, base, wanted, repository)
-                image = await self._engine.call("inspect_image", name)
-                assert image
-                self._note_as_own(image)
-        return image
-
-    async def _install(
-        self, job: Job, base: Image, wanted: requirements.Requirements, repository: str
-    ) -> None:
-        spec = job.launch.spec
-        config = {
-            "Image": base["Id"],
-            "Entrypoint": ["sleep", "86400"],
-            "HostConfig": {"Binds": [f"{job.workspace.work}:{CODE_FOLDER}"], "NetworkMode": spec.network},
-        }
-        async with helper(self._engine, job, self._mark, config) as container:
-            await self._engine.call("start", container)
-            # The variables go to the command alone: the container's own would become part of the image.
-            env = {"PIP_BREAK_SYSTEM_PACKAGES": "1", "PIP_NO_CACHE_DIR": "1", "HOME": "/root"}
-            own = extended_over(variables_of_image(base["Config"] or {}), spec.env)
-            env |= environment.for_pip(os.environ) | own | job.launch.secrets
-            argv = ["/bin/sh", "-c", _WITH_PYTHON, "sh", *requirements.PIP_INSTALL, "/dev/stdin"]
-            pip = await ContainerCommand.start(
-                self._engine, container, argv, user="0", environment=env, workdir=CODE_FOLDER
-            )
-            await requirements.run_step(pip, wanted.text)
-            commit = partial(_commit, container=container, name=repository, tag=wanted.digest)
-            await self._engine.run(commit, _COMMIT_SECONDS)
-
-
-def _commit(client: Any, container: str, name: str, tag: str) -> None:
-    # The SDK's own call takes no timeout of its own.
-    place = {"container": container, "repo": name, "tag": tag}
-    client._raise_for_status(
-        client.post(client._url("/commit"), params=place, json={}, timeout=_COMMIT_SECONDS)
-    )

@@ -82,7 +82,7 @@ class Kept:
 
     def _idle_containers(self, containers: list[dict[str, Any]], disk: str, in_use: _InUse) -> list[Leftover]:
         found = []
-        busy = in_use()
+        busy = in_use() | self._images.derived.helpers
         kept_actions: set[str] = set()
         for container in sorted(containers, key=_last_use, reverse=True):
             if container["Id"] in busy:

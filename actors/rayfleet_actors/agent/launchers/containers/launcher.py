@@ -34,6 +34,7 @@ from rayfleet_actors.agent.launchers.containers.running import (
 )
 from rayfleet_actors.agent.launchers.containers.user_settings import chosen_socket
 from rayfleet_actors.agent.launchers.containers.working_folder import WorkingFolders
+from rayfleet_actors.agent.launchers.environments.node_environments import Environments
 from rayfleet_actors.agent.launchers.launcher import Job, Limits, Running
 from rayfleet_actors.agent.launchers.ports import Ports
 from rayfleet_actors.agent.progress import SOCKET_NAME
@@ -43,7 +44,6 @@ from rayfleet_actors.agent.supervisor.supervision import Supervision
 from rayfleet_actors.agent.threads import on_own_thread
 from rayfleet_actors.agent.tracker import Tracker
 from rayfleet_actors.agent.workspace import layout, restoring
-from rayfleet_actors.agent.workspace.cache import Cache
 from rayfleet_actors.agent.workspace.workspaces import Workspace
 from rayfleet_actors.protocol.messages import AgentConfig
 
@@ -80,7 +80,7 @@ class DockerLauncher:
         supervision: Supervision,
         tracker: Tracker,
         limiter: Limits,
-        cache: Cache,
+        environments: Environments,
         ports: Ports,
     ) -> None:
         self._config = config
@@ -91,7 +91,7 @@ class DockerLauncher:
         self._mark = self._folder.mark
         self._engine = Engine(socket_in_use(self._folder))
         self._attempts: set[asyncio.Task[Any]] = set()  # those that use the engine
-        self._images = Images(self._engine, self._folder, cache)
+        self._images = Images(self._engine, self._folder, environments)
         self._image_files = ImageFiles(self._engine, self._mark)
         self._cards = CardGiver(self._engine, self._mark, config.node_type.simulated)
         self._working_folders = WorkingFolders(self._engine, self._mark)
@@ -136,7 +136,7 @@ class DockerLauncher:
             job.facts["rootless"] = True
         named, _ = await self._images.for_job(job)
         job.facts["image_config"] = named["Config"] or {}
-        if job.launch.spec.requirements:  # pip runs as root, and builds a package in the code's folder
+        if job.launch.spec.requirements:  # uv runs as root, and builds a package in the code's folder
             await take_files_back(self._engine, job, job.facts["image"], self._mark)
         job.facts["cards"] = await self._cards.choose(job, info, runtime)
         await self._working_folders.choose(job, job.facts["image_config"], volumes)

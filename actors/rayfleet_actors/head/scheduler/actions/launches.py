@@ -50,6 +50,7 @@ class Launches:
             restore_outputs=snapshot is not None,
             same_container=action.same_container,
             replica=action.service is not None or action.of_executor,
+            user=action.user,
             inputs=inputs,
             snapshot=snapshot,
             keepsake=self._keepsake(action, snapshot),
