@@ -32,7 +32,7 @@ class Dataset(NamedTuple):
     """Files that must be on an action's node. Actions that name the same key share one copy."""
 
     key: str
-    mib: int
+    mib: int  # 0 for an environment, whose size is not known, and which only draws the action to a node
 
 
 @dataclass(frozen=True, slots=True)

@@ -106,7 +106,7 @@ def describe(need: Need) -> str:
     parts.append(describe_cpus(need.milli_cpus))
     if need.memory_mib:
         parts.append(f"{format_mib(need.memory_mib)} of memory")
-    if need.data:
+    if data_mib(need):
         parts.append(f"{format_mib(data_mib(need))} of disk")
     *others, last = parts
     return f"{', '.join(others)} and {last}" if others else last

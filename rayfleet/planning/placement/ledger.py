@@ -93,7 +93,7 @@ class Host:
 
     def data_at_hand(self, need: Need) -> int:
         """Give the MiB of the need's data that are here, or on their way for another action."""
-        return sum(mib for key, mib in need.data if key in self.node.cached or key in self.room.data)
+        return sum(mib or 1 for key, mib in need.data if key in self.node.cached or key in self.room.data)
 
     def room_without(self, gone: Container[Booking]) -> Room:
         """Work out what would be free without these bookings and promises."""

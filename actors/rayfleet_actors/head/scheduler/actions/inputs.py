@@ -17,6 +17,7 @@ from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.store.records import Action
 from rayfleet_actors.head.store.references import InputRow
 from rayfleet_actors.protocol.data import Input
+from rayfleet_actors.protocol.environments import environment_name
 
 
 class InputGone(NotFound):
@@ -132,7 +133,10 @@ class Inputs:
         sizes = {each.cache_key: each.size for each in inputs}
         if snapshot and not action.worker:  # which is tried with its parent's data
             sizes[f"outputs of {action.id}"] = snapshot.size
-        return tuple(Dataset(key, math.ceil(size / MIB)) for key, size in sizes.items() if size >= MIB)
+        datasets = [Dataset(key, math.ceil(size / MIB)) for key, size in sizes.items() if size >= MIB]
+        if environment := environment_name(spec, action.user):
+            datasets.append(Dataset(environment, 0))
+        return tuple(datasets)
 
     def settle(self, action: Action) -> list[Input]:
         """List the inputs for a launch. Every later attempt gets the same, until the action is restarted."""
