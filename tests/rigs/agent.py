@@ -157,6 +157,14 @@ class MemoryHead:
             self.snapshots[key.action] = snapshot
             self.saved[key.action].append(snapshot)
 
+    async def read_small_code(self, digest, most_bytes):
+        self._check_up()
+        content = self.repository.objects.get(digest.removeprefix("sha256:"))
+        if content is None or len(content) > most_bytes:
+            return None
+        self.code_reads += 1
+        return content
+
     async def claim_environment(self, claim):
         self._check_up()
         for scope in (None, claim.node_type):

@@ -269,6 +269,9 @@ class Head(Protocol):
         and, with a bucket, the head. A snapshot that is older than the saved one is passed over.
         """
 
+    async def read_small_code(self, digest: str, most_bytes: int) -> bytes | None:
+        """Give an uploaded folder's tar.gz whole, or None if it is for a transfer to fetch."""
+
     async def claim_environment(self, claim: EnvironmentClaim) -> EnvironmentOffer:
         """Ask for a stored environment, or for the turn to build it. Asking again keeps the turn."""
 

@@ -28,7 +28,7 @@ from rayfleet_actors.agent.workspace.patterns import Patterns
 FindWriters = Callable[[Job, Running], Awaitable[Writers | None]]
 
 _CLOCK_OF_FILES = 5  # CLOCK_REALTIME_COARSE, which Python does not name
-_TICK = 0.012
+_MOST_MILLISECONDS = 20  # two of the longest ticks
 _LONGEST_LOOK = 2.0  # for which a signal is held back
 _SIGNALLED = range(129, 193)
 _KILLED = 137
@@ -40,6 +40,15 @@ class Status(Protocol):
     def update(self, **changes: object) -> None: ...
 
     def replace_notice(self, old: str | None, new: str | None) -> None: ...
+
+
+async def _next_tick() -> None:
+    """Wait until the clock of files has passed this moment, which takes a tick of the kernel's."""
+    now = time.time_ns()
+    for _ in range(_MOST_MILLISECONDS):  # the clock may be set back meanwhile
+        if time.clock_gettime_ns(_CLOCK_OF_FILES) > now:
+            return
+        await asyncio.sleep(0.001)
 
 
 class Saver:
@@ -85,7 +94,7 @@ class Saver:
             await asyncio.sleep(CLOCK_STEP)
             await on_own_thread(lambda _: self._sender.remember(restored, list_outputs(self._sender.folders)))
         elif launch.spec.code or job.restored:
-            await asyncio.sleep(_TICK)  # so that the files that it was given are older than its start
+            await _next_tick()  # so that the files that it was given are older than its start
         # Rounded as a file's time is, or a file that is written in this very tick could seem older.
         job.facts["began_at"] = time.clock_gettime_ns(_CLOCK_OF_FILES) / 1e9
 

@@ -3,6 +3,7 @@
 import hashlib
 import threading
 from functools import partial
+from pathlib import Path
 
 from rayfleet.storage.repository import Source
 from rayfleet.storage.transfers import Cancelled
@@ -10,15 +11,23 @@ from rayfleet_actors.agent.errors import LaunchFailed
 from rayfleet_actors.agent.threads import on_own_thread
 from rayfleet_actors.agent.workspace.archives import unpack
 from rayfleet_actors.agent.workspace.cache import Cache
-from rayfleet_actors.agent.workspace.transfers import transfer
+from rayfleet_actors.agent.workspace.transfers import patiently, transfer
 from rayfleet_actors.protocol.messages import Head
 
 PART_BYTES = 16 * 2**20
+_SMALL_SHARE = 64  # of a part, which makes 256 KiB
 
 
 async def fetch_code(head: Head, cache: Cache, code: str, folder: str) -> None:
     async def fill(entry: str) -> None:
-        await transfer(head, partial(_download, code.removeprefix("sha256:"), f"{entry}/archive"))
+        name = code.removeprefix("sha256:")
+        # A transfer takes several calls and a connection, which is most of the time that small code needs.
+        small = await patiently(partial(head.read_small_code, code, PART_BYTES // _SMALL_SHARE), None)
+        if small is None:
+            await transfer(head, partial(_download, name, f"{entry}/archive"))
+        else:
+            _check(name, hashlib.sha256(small).hexdigest())
+            Path(entry, "archive").write_bytes(small)
 
     async with cache.entry(f"code-{hashlib.sha256(code.encode()).hexdigest()[:32]}", fill) as entry:
         with open(f"{entry}/archive", "rb") as file:
@@ -41,5 +50,9 @@ def _download(name: str, path: str, source: Source, cancelled: threading.Event) 
             has_more = len(data) > PART_BYTES
             digest.update(data[:PART_BYTES])
             file.write(data[:PART_BYTES])
-    if digest.hexdigest() != name:
+    _check(name, digest.hexdigest())
+
+
+def _check(name: str, digest: str) -> None:
+    if digest != name:
         raise LaunchFailed("its stored copy is damaged; check the fleet's storage")

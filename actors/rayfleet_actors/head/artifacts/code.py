@@ -5,10 +5,11 @@ import os
 import shutil
 import tempfile
 from collections.abc import AsyncIterable
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from rayfleet.errors import InvalidInput, NoRoom, NotFound
+from rayfleet.errors import FleetError, InvalidInput, NoRoom, NotFound
 from rayfleet.specs.action import UPLOADED_CODE
 from rayfleet.storage.files import private_folder
 from rayfleet_actors.head.artifacts.collector import Collector
@@ -59,6 +60,15 @@ class Code:
             if self._inventory.offer(sizes, UPLOAD_KEPT):
                 await self._storeroom.run(self._storeroom.take_in, name, draft)
                 self._inventory.arrived(sizes)
+
+    async def read_small(self, digest: str, most_bytes: int) -> bytes | None:
+        """Read small code whole. Any trouble is left to a transfer, which notices a loss and is patient."""
+        row = self._inventory.catalog.object(_object_of(digest))
+        if row is None or row.state != "present" or row.size > min(most_bytes, CHUNK_BYTES):
+            return None
+        with suppress(FleetError):
+            return await self._storeroom.run(self._storeroom.read, row.name, row.origin)
+        return None
 
     async def read(self, digest: str, offset: int) -> bytes:
         row = self._inventory.catalog.object(_object_of(digest))

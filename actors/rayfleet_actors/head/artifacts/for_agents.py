@@ -37,6 +37,9 @@ class ForAgents:
     async def save_snapshot(self, key: AttemptKey, snapshot: Snapshot) -> None:
         await self._library.save_snapshot(key, snapshot)
 
+    async def read_small_code(self, digest: str, most_bytes: int) -> bytes | None:
+        return await self._library.code.read_small(digest, most_bytes)
+
     async def claim_environment(self, claim: EnvironmentClaim) -> EnvironmentOffer:
         return self._library.environments.claim(claim)
 
