@@ -18,6 +18,7 @@ from rayfleet.errors import (
 __all__ = [
     "Action",
     "ActionTooLarge",
+    "BrokenPool",
     "Conflict",
     "Fleet",
     "FleetError",
@@ -29,6 +30,7 @@ __all__ = [
     "Unauthorized",
     "Unavailable",
     "WaitTimeout",
+    "WorkerDied",
     "checkpoint",
     "connect",
     "report",
@@ -42,6 +44,7 @@ for _error in globals().copy().values():
 if TYPE_CHECKING:
     from rayfleet.client.action import Action, Result
     from rayfleet.client.fleet import Fleet, connect
+    from rayfleet.client.functions.errors import BrokenPool, WorkerDied
     from rayfleet.client.lease import Lease
     from rayfleet.client.progress import checkpoint, report
 else:
@@ -51,6 +54,8 @@ else:
         "Result": "action",
         "Fleet": "fleet",
         "connect": "fleet",
+        "BrokenPool": "functions.errors",
+        "WorkerDied": "functions.errors",
         "Lease": "lease",
         "checkpoint": "progress",
         "report": "progress",

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from datetime import datetime
 
     from rayfleet.client.action import Duration
+    from rayfleet.client.functions.executor import FleetExecutor
     from rayfleet.client.lease import Lease
     from rayfleet.client.services import Services
     from rayfleet.client.transfers import OnTransfer
@@ -101,6 +102,25 @@ class Fleet:
         deadline = Deadline(timeout)
         [id] = submit(self._session, "/v1/leases", [fields])
         return Lease(self._session, id, deadline)
+
+    def executor(
+        self,
+        max_workers: int | None = None,
+        *,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        idle: "Duration | None" = "5m",
+        progress: "OnTransfer | None" = None,
+        **fields: Any,
+    ) -> "FleetExecutor":
+        """Make a `concurrent.futures.Executor` whose workers are actions with these fields.
+
+        Workers are started as calls need them, up to `max_workers` (4 by default). Each runs
+        `initializer(*initargs)` once, and ends when it has had no call for `idle`.
+        """
+        from rayfleet.client.functions.executor import FleetExecutor
+
+        return FleetExecutor(self._session, fields, max_workers, initializer, initargs, idle, progress)
 
     def action(self, id: str) -> Action:
         """Find an action by its id, a unique start of that, or its name. Your own come first."""

@@ -105,6 +105,11 @@ class HttpTransport:
             connection.request("POST", f"{endpoint.prefix}{lease_path}/hold", b"", _credentials(endpoint))
         return until_broken
 
+    def open_socket(self) -> tuple[socket.socket, Endpoint]:
+        """Make a new connection, for the caller to use and to close."""
+        connection, endpoint = self._connect()
+        return connection.sock, endpoint
+
     def close(self) -> None:
         _close_all(self._idle)
 

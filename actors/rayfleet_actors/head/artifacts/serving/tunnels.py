@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from contextlib import suppress
 from typing import NamedTuple, cast
 
 from rayfleet.errors import LimitExceeded
@@ -120,7 +121,7 @@ class Tunnel(_End):
             self._refuse("502 Bad Gateway")
 
     def _refuse(self, status: str) -> None:
-        if not self.transport.is_closing():
+        with suppress(RuntimeError):  # by which uvloop says that it is closed already
             self.transport.write(
                 f"HTTP/1.1 {status}\r\ncontent-length: 0\r\nconnection: close\r\n\r\n".encode()
             )

@@ -1,0 +1,1 @@
+"""`fleet.executor`: runs Python functions on workers, which are actions. `remote/` is sent to them."""

@@ -1,0 +1,118 @@
+"""Turns values into the parts of a message, and back. It adds to cloudpickle what both ends need."""
+
+import functools
+import importlib
+import io
+import marshal
+import operator
+import pickle
+import weakref
+from collections.abc import Sequence
+from types import CodeType
+from typing import Any, Literal
+
+import cloudpickle  # type: ignore[import-untyped]
+
+from .wire import Part
+
+Buffers = Literal["inside", "copied", "borrowed"]
+
+AT_THE_CLIENT = "rayfleet.client.functions.remote.pickling"
+AT_THE_WORKER = "_rayfleet_worker.pickling"
+_APART_BYTES = 2**16  # a buffer of this size, such as an array's, is a part of its own
+
+# The classes that the client has sent by value, by their `id` there. Each end has its own side of them.
+classes: "weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictionary()
+_sent_classes: dict[int, tuple[int, type]] = {}  # at a worker, by their `id` here
+_namespaces: dict[str, dict[str, Any]] = {}
+
+
+class TooLarge(Exception):
+    """Its one argument is the size in bytes."""
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles one value. Large buffers stay in the pickle, or are parts of their own: copied, or borrowed.
+
+    A borrowed one must not change until it is sent.
+    """
+
+    def __init__(self, buffers: Buffers) -> None:
+        self._file = io.BytesIO()
+        self._buffers: list[Part] = []
+        # A bound method would make a cycle, which would keep the value until the next collection.
+        set_apart = functools.partial(_set_apart, self._buffers, buffers)
+        super().__init__(self._file, protocol=5, buffer_callback=set_apart)
+
+    def parts_of(self, value: object, most_bytes: int) -> list[Part]:
+        self.dump(value)
+        parts = [self._file.getvalue(), *self._buffers]
+        if (size := sum(map(len, parts))) > most_bytes:
+            raise TooLarge(size)
+        return parts
+
+    def reducer_override(self, value: object) -> Any:
+        if type(value) is CodeType:  # cloudpickle would drop the name of its file, which tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+def _set_apart(parts: list[Part], buffers: Buffers, buffer: pickle.PickleBuffer) -> bool:
+    """Say whether a buffer stays in the pickle."""
+    raw = buffer.raw()
+    if buffers == "inside" or len(raw) < _APART_BYTES:
+        return True
+    parts.append(raw if buffers == "borrowed" else bytes(raw))
+    return False
+
+
+def load(parts: Sequence[Part]) -> Any:
+    return pickle.loads(parts[0], buffers=parts[1:])
+
+
+class CallOver:
+    """Is unpickled as the result of one of this module's functions, at the end where it has that name."""
+
+    def __init__(self, module: str, function: str, *arguments: object) -> None:
+        self._reduced = operator.methodcaller(function, *arguments), (_Module(module),)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+class _Module:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return importlib.import_module, (self._name,)
+
+
+def class_numbered(number: int) -> type:
+    return classes[number]
+
+
+def namespace(name: str, package: str | None) -> dict[str, Any]:
+    """Give the globals that all functions share which the client has sent by value from one module."""
+    return _namespaces.setdefault(name, {"__name__": name, "__package__": package})
+
+
+def cache(parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)
+
+
+def load_from_client(parts: Sequence[Part]) -> Any:
+    value, new_classes = load(parts)
+    for number, sent_class in new_classes.items():
+        classes[number] = sent_class
+        _sent_classes[id(sent_class)] = number, sent_class
+    return value
+
+
+class ResultPickler(Pickler):
+    """Names the client's own classes. Sent by value, their methods would replace those of the originals."""
+
+    def reducer_override(self, value: object) -> Any:
+        if known := _sent_classes.get(id(value)):
+            return CallOver(AT_THE_CLIENT, "class_numbered", known[0]).__reduce__()
+        return super().reducer_override(value)

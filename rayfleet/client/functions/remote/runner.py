@@ -1,0 +1,124 @@
+"""The process that runs the initializer and the calls, one at a time, on its main thread."""
+
+import mmap
+import signal
+import socket
+import struct
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from .pickling import ResultPickler, TooLarge, load_from_client
+from .raised import describe
+from .wire import Kind, Message, Part, Wire
+
+CANCELLED_NUMBER = struct.Struct("Q")
+_MIB = 2**20
+
+
+class Runner:
+    """`cancelled` is shared memory that names the call which a SIGINT is meant for."""
+
+    def __init__(self, connection: socket.socket, cancelled: mmap.mmap, most_bytes: int) -> None:
+        self._wire = Wire(resumable=False)
+        self._wire.attach(connection)
+        self._cancelled = cancelled
+        self._most_bytes = most_bytes
+        self._function: Sequence[Part] = ()
+        self._running: int | None = None
+
+    def serve(self, initializer: Sequence[Part]) -> int:
+        """Answer calls until the front has no more, and give the exit code."""
+        try:
+            if initializer:
+                _call(initializer)
+        except BaseException as error:
+            traceback.print_exc()
+            self._send(Message(Kind.ERROR, 0, describe(error)))
+            return 1
+        self._send(Message(Kind.READY))
+        for message in self._messages():
+            if message.kind == Kind.FUNCTION:
+                self._function = message.parts
+            else:
+                self._send(self._answer(message))
+            del message  # or its arguments would be held while the worker idles
+        return 0
+
+    def _messages(self) -> Iterator[Message]:
+        with suppress(OSError):
+            while True:
+                self._wire.read()
+                yield from self._wire.take()
+
+    def _send(self, message: Message) -> None:
+        self._wire.put(message)
+        with suppress(OSError):  # the next read notices
+            while self._wire.unsent_bytes:
+                self._wire.flush()
+
+    def _answer(self, call: Message) -> Message:
+        work = _call if call.kind == Kind.CALL else partial(_call_each, self._function)
+        began = time.perf_counter()
+        try:
+            kind = Kind.RESULT
+            parts = self._interruptibly(call.number, lambda: self._pickled(work(call.parts)))
+        except BaseException as error:
+            kind = Kind.ERROR
+            parts = describe(error)
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(Exception):  # a call may have put anything there
+                stream.flush()
+        return Message(kind, call.number, parts, time.perf_counter() - began)
+
+    def _interruptibly(self, number: int, work: Callable[[], list[Part]]) -> list[Part]:
+        signal.signal(signal.SIGINT, self._interrupt)  # each time, as frameworks put their own in its place
+        try:
+            self._running = number
+            self._interrupt()  # its signal may have come already
+            return work()
+        finally:
+            self._running = None
+
+    def _interrupt(self, *_: object) -> None:
+        if CANCELLED_NUMBER.unpack(self._cancelled) == (self._running,):
+            self._running = None
+            raise KeyboardInterrupt
+
+    def _pickled(self, result: object) -> list[Part]:
+        try:
+            return ResultPickler("borrowed").parts_of(result, self._most_bytes)
+        except TooLarge as error:
+            raise ValueError(
+                f"The result takes {error.args[0] // _MIB} MiB, and the limit is "
+                f"{self._most_bytes // _MIB} MiB. Write it to a file among the executor's outputs instead."
+            ) from None
+        except Exception as error:
+            error.add_note("The function returned, but its result cannot be pickled. Return plain values.")
+            raise
+
+
+def _call(parts: Sequence[Part]) -> Any:
+    function, arguments, keywords = _loaded(parts)
+    return function(*arguments, **keywords)
+
+
+def _call_each(function_parts: Sequence[Part], parts: Sequence[Part]) -> list[Any]:
+    # Loaded anew from a copy, so that what one chunk changes in it never reaches the next.
+    function = _loaded([function_parts[0], *map(bytearray, function_parts[1:])])
+    return [function(*arguments) for arguments in _loaded(parts)]
+
+
+def _loaded(parts: Sequence[Part]) -> Any:
+    try:
+        return load_from_client(parts)
+    except ModuleNotFoundError as error:
+        error.add_note(
+            f"The worker needs the module {error.name!r} to load the call. "
+            "Give the executor its folder as `code`, or its package in `requirements`."
+        )
+        raise
