@@ -3,14 +3,17 @@
 import concurrent.futures as futures
 import os
 import signal
+from dataclasses import replace
 
 import pytest
 
 import rayfleet
 from rayfleet.client.functions import dialing, launching, link, worker
+from rayfleet_actors.agent import node
 from rigs.catalog import HEAD, worker_type
 from rigs.fleet import InProcessFleet
 from rigs.functions import Gate
+from rigs.nvml import FakeCard, FakeNvml
 from rigs.relay import Relay
 from rigs.waiting import until
 
@@ -56,6 +59,24 @@ def test_a_call_that_kills_its_worker_fails_alone_with_the_cause(fleet, tmp_path
     assert (error.action, error.reason_code, error.exit_code) == (pool.workers[0].id, "command_failed", 7)
     assert "exited with code 7" in str(error) and "last words" in str(error)
     assert ran.read_text().split() == list(map(str, range(300)))
+
+
+def test_a_call_that_overruns_its_slice_fails_with_that_and_the_pool_goes_on(tmp_path, gate, monkeypatch):
+    monkeypatch.setattr(node, "SAMPLE_SECONDS", 0.05)
+    head = replace(worker_type("head", [16], max_workers=0, head=True), simulated=False)
+    settings = {"memory_threshold": 1, "disk_threshold": 1, "overrun_grace": "0.1s", "gpu_limit": "soft"}
+    with (
+        FakeNvml(tmp_path, [FakeCard()]) as nvml,
+        InProcessFleet(tmp_path, [head], settings, max_workers=0) as rig,
+        rayfleet.connect(rig.url, token=rig.token).executor(1, gpu_memory="2GiB") as pool,
+    ):
+        greedy = pool.submit(gate.pass_through)
+        behind = pool.submit(abs, -1)
+        gate.reached_by(1)
+        nvml.hold(gate.pids[0], 6000)
+
+        assert (greedy.exception().reason_code, behind.result()) == ("overrun", 1)
+        assert "2GiB" in str(greedy.exception())
 
 
 def test_retries_repeat_a_call_that_killed_its_worker(fleet, gate):

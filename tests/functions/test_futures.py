@@ -126,6 +126,15 @@ def test_a_call_that_ignores_its_cancellation_is_killed_and_the_initializer_runs
     assert not os.path.exists(f"/proc/{gate.pids[0]}")
 
 
+def test_timeout_limits_each_call_and_not_its_worker(fleet, gate):
+    with fleet.executor(1, timeout="1s") as pool:
+        error = pool.submit(gate.pass_through).exception()
+    assert isinstance(error, TimeoutError) and "interrupted after 1s" in str(error)
+    assert [(worker.state, worker.view["spec"].get("timeout")) for worker in pool.workers] == [
+        ("succeeded", None)
+    ]
+
+
 def test_asyncio_awaits_and_cancels_calls(pool, gate):
     async def main():
         loop = asyncio.get_running_loop()

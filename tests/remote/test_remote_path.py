@@ -1,6 +1,7 @@
 """`ray up` over real SSH, an action sent through the tunnel to an autoscaled worker, and `ray down`."""
 
 import contextlib
+import platform
 import shutil
 import sys
 from pathlib import Path
@@ -77,6 +78,8 @@ def test_machines_over_ssh_are_claimed_used_and_left_running_with_nothing_of_our
 
         with rayfleet.connect(cluster.file) as fleet:
             assert run_on_a_worker(fleet, gpu_memory="4GiB") == "host3"
+            with fleet.executor(1, gpu_memory="4GiB") as pool:
+                assert pool.submit(platform.node).result(timeout=300) == "host3"
             fleet.submit(["sleep", "600"], gpu_memory="4GiB").wait(timeout=120, until="running")
         serve_and_watch(cluster)
         assert "sleep 600" in worker.processes() and len(claims(network)) == 2

@@ -11,7 +11,7 @@ from importlib.resources import files
 from typing import Any
 
 from rayfleet.client.older_heads import WITH_TERMINALS, require_newer_head
-from rayfleet.client.session import Session
+from rayfleet.client.session import Deadline, Session
 from rayfleet.client.submission import Draft, plan, submitter
 from rayfleet.client.transfers import OnTransfer
 from rayfleet.errors import InvalidInput
@@ -56,6 +56,7 @@ class Launcher:
         self._draft.preview(partial(plan, session))
         self._fields = self._upload()
         self.retries = int(float(self._fields.get("retries", 0)))
+        self.timeout = Deadline(self._fields.get("timeout")).seconds
 
     def submit(self, keys: Mapping[str, bytes]) -> None:
         """Queue a worker for each id, which admits whoever has its key. It is safe to repeat."""
@@ -82,7 +83,9 @@ class Launcher:
             "command": [*fields["command"], hashlib.sha256(key).hexdigest()],
             "env": {**fields.get("env", {}), _PROGRAM_VARIABLE: self._program},
             "labels": _labels(fields.get("labels", {})) | {LABEL: self.name},
-            "retries": 0,  # they are its calls'
+            # These two are meant for each call.
+            "retries": 0,
+            "timeout": None,
         }
 
     def _completed(self, fields: dict[str, Any]) -> dict[str, Any]:

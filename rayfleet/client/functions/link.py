@@ -17,6 +17,7 @@ from rayfleet.client.functions.errors import rebuild
 from rayfleet.client.functions.loop import Loop
 from rayfleet.client.functions.remote.pickling import load
 from rayfleet.client.functions.remote.wire import BEAT_SECONDS, Kind, Message, Part, Wire
+from rayfleet.specs.units import format_seconds
 
 GRACE_SECONDS = 10.0  # for a cancelled call to end, and for a worker's own exit
 SILENT_SECONDS = 4.0 * BEAT_SECONDS
@@ -26,6 +27,8 @@ _STREAMS = {1: "stdout", 2: "stderr"}
 
 
 class Owner(Protocol):
+    timeout: float  # of each call
+
     def requeue(self, call: Call) -> None: ...
 
     def note_duration(self, seconds: float) -> None: ...
@@ -125,7 +128,12 @@ class Link:
         self.heard_at = time.monotonic()
         if not self.hold:
             self.hold = pacing.hold_seconds(tunnel.round_trip)
-            settings = {"hold": self.hold, "grace": GRACE_SECONDS, "most_bytes": packing.MOST_BYTES}
+            settings = {
+                "hold": self.hold,
+                "timeout": self._owner.timeout,
+                "grace": GRACE_SECONDS,
+                "most_bytes": packing.MOST_BYTES,
+            }
             self._wire.put(Message(Kind.SETUP, parts=[json.dumps(settings).encode(), *self._initializer]))
         self._on_ready(selectors.EVENT_READ)  # TLS may hold bytes that the selector knows nothing of
 
@@ -178,6 +186,12 @@ class Link:
         self.is_held_up = False
         self.answered_at = self.heard_at
         if answer.kind == Kind.CANCELLED:
+            return
+        if answer.kind == Kind.TIMED_OUT:
+            limit = format_seconds(self._owner.timeout)
+            call.fail(
+                TimeoutError(f"The call was interrupted after {limit}, which is the executor's timeout.")
+            )
             return
         self._owner.note_duration(answer.seconds)
         if answer.kind == Kind.ERROR:

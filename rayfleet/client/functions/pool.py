@@ -30,6 +30,7 @@ class Pool:
         self, session: Session, launcher: Launcher, packer: Packer, max_workers: int, idle: float
     ) -> None:
         self.retries = launcher.retries
+        self.timeout = launcher.timeout
         self.submitted: dict[str, None] = {}  # the ids of all workers that the head has accepted
         self._session = session
         self._launcher = launcher
@@ -203,14 +204,16 @@ class Pool:
         self._review_at = now + (_REVIEW_SECONDS if self._workers else _UNUSED_REVIEW_SECONDS)
 
     def _dismiss_if_idle(self, worker: Worker, now: float) -> None:
+        if self._is_closed and not self._unfinished:  # any call that it still has was cancelled
+            worker.dismiss()
+            return
         if worker.is_busy or self._first_queued():
             worker.idle_since = now
             return
         if worker.link:
             worker.idle_since = max(worker.idle_since, worker.link.answered_at)
         idle = min(self._idle, _PENDING_IDLE_SECONDS) if worker.is_pending else self._idle
-        is_done = self._is_closed and not self._unfinished
-        if is_done or now - worker.idle_since >= idle:
+        if now - worker.idle_since >= idle:
             worker.dismiss()
 
     def _start_workers(self, now: float) -> None:

@@ -40,12 +40,13 @@ class Front:
         self._function: Sequence[Part] = ()
         self._waiting: dict[int, tuple[Message, Sequence[Part]]] = {}  # each call with its function
         self._running = 0  # the number of the runner's call
-        self._is_cancelled = False
+        self._cut_short: Kind | None = None  # the answer for that call, once it has been interrupted
         self._is_ending = False
         self._is_terminated = False
         self._was_killed = False
         self._beat_at = 0.0
         self._give_back_at = _NEVER
+        self._time_out_at = _NEVER
         self._kill_at = _NEVER
 
     def serve(self, connection: socket.socket) -> None:
@@ -70,7 +71,9 @@ class Front:
         if not is_held_up:
             sources += self._outputs
         sinks: list[Any] = [wire.socket for wire in wires if wire.unsent_bytes]
-        times = [self._beat_at, self._kill_at, self._give_back_at if self._waiting else _NEVER]
+        times = [self._beat_at, self._time_out_at, self._kill_at]
+        if self._waiting:
+            times.append(self._give_back_at)
         times += [output.due_at for output in self._outputs if output.due_at]
         return select.select(sources, sinks, [], max(0, min(times) - time.monotonic()))[0]
 
@@ -129,9 +132,14 @@ class Front:
     def _cancel(self, number: int) -> None:
         if self._waiting.pop(number, None):
             self._client.put(Message(Kind.CANCELLED, number))
-        elif self._child and number == self._running and not self._is_cancelled:
-            self._is_cancelled = True
-            self._child.interrupt(number)
+        elif number == self._running:
+            self._interrupt(Kind.CANCELLED)
+
+    def _interrupt(self, answer: Kind) -> None:
+        self._time_out_at = _NEVER
+        if self._child and self._cut_short is None:
+            self._cut_short = answer
+            self._child.interrupt(self._running)
             self._kill_at = time.monotonic() + self._settings["grace"]
 
     def _keep_time(self, now: float) -> None:
@@ -142,6 +150,8 @@ class Front:
             for number in self._waiting:
                 self._client.put(Message(Kind.GIVEN_BACK, number))
             self._waiting.clear()
+        if now >= self._time_out_at:
+            self._interrupt(Kind.TIMED_OUT)
         if self._child and now >= self._kill_at:
             self._kill_at = _NEVER
             self._was_killed = True
@@ -186,7 +196,9 @@ class Front:
         if self._running or self._is_ending or not (self._waiting and child and child.is_ready):
             return
         self._running = next(iter(self._waiting))
-        self._give_back_at = time.monotonic() + self._settings["hold"]
+        now = time.monotonic()
+        self._give_back_at = now + self._settings["hold"]
+        self._time_out_at = now + self._settings["timeout"]
         child.start(*self._waiting.pop(self._running))
 
     def _hear_runner(self, child: Child) -> bool:
@@ -207,9 +219,10 @@ class Front:
 
     def _finish(self, answer: Message) -> None:
         """Answer for the running call. If its runner was killed, `answer` is the next one's READY."""
-        self._client.put(Message(Kind.CANCELLED, self._running) if self._is_cancelled else answer)
+        self._client.put(Message(self._cut_short, self._running) if self._cut_short else answer)
         self._running = 0
-        self._is_cancelled = False
+        self._cut_short = None
+        self._time_out_at = _NEVER
         self._give_back_at = _NEVER
         if not self._is_ending:
             self._kill_at = _NEVER

@@ -40,6 +40,7 @@ class Runner:
             traceback.print_exc()
             self._send(Message(Kind.ERROR, 0, describe(error)))
             return 1
+        self._take_interrupts()
         self._send(Message(Kind.READY))
         for message in self._messages():
             if message.kind == Kind.FUNCTION:
@@ -70,19 +71,23 @@ class Runner:
         except BaseException as error:
             kind = Kind.ERROR
             parts = describe(error)
+        self._take_interrupts()
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):  # a call may have put anything there
                 stream.flush()
         return Message(kind, call.number, parts, time.perf_counter() - began)
 
     def _interruptibly(self, number: int, work: Callable[[], list[Part]]) -> list[Part]:
-        signal.signal(signal.SIGINT, self._interrupt)  # each time, as frameworks put their own in its place
         try:
             self._running = number
             self._interrupt()  # its signal may have come already
             return work()
         finally:
             self._running = None
+
+    def _take_interrupts(self) -> None:
+        """Handle SIGINT again after the user's code, as frameworks put in their own handlers."""
+        signal.signal(signal.SIGINT, self._interrupt)
 
     def _interrupt(self, *_: object) -> None:
         if CANCELLED_NUMBER.unpack(self._cancelled) == (self._running,):

@@ -38,6 +38,7 @@ class Kind(IntEnum):
     GIVEN_BACK = 11  # not started, as the call before it takes long
     OUTPUT = 12  # the number is 1 for stdout, and 2 for stderr
     DIED = 13  # with number 0, outside any call
+    TIMED_OUT = 14
 
 
 class Message(NamedTuple):
@@ -63,7 +64,7 @@ class Wire:
         self._unsent: deque[memoryview] = deque()
         self._kept: deque[memoryview] = deque()
         self._kept_from = 0  # counted in all that was ever put
-        self._acknowledged = 0
+        self._acknowledge_at = _ACKNOWLEDGED_BYTES
         self._scratch = memoryview(bytearray(_READ_BYTES))
         self._arrived: list[Message] = []
         self._places = self._parse()
@@ -102,7 +103,7 @@ class Wire:
                 self._queue(memoryview(part))
 
     def acknowledge(self) -> None:
-        self._acknowledged = self.received
+        self._acknowledge_at = self.received + _ACKNOWLEDGED_BYTES
         self.put(Message(Kind.RECEIVED, self.received))
 
     def flush(self) -> None:
@@ -138,7 +139,7 @@ class Wire:
             self._advance(count)
         else:
             self._distribute(self._scratch[:count])
-        if self._resumable and self.received - self._acknowledged >= _ACKNOWLEDGED_BYTES:
+        if self._resumable and self.received >= self._acknowledge_at:
             self.acknowledge()
         return True
 
@@ -173,6 +174,8 @@ class Wire:
         parts = [bytearray(size) for [size] in _SIZE.iter_unpack(sizes)]
         for part in parts:
             yield memoryview(part)
+            if len(part) >= _COPIED_BYTES:  # the other end keeps all of it until it hears of the last byte
+                self._acknowledge_at = 0
         if kind == Kind.RECEIVED:
             self._forget(number)
         else:
