@@ -1,5 +1,6 @@
 """Where clients and workers run: over TLS, in containers, inside an action, and on a real cluster."""
 
+import os
 import re
 import sys
 import sysconfig
@@ -13,6 +14,7 @@ from rayfleet_actors.head.api import listeners
 from rigs.fleet import free_port
 from rigs.functions import output_of
 from rigs.images import image, libraries_of
+from rigs.other_systems import SYSTEMS, run_as
 from rigs.pages import ROOT
 from rigs.sdk import one_node_fleet
 
@@ -44,6 +46,13 @@ def test_a_laptop_reaches_workers_over_tls(tmp_path, monkeypatch, has_proxy):
         with fleet.executor(1) as pool:
             assert list(pool.map(bytes.upper, [data, b"a", data])) == [data.upper(), b"A", data.upper()]
         assert pool.workers[0].view["user"] == "ada"
+
+
+@pytest.mark.parametrize("system", SYSTEMS)
+def test_a_laptop_of_another_system_has_an_executor(rig, tmp_path, system):
+    (tmp_path / "script.py").write_text(SQUARES)
+    done = run_as(system, "script.py", env=os.environ | rig.environment, cwd=tmp_path)
+    assert done.stdout == "squares: [0, 1, 4, 9]\n", done.stderr
 
 
 def test_an_action_has_an_executor_of_its_own(fleet):

@@ -7,11 +7,13 @@ import socket
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from .runner import CANCELLED_NUMBER, Runner
 from .wire import Kind, Message, Part, Wire
 
-assert sys.platform != "win32"  # this runs only on nodes
+if TYPE_CHECKING:
+    assert sys.platform != "win32"  # this runs only on nodes
 
 
 class Child:

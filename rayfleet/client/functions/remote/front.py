@@ -21,7 +21,7 @@ from .wire import BEAT_SECONDS, Kind, Message, Part, Wire
 if TYPE_CHECKING:
     from .bootstrap import Door
 
-assert sys.platform != "win32"  # this runs only on nodes
+    assert sys.platform != "win32"  # this runs only on nodes
 
 _MOST_UNSENT_BYTES = 2**23  # beyond this, the runner has to wait for the client
 _LAST_WORDS_SECONDS = 2
