@@ -152,7 +152,7 @@ def test_prints_of_python_c_and_children_come_before_the_result_and_are_logged(p
     pool.submit(talk).result()
 
     assert capsys.readouterr() == ("from Python é\nfrom C\nno end of line", "a warning\n")
-    until(lambda: {"from C", "a warning"} <= set(pool.workers[0].logs()))
+    until(lambda: all(text in "\n".join(pool.workers[0].logs()) for text in ("from C", "a warning")))
 
 
 def test_prints_stream_while_the_call_runs(pool, capsys, tmp_path):

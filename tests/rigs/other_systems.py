@@ -71,6 +71,13 @@ def _hide(lacks):
                 vars(owner).pop(name, None)
 
 
+def _pair_over_loopback():
+    """As `socket.socketpair` is on Windows."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        one = socket.create_connection(listener.getsockname())
+        return one, listener.accept()[0]
+
+
 def _become(name):
     # These look once at what the system has, and then work with what they found.
     import asyncio  # noqa: F401
@@ -89,6 +96,7 @@ def _become(name):
         _hide(_NOR_ON_WINDOWS)
         os.environ["NUMPY_MADVISE_HUGEPAGE"] = "0"  # or NumPy asks `uname`
         os.O_BINARY = 0
+        socket.socketpair = _pair_over_loopback
         subprocess.CREATE_NO_WINDOW = subprocess.CREATE_NEW_PROCESS_GROUP = 0
     _Platform.pretended = system
     sys.platform = _Platform("linux")

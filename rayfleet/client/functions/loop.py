@@ -16,6 +16,8 @@ class Loop:
         self._is_woken = False
         self._bell, self._bell_pull = socket.socketpair()
         self._bell_pull.setblocking(False)
+        with suppress(OSError):  # on Windows the pair is TCP, which would hold a small write back
+            self._bell_pull.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.watch(self._bell, lambda _: self._bell.recv(4096))
 
     def post(self, work: Callable[..., object], *arguments: Any) -> None:

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING
 from .runner import CANCELLED_NUMBER, Runner
 from .wire import Kind, Message, Part, Wire
 
-if TYPE_CHECKING:
-    assert sys.platform != "win32"  # this runs only on nodes
+assert not TYPE_CHECKING or sys.platform != "win32"  # tells mypy that this runs only on nodes
 
 
 class Child:

@@ -14,14 +14,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from .child import Child
+from .child import Child  # type: ignore[attr-defined, unused-ignore]
 from .output import Output
 from .wire import BEAT_SECONDS, Kind, Message, Part, Wire
 
 if TYPE_CHECKING:
     from .bootstrap import Door
 
-    assert sys.platform != "win32"  # this runs only on nodes
+assert not TYPE_CHECKING or sys.platform != "win32"  # tells mypy that this runs only on nodes
 
 _MOST_UNSENT_BYTES = 2**23  # beyond this, the runner has to wait for the client
 _LAST_WORDS_SECONDS = 2

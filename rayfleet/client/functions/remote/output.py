@@ -17,7 +17,7 @@ class Output:
         self._descriptor = descriptor
         self._send = send
         self._reading_end, self._writing_end = os.pipe()
-        os.set_blocking(self._reading_end, False)
+        os.set_blocking(self._reading_end, False)  # type: ignore[attr-defined, unused-ignore]
         self._held = b""
         self.due_at: float | None = None
 
