@@ -119,7 +119,7 @@ def _batch(files: Sequence[str], flags: dict[str, Any], words: Sequence[str]) ->
     _note_late_flag(words, batch)
     if not batch.specs:
         raise InvalidInput(f"{', '.join(files)} lists no action; add one.")
-    if files or fields.keys() & {"code", "inputs"}:  # a mistake should not wait for an upload
+    if files or "inputs" in fields:  # a mistake should not wait for a long listing
         batch.check()
     return batch
 

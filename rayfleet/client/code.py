@@ -23,6 +23,7 @@ _NEVER_SENT = (".git", "__pycache__")
 _FIXED_TIME = 946_684_800  # the year 2000: tools that write a zip refuse 1970
 _SETTLED_NS = 2 * 10**9  # a file changed more recently could change again within its clock's step
 _MOST_REMEMBERED = 64
+_LONG_UPLOAD_BYTES = 4 * MIB
 _digests: dict[int, str] = {}  # by the hash of a listing, so that a sweep packs its folder once
 
 
@@ -35,7 +36,12 @@ class _Entry(NamedTuple):
     link: str = ""
 
 
-def send_code(session: Session | None, folder: Path, check: Callable[[set[str]], None] | None = None) -> str:
+def send_code(
+    session: Session | None,
+    folder: Path,
+    check: Callable[[set[str]], None] | None = None,
+    before_long_upload: Callable[[], None] | None = None,
+) -> str:
     """Upload the folder unless the head has it, and return its digest. With no session, only pack it.
 
     `check` is first given the paths that will be sent.
@@ -51,6 +57,8 @@ def send_code(session: Session | None, folder: Path, check: Callable[[set[str]],
         digest = _digests.get(key)
         if digest and _is_there(session, digest):
             return digest
+        if before_long_upload and sum(entry.size for entry in entries) > _LONG_UPLOAD_BYTES:
+            before_long_upload()
         settled = all(entry.changed_ns < time.time_ns() - _SETTLED_NS for entry in entries)
         archive = _pack(entries)
     except OSError as error:

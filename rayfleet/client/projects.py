@@ -9,7 +9,7 @@ from packaging.utils import canonicalize_name
 
 from rayfleet.errors import InvalidInput
 from rayfleet.formats.projects import PYPROJECT, Lock, Project, python_for
-from rayfleet.specs.python_version import check_python
+from rayfleet.specs.python_ranges import check_python
 from rayfleet.specs.requirements import ProjectEntry
 
 # These keys of [tool.uv] change what is installed, and only uv can follow them.

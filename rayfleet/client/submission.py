@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache, partial
@@ -28,6 +29,7 @@ Actions = list[dict[str, Any]]
 TreeSizes = dict[str, int]  # the bytes of each local input, by its tree's id
 _Answer = TypeVar("_Answer")
 
+_ANY_CODE = f"sha256:{'0' * 64}"
 _ID_LETTERS = "abcdefghjkmnpqrstuvwxyz"
 _ID_SIGNS = _ID_LETTERS + "123456789"
 
@@ -110,12 +112,17 @@ class Draft:
         return self._ask(ask, self._inputs.identify() if self._inputs else {})
 
     def upload(self, check: Callable[[Actions, TreeSizes], object]) -> Actions:
-        """Send the files, and give the actions that name them. Inputs are large, so `check` comes first."""
+        """Send the files, and give the actions that name them. `check` comes before any long upload."""
         if self._inputs is None:
-            return self._filled(self._codes(self._session), {})
+            return self._filled(self._codes(self._session, partial(self._check_unpacked, check)), {})
         self.preview(check)
         with self._inputs.sent(self._session) as trees:
             return self._filled(self._codes(self._session), trees)
+
+    def _check_unpacked(self, check: Callable[[Actions, TreeSizes], object]) -> None:
+        """Find mistakes before large code is even packed."""
+        with suppress(Conflict):  # only the code's content can show that a reused id is the same action
+            check(self._filled(defaultdict(lambda: _ANY_CODE), {}), {})
 
     def _ask(self, ask: Callable[[Actions, TreeSizes], _Answer], trees: Mapping[Path, str]) -> _Answer:
         sizes = self._inputs.sizes(trees) if self._inputs else {}
@@ -133,7 +140,9 @@ class Draft:
 
                 raise InvalidFields([((*at, "inputs", str(name)), str(error))]) from None
 
-    def _codes(self, session: Session | None) -> dict[Path, str]:
+    def _codes(
+        self, session: Session | None, before_long_upload: Callable[[], None] | None = None
+    ) -> dict[Path, str]:
         """Give the digest of each local `code`. With a session, it is uploaded too."""
         by_folder: dict[Path, Actions] = {}
         for fields in self._actions:
@@ -144,7 +153,9 @@ class Draft:
         from rayfleet.client.code import send_code
 
         return {
-            folder: send_code(session, folder, partial(self._check_paths, actions, folder))
+            folder: send_code(
+                session, folder, partial(self._check_paths, actions, folder), before_long_upload
+            )
             for folder, actions in by_folder.items()
         }
 

@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 
 from rayfleet.errors import InvalidInput
 from rayfleet.formats.text import decode, read_bounded
-from rayfleet.specs.python_version import as_range, can_be_met, check_python, is_a_range
+from rayfleet.specs.python_ranges import as_range, can_be_met, check_python, is_a_range
 
 PYPROJECT = "pyproject.toml"
 MOST_LOCK_BYTES = 16 * 2**20

@@ -136,3 +136,12 @@ def test_a_locked_project_runs_on_one_node_and_then_on_another_without_the_index
     write_files(Path("app"), project("app", ["tiny"], says="edited"))
 
     assert cli.out("run", "--node", "big", *words).split() == ["edited", "1.0"]
+
+
+def test_a_mistake_does_not_wait_for_the_upload_of_large_code(cli, rig):
+    write_files(Path("app"), {"weights": bytes(5 * 2**20)})
+    before = rig.call(rig.runtime.library.usage)
+
+    assert "--python: 3.2 is too old" in cli.error("submit", "--code", "app", "--python", "3.2", "true")
+    assert rig.call(rig.runtime.library.usage) == before
+    assert cli.out("run", "--code", "app", "ls") == "weights"

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from rayfleet.specs.python_version import admits, can_be_met
+from rayfleet.specs.python_ranges import admits, can_be_met
 from rayfleet_actors.agent.errors import LaunchFailed
 from rayfleet_actors.agent.launchers.environments.workshop import StepFailed, Workshop, uv_of_the_node
 from rayfleet_actors.agent.launchers.launcher import Job
