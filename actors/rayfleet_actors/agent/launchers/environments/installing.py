@@ -17,6 +17,7 @@ from rayfleet_actors.agent.threads import on_own_thread
 
 # Copies, since through a hard link an action could change uv's cache, and so every later environment.
 _LIKE_PIP = ("--link-mode=copy", "--compile-bytecode", "--no-python-downloads")
+_AGAINST_OUR_OPTIONS = ("UV_FROZEN", "UV_LOCKED")  # images often set these
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,8 @@ class _Uv:
         self, workshop: Workshop, recipe: Recipe, settings: pip_settings.Settings, python: str
     ) -> None:
         connection = pip_settings.connection_variables(settings, workshop.env)
-        self._workshop = replace(workshop, env=workshop.env | connection)
+        usable = {name: value for name, value in workshop.env.items() if name not in _AGAINST_OUR_OPTIONS}
+        self._workshop = replace(workshop, env=usable | connection)
         self._recipe = recipe
         self._settings = settings
         self._python = f"--python={python}"

@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ _NUMBERED = re.compile(r"python(3\.[0-9]+)")
 _OF_THE_MIRROR = ("UV_PYTHON_INSTALL_MIRROR", "UV_PYTHON_DOWNLOADS_JSON_URL")
 _OF_THE_ANSWER = ("PATH", "HOME", "PYTHONUSERBASE", "PYTHONNOUSERSITE", "PYENV_VERSION")
 _MOST_REMEMBERED = 256
+_USELESS_SECONDS = 60.0  # for which a program that gave no answer is not asked again
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Pythons:
         self._cache = cache
         # By a program and its variables: its answer, and the state of its files then.
         self._known: dict[tuple[str | None, ...], tuple[Python, list[int]]] = {}
+        self._useless_until: dict[tuple[str | None, ...], float] = {}
         self._unlisted: dict[str, str] = {}  # by the version that was wanted: what uv has found
 
     async def choose(self, job: Job, workshop: Workshop, wanted: str | None) -> Python:
@@ -75,12 +78,16 @@ class Pythons:
             python, state = self._known[question]
             if state == _state_of(program, python):
                 return python
+        if time.monotonic() < self._useless_until.get(question, 0):
+            return None
         try:
             python = Python(**await replace(workshop, python=[program, "-E"]).ask("describe"))
         except StepFailed:  # as from Python 2, or a shim of pyenv's for a version that is not chosen
+            self._useless_until[question] = time.monotonic() + _USELESS_SECONDS
             return None
         if len(self._known) >= _MOST_REMEMBERED:
             self._known.clear()
+            self._useless_until.clear()
         self._known[question] = python, _state_of(program, python)
         return python
 
