@@ -12,7 +12,7 @@ from rayfleet import Action, Fleet, InvalidInput, NotFound
 from rayfleet.cli.options import cluster_option, json_option
 from rayfleet.cli.output import clean, print_json, say
 from rayfleet.cli.progress import Progress
-from rayfleet.cli.selection import cluster_or_history, filters, select
+from rayfleet.cli.selection import cluster_or_history, filters, select, view_of
 from rayfleet.cli.wording import NONE_MATCH, age_of
 from rayfleet.client.outputs import Fetched, NoMatch, Origin, cluster_origin, download, why_no_outputs
 from rayfleet.protocol.views import LIVE_STATES, ActionView
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 @click.option(
     "--only", metavar="GLOB...", multiple=True, help="Only what matches, such as '*.pt' or out/best."
 )
+@click.option("--group", is_flag=True, help="Those of every rank of an action with `nodes`, merged.")
 @filters
 @cluster_option
 @json_option
@@ -35,6 +36,7 @@ def get(
     ids: Sequence[str],
     folder: Path,
     only: Sequence[str],
+    group: bool,
     labels: dict[str, str],
     states: Sequence[str],
     cluster: str | None,
@@ -51,9 +53,14 @@ def get(
     if not views:
         raise NotFound(NONE_MATCH)
     alone = len(ids) == 1 and len(views) == 1
+    targets = []
+    for view in views:
+        target = folder.expanduser() if alone else folder.expanduser() / view["id"]
+        # Rank 0 comes last, so that its file is the one that stays where several have the same name.
+        targets += [(each, target) for each in [*_further_ranks(source, view, group), view]]
     with _origin_of(source) as origin, _warnings_as_notes():
-        results, unmatched = _download_all(origin, views, folder.expanduser(), alone, only)
-    count = sum(len(result.files) for result in results)
+        results, unmatched = _download_all(origin, targets, only)
+    count = len({file for result in results for file in result.files})
     if unmatched and not count:
         raise NotFound("\n".join(unmatched.values()))
     if as_json:
@@ -65,6 +72,17 @@ def get(
             say(note)
     if count:
         say(f"Fetched {counted(count, 'file')} into {folder}.")
+
+
+def _further_ranks(source: "Fleet | SavedHistory", view: ActionView, wanted: bool) -> list[ActionView]:
+    """List its other ranks that have outputs, the highest first. If they are not wanted, point them out."""
+    ranks = [view_of(source, part["id"]) for part in view["parts"]] if view["role"] else []
+    ranks = [rank for rank in reversed(ranks) if rank["has_outputs"]]
+    if ranks and not wanted:
+        say(
+            f"These are the outputs of rank 0 of {view['id']}. Other ranks have some too, which --group adds."
+        )
+    return ranks if wanted else []
 
 
 @contextmanager
@@ -86,18 +104,17 @@ def _warnings_as_notes() -> Iterator[None]:
 
 
 def _download_all(
-    origin: Origin, views: Sequence[ActionView], folder: Path, alone: bool, only: Sequence[str]
+    origin: Origin, targets: Sequence[tuple[ActionView, Path]], only: Sequence[str]
 ) -> tuple[list[Fetched], dict[str, str]]:
-    """Fetch each action's outputs, into a folder of its own unless it is `alone`.
+    """Fetch each action's outputs into its folder.
 
     Also returns, by id, what to say of those that have nothing that `only` chooses.
     """
     results = []
     unmatched = {}
     with Progress() as progress:
-        for view in views:
+        for view, target in targets:
             progress.update(f"Fetching the outputs of {view['id']}")
-            target = folder if alone else folder / view["id"]
             try:
                 results.append(download(origin, view, target, only, progress.transfer))
             except NoMatch as error:

@@ -15,7 +15,7 @@ from rayfleet.cli.output import clean, dollars, moment, print_json, print_table,
 from rayfleet.cli.selection import cluster_or_history
 from rayfleet.cli.wording import shortened
 from rayfleet.errors import InvalidInput, NotFound
-from rayfleet.planning.pricing.cost import PLAIN_RAY
+from rayfleet.planning.pricing.cost import KEPT_WARM, PLAIN_RAY
 from rayfleet.protocol.views import ActionView, CostView, EventView
 from rayfleet.specs.units import parse_seconds
 
@@ -57,7 +57,8 @@ def _costliest(source: "Fleet | SavedHistory", view: CostView) -> list[ActionVie
     """Fetch the actions of the bill's first lines, for their names."""
     if not isinstance(source, Fleet):
         return source.actions(limit=_MOST_NAMED)
-    ids = [line["key"] for line in view["lines"][:-1] if line["key"] != PLAIN_RAY][:_MOST_NAMED]
+    keys = (line["key"] for line in view["lines"][:-1])
+    ids = [key for key in keys if key not in (PLAIN_RAY, KEPT_WARM)][:_MOST_NAMED]
     return list(source._session.json("POST", "/v1/wait", {"ids": ids}))  # which answers at once
 
 

@@ -15,7 +15,9 @@ from rayfleet.cli.action_flags import FieldsCommand, action_flags, given_fields
 from rayfleet.cli.following import await_actions, noting_requeues, print_log
 from rayfleet.cli.options import cluster_option, connect, json_option
 from rayfleet.cli.output import dollars, duration, print_fields, print_json, say, size
+from rayfleet.cli.parts import exit_code_of
 from rayfleet.cli.progress import Progress
+from rayfleet.cli.warmth import keep_warm_by_default
 from rayfleet.cli.wording import extent_of, place_of, seconds_of
 from rayfleet.protocol.views import ActionView, DryRunView
 from rayfleet.specs.cautions import cautions
@@ -92,7 +94,10 @@ def run(words: Sequence[str], files: Sequence[str], cluster: str | None, **flags
             f"run takes one action, not {len(batch.specs)}; use `rayfleet submit -f` for several."
         )
     fleet = _connect(cluster, batch)
+    warmth = keep_warm_by_default(fleet, batch.specs[0])
     [action] = _submit(fleet, batch)
+    if warmth:
+        say(warmth)
     try:
         with _terminated_as_interrupted():
             ended = _follow(fleet, action)
@@ -106,7 +111,7 @@ def run(words: Sequence[str], files: Sequence[str], cluster: str | None, **flags
         raise
     _summarize(ended)
     if ended["state"] != "succeeded":
-        click.get_current_context().exit(ended["exit_code"] or 1)
+        click.get_current_context().exit(exit_code_of(ended))
 
 
 def _batch(files: Sequence[str], flags: dict[str, Any], words: Sequence[str]) -> Batch:
@@ -159,7 +164,7 @@ def _follow(fleet: Fleet, action: Action) -> ActionView:
         if notice not in warned_of:
             say(notice)
     with noting_requeues(action):
-        print_log(action.log_bytes(follow=True))
+        print_log(action.log_bytes(follow=True, group=view["role"] is not None))
     return await_actions(fleet, [action.id])[0]
 
 

@@ -64,7 +64,10 @@ def _say_what_goes(views: Sequence[ActionView]) -> None:
     for view in sorted(views, key=_output_bytes, reverse=True)[:_MOST_LISTED]:
         name = f" ({view['name']})" if view["name"] else ""
         outputs = extent_of(view["saved"]) if view["saved"] and view["has_outputs"] else "no outputs"
-        say(f"  {view['id']}{name}: {view['state']}, {outputs}")
+        parts = ""
+        if view["parts"]:
+            parts = f", with the logs and outputs of its {'other ranks' if view['role'] else 'workers'}"
+        say(f"  {view['id']}{name}: {view['state']}, {outputs}{parts}")
     if len(views) > _MOST_LISTED:
         say(f"  and {len(views) - _MOST_LISTED:,} more")
 

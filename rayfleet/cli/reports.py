@@ -19,6 +19,7 @@ from rayfleet.cli.output import (
     size,
     state,
 )
+from rayfleet.cli.parts import belonging_of, part_line
 from rayfleet.cli.selection import cluster_or_history, one_action, select, several_actions, view_of
 from rayfleet.cli.wording import (
     action_table,
@@ -71,7 +72,7 @@ def ps(
 
     source = cluster_or_history(cluster) if every and not watch else connect(cluster)
     usual = () if every else LIVE_STATES
-    watching.show(lambda: report(select(source, ids, labels, states, usual)), watch=watch)
+    watching.show(lambda: report(select(source, ids, labels, states, usual, with_parts=True)), watch=watch)
 
 
 @click.command()
@@ -117,6 +118,7 @@ def _standing(view: ActionView) -> _Fields:
     ]
     yield "id", view["id"]
     yield "name", view["name"]
+    yield "part", belonging_of(view)
     yield "state", state(view["state"])
     yield "reason", view["reason"]
     yield "reason code", view["reason_code"]
@@ -149,6 +151,7 @@ def _use(view: ActionView) -> _Fields:
     ):
         readings = (("now", now.get(key)), ("at peak", peak.get(key)))
         yield title, ", ".join(f"{spell(value)} {when}" for when, value in readings if value is not None)
+    yield "ranks" if view["role"] else "workers", list(map(part_line, view["parts"]))
     yield "cost", dollars(view["cost"]) if view["attempts"] else None
 
 

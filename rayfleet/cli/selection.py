@@ -102,15 +102,20 @@ def select(
     labels: dict[str, str],
     states: Sequence[str],
     usual: Sequence[str] = (),
+    *,
+    with_parts: bool = False,
 ) -> list[ActionView]:
     """List the named actions that pass the filters.
 
-    With none named it is all that pass, and `usual` gives the states unless the user has.
+    With none named it is all that pass, and `usual` gives the states unless the user has. Ray workers and
+    further ranks are then left out unless `with_parts`, as what is done to their parent is done to them.
     """
     if not ids:
         if isinstance(source, rayfleet.Fleet):
-            return source._action_views(states or usual, labels)
-        return source.actions(states or usual, labels, limit=2**31)
+            views = source._action_views(states or usual, labels)
+        else:
+            views = source.actions(states or usual, labels, limit=2**31)
+        return [view for view in views if with_parts or view["parent"] is None]
     # `rayfleet wait "$(rayfleet submit -f sweep.yaml)"` gives an id a line.
     named = (view_of(source, line) for id in ids for line in id.strip().split("\n"))
     by_id = {view["id"]: view for view in named}

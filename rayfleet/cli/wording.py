@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rayfleet.cli.output import UNKNOWN, dollars, duration, moment, size, state, table
+from rayfleet.cli.parts import summary_of
 from rayfleet.protocol.views import ENDED_STATES, ActionView, LossView, SavedView
 from rayfleet.specs.units import counted, format_bytes, format_seconds, parse_seconds
 
@@ -15,6 +16,9 @@ _DURATIONS = {
     "timeout",
     "stop_grace",
     "sync",
+    "keep_warm",
+    "keep_on_failure",
+    "idle_timeout",
     "interval",
     "start_period",
     "window",
@@ -163,4 +167,6 @@ def _detail(view: ActionView) -> str | None:
     detail = (
         _trouble(view) or progress_of(view) or shortened(command_of(view), 200) or view["spec"].get("image")
     )
+    if parts := summary_of(view):
+        detail = f"{parts}: {detail}"
     return detail if view["attempt"] == 1 else f"attempt {view['attempt']}: {detail}"

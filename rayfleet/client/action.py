@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, overload
 
-from rayfleet.client.logs import read_log
+from rayfleet.client.logs import read_group_log, read_log
 from rayfleet.client.older_heads import complete_action, require_newer_head
 from rayfleet.client.session import Deadline, Session
 from rayfleet.client.waiting import wait_for
@@ -123,16 +123,30 @@ class Action(_Fields):
         return Result(view)
 
     def logs(
-        self, follow: bool = False, *, attempt: int | None = None, tail: int | None = None
+        self,
+        follow: bool = False,
+        *,
+        attempt: int | None = None,
+        tail: int | None = None,
+        group: bool = False,
     ) -> Iterator[str]:
-        """Yield the lines of stdout and stderr without their ends: of every attempt in turn, or of one."""
-        return lines_of(self.log_bytes(follow, attempt=attempt, tail=tail))
+        """Yield the lines of stdout and stderr without their ends: of every attempt in turn, or of one.
+
+        `group` gives those of all its group, or of its Ray workers too, with prefixes such as `[rank 1]`.
+        """
+        return lines_of(self.log_bytes(follow, attempt=attempt, tail=tail, group=group))
 
     def log_bytes(
-        self, follow: bool = False, *, attempt: int | None = None, tail: int | None = None
+        self,
+        follow: bool = False,
+        *,
+        attempt: int | None = None,
+        tail: int | None = None,
+        group: bool = False,
     ) -> Iterator[bytes]:
         """Yield the log as it was written, without waiting for the end of a line."""
-        return read_log(self._session, self._path, follow, attempt, tail)
+        read = read_group_log if group else read_log
+        return read(self._session, self._path, follow, attempt, tail)
 
     def download(
         self,

@@ -99,6 +99,7 @@ class Node:
     head: bool = False
     closed: str | None = None  # why it takes nothing new, to follow "it is": "about to be reclaimed"
     pinned: bool = False  # never released or emptied
+    warm: bool = False  # not released or emptied for now, unless a limit keeps out a type that is needed
     stays_up: bool = False  # with or without actions, and not only for a time
     disk_mib: int | None = None  # what it has for data, were it empty; None if it does not say
     cached: frozenset[str] = frozenset()  # the keys of the datasets that it has

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from typing_extensions import TypedDict
 
 from rayfleet import errors
-from rayfleet.protocol.views import ENDED_STATES, ActionView
+from rayfleet.protocol.views import ENDED_STATES, ActionView, PartView
 from rayfleet.specs.units import MIB
 
 MOST_BODY_BYTES = 16 * MIB
@@ -80,10 +80,20 @@ class NewTokenView(TokenView):
 
 
 def has_reached(view: ActionView, until: str) -> bool:
-    """Say whether a wait is over. An attempt that is being ended has a code, and counts as not running."""
+    """Say whether a wait is over. An attempt that is being ended has a code, and counts as not running.
+
+    A wait for an action's end is one for the end of its parts too.
+    """
     if view["state"] in ENDED_STATES:
-        return True
+        return until == "running" or all(part["state"] in ENDED_STATES for part in view["parts"])
     return until == "running" and view["state"] == "running" and view["reason_code"] is None
+
+
+def culprit_of(view: ActionView) -> PartView | None:
+    """Find the rank or the worker whose failure has made an action fail."""
+    if view["reason_code"] not in ("group_member_failed", "workers_failed"):
+        return None
+    return next((part for part in view["parts"] if part["id"] in (view["reason"] or "")), None)
 
 
 def describe_error(error: errors.FleetError) -> tuple[int, ErrorView]:

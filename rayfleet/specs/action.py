@@ -217,10 +217,11 @@ class ActionSpec(Spec):
             "entrypoint": self.entrypoint,
             "health_check": self.health_check and self.health_check.command,
         }
+        in_group = self.group is not None or self.nodes > 1
         problems = {}
         for field, command in commands.items():
             names = [name for name in named_in(command) if name not in self.env and name not in self.secrets]
-            if why := why_unset(names, in_group=self.group is not None, in_pod=self.pool is not None):
+            if why := why_unset(names, in_group=in_group, in_pod=self.pool is not None):
                 problems[field] = why
         return problems
 

@@ -17,6 +17,7 @@ ROUTES = {
         "GET /v1/actions",
         "GET /v1/actions/{id}",
         "GET /v1/actions/{id}/logs",
+        "POST /v1/actions/{id}/group-logs",
         "GET /v1/actions/{id}/outputs",
         "GET /v1/actions/{id}/samples",
         "GET /v1/actions/{id}/why",

@@ -31,6 +31,8 @@ from rigs.simulation import BrokenPromise, Simulation
 # A run that never met these would keep its promises too.
 AT_LEAST = {
     "attempts": 1300,
+    "workers started": 15,
+    "ranks started": 15,
     "snapshots acknowledged": 700,
     "starts from a snapshot": 100,
     "starts with inputs": 200,
@@ -188,6 +190,8 @@ def test_a_bug_put_in_on_purpose_is_caught_with_its_seed(monkeypatch, owner, met
             "disk_of_node_fills",
             "closed and empty|charged|without bound",
         ),
+        (Actions, "workers", finds_none, "submit_with_ray", "outlives its parent's attempt"),
+        (Room, "barred", finds_none, "submit_with_ray", "two ranks share a card"),
         (Losses, "note_loss", does_nothing, "submit_killer", "kills nodes without bound"),
         (HeldEndings, "hold", does_nothing, "submit_pair", "loss of a peer|another's fault"),
         (Service, "_patience_with_silence", is_patient_for_ever, "agent_freezes", "silent past its deadline"),

@@ -11,6 +11,7 @@ from rayfleet.planning.steps import Steps, finish, in_order, let_go, pieces
 
 UNLABELLED = "(none)"
 PLAIN_RAY = "plain Ray"
+KEPT_WARM = "kept warm"
 _HOUR = 3600
 _AT_A_TIME = 50
 
@@ -28,6 +29,7 @@ class Rental:
     start: float
     end: float
     plain_ray: bool = False  # the node was rented for plain Ray work, and not for the fleet
+    warm: bool = False  # it stood empty, and was kept for an action's `keep_warm`
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,10 +67,11 @@ class Line:
 
 @dataclass(frozen=True, slots=True)
 class Bill:
-    """Where the money went. `lines`, `plain_ray` and `idle` add up to `total`."""
+    """Where the money went. `lines`, `plain_ray`, `warm` and `idle` add up to `total`."""
 
     lines: list[Line]  # dearest first
     plain_ray: Line
+    warm: Line
     idle: Line
     total: Line
 
@@ -101,7 +104,7 @@ def bill_in_steps(rentals: Iterable[Rental], stays: Iterable[Stay], by: str, sin
             _note_stay(stay, on_node.get(stay.node, []), by)
         yield
     lines: dict[str, Line] = {}
-    result = Bill([], Line(PLAIN_RAY), Line("idle"), Line("total"))
+    result = Bill([], Line(PLAIN_RAY), Line(KEPT_WARM), Line("idle"), Line("total"))
     for spell in spells:
         yield from _charge(spell, lines, result)
     # Not sooner: while as much is freed as is made, the garbage collector saves it all for one long pause.
@@ -163,7 +166,8 @@ def _charge(spell: _Spell, lines: dict[str, Line], result: Bill) -> Steps[None]:
     hours = (rental.end - spell.start) / _HOUR
     # Whole cards would have left idle the cards that these actions left idle.
     empty = meter.empty_seconds / _HOUR
-    rest = result.plain_ray if rental.plain_ray else result.idle
+    unused = result.warm if rental.warm else result.idle
+    rest = result.plain_ray if rental.plain_ray else unused
     rest.add(rental.price, max(hours - used, 0.0), empty)
     result.total.add(rental.price, hours, whole + empty)
     yield

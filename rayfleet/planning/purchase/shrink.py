@@ -47,6 +47,8 @@ class Shrinker:
         state = self._state
         if host.fault and state.queue.lanes and now - host.arrived_at < GRACE:
             return False  # its cards may yet come up
+        if host.node.warm and not host.fault:
+            return False
         linger = state.settings.linger
         if "linger" not in state.settings.model_fields_set:  # one that the user chose is kept to
             linger = state.outlook.linger(host.node.type, linger, now)
@@ -96,7 +98,9 @@ class Shrinker:
         if not host.releasable or host.promises or not host.bookings or now - host.changed_at < SETTLING:
             return False
         kind = self._state.market.catalog.get(host.node.type)
-        if kind is None or not kind.price or self._state.ledger.types[kind.name] <= kind.min_workers:
+        if host.node.warm or kind is None or not kind.price:
+            return False
+        if self._state.ledger.types[kind.name] <= kind.min_workers:
             return False
         return all(map(_may_move, host.bookings.values()))
 

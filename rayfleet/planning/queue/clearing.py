@@ -89,11 +89,23 @@ def hosts_to_replace(state: State, lane: Lane, removable: Callable[[Booking], bo
     if not lacking:
         return None
     spare = [host for host in hosts if host not in useful and _can_be_emptied(host, removable)]
+    spare = _not_awaited_by_groups(state, lane, spare)
     spare.sort(key=_oldest_start, reverse=True)
     chosen = spare[: _MOST_DRAINED * len(lane.needs)]
     if not _rentable_without(state, chosen, lacking):
         return None
     return _fewest_to_go(state, chosen, lacking)
+
+
+def _not_awaited_by_groups(state: State, lane: Lane, hosts: list[Host]) -> list[Host]:
+    """Leave out the hosts of a group whose other nodes are coming, or it would rent them again for ever."""
+    gathering = {
+        need
+        for other in state.queue.front()
+        if other is not lane and len(other.needs) > 1 and other.covered and other.priority >= lane.priority
+        for need in other.needs
+    }
+    return [host for host in hosts if not host.hardware.suits_any(gathering)]
 
 
 def _fewest_to_go(state: State, hosts: list[Host], lacking: Counter[Need]) -> list[Host]:

@@ -12,7 +12,8 @@ from rayfleet.protocol.spending import hourly_cost
 _SLACK = 300  # a few rounds of the calm
 _STOP_SECONDS = 30 + 600
 _ATTEMPTS = "SELECT node, record ->> 'reason_code' FROM attempts WHERE action = ?"
-_FAILED = "SELECT id, spec, record ->> 'reason_code' FROM actions WHERE state = 'failed'"
+_NO_WORKER = "record ->> 'worker' IS NULL"  # which has but one attempt, whoever is to blame
+_FAILED = f"SELECT id, spec, record ->> 'reason_code' FROM actions WHERE state = 'failed' AND {_NO_WORKER}"
 _RETRIED = "SELECT id, record ->> 'retries_used' FROM actions WHERE record ->> 'retries_used' > 0"
 
 

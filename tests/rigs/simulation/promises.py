@@ -71,7 +71,8 @@ class SchedulerPromises:
         for view in self.world.scheduler.actions(["pending"]):
             code = view["reason_code"]
             assert code not in _SAYS_NOTHING, f"{view['id']} waits without a code"
-            assert code != "group" or view["spec"]["group"], f"{view['id']} waits for a group, and has none"
+            is_member = view["spec"].get("group") or view["spec"].get("nodes")
+            assert code != "group" or is_member, f"{view['id']} waits for a group, and has none"
 
     def check_endings(self):
         """Every ending that was not pruned is still in the events and the attempts."""

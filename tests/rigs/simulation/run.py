@@ -13,6 +13,7 @@ from rigs.catalog import HEAD, worker_type
 from rigs.simulation.agents import Agents
 from rigs.simulation.data_promises import DataPromises
 from rigs.simulation.failure_promises import FailurePromises
+from rigs.simulation.families import Families
 from rigs.simulation.faults import Faults
 from rigs.simulation.head import SteppedWorld
 from rigs.simulation.promises import SchedulerPromises
@@ -66,10 +67,12 @@ class Simulation:
         self._often = often
         # They leave less time for work and saving, so half of the runs go without.
         self._has_troubles = seed % 2 == 1 or often is not None
+        self._has_families = seed % 5 == 4 or often == "submit_with_ray"
         self.dice = dice = Dice(seed)
         self.record = record = Record()
         self.world = world = SteppedWorld(dice, TYPES, _some_settings(dice, may_prune))
         self.users = Users(world, record)
+        self.families = Families(world, record, self.users)
         self.agents = Agents(world, record)
         self.troubles = Troubles(world, record, self.agents)
         self.faults = Faults(world, record, self.agents, self.troubles)
@@ -90,6 +93,7 @@ class Simulation:
     def _started(self, vm, launch):
         self.agents.start(vm, launch)
         self.promises.check_launch(launch)
+        self.families.check_launch(launch)
         self.data_promises.check_launch(vm, launch)
         if self._has_busy_cards:
             self._keep_cards_busy(vm, launch)
@@ -122,6 +126,8 @@ class Simulation:
             self.faults.cloud_fault: 1,
             self.users.delete_node: 0.5,
         }
+        if self._has_families:
+            weights |= self.families.weights()
         if self._has_troubles:
             weights |= self.troubles.weights() | {
                 self.users.submit_killer: 0.4,
@@ -170,6 +176,8 @@ class Simulation:
         self.data_promises.check()  # first, as it notes the actions that were rightly removed
         self.promises.check()
         self.failure_promises.check()
+        if self._has_families:
+            self.families.check()
 
     def time_passes(self):
         world = self.world

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from rayfleet.errors import Conflict, InvalidInput, NotFound
 from rayfleet.protocol.views import ENDED_STATES
+from rayfleet_actors.head.store.families import parts_of
 from rigs.simulation.record import KILLER
 from rigs.simulation.storage import some_tree
 
@@ -32,6 +33,11 @@ class Users:
             self.world.loop.start(self._upload_and_send(specs))
         else:
             self._send(specs)
+
+    def submit_one(self, **fields):
+        id = f"a{len(self._batches)}"
+        self._batches.append([self._spec(id, group=None) | {"labels": {"team": id}} | fields])
+        self._send(self._batches[-1])
 
     def submit_killer(self):
         if KILLER not in (*self.record.accepted, *self.record.removed):
@@ -135,6 +141,7 @@ class Users:
             id, _, group = chosen
             ids = [other for other, _, others_group in rows if group and others_group == group] or [id]
             self.record.asked_to_remove.update(ids)
+            self.record.asked_to_remove.update(parts_of(self.world.store, id))
             self.world.on_head(lambda library: library.remove(ids))
 
     def begin_or_give_up_shutdown(self):

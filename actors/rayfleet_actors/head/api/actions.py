@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 
 from rayfleet.errors import InvalidInput, NotFound
 from rayfleet.protocol.views import ActionView, DryRunView, SampleView, State
-from rayfleet.protocol.wire import MOST_BATCH, MOST_PAGE, has_reached
+from rayfleet.protocol.wire import MOST_BATCH, MOST_PAGE, culprit_of, has_reached
 from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.fields import Text
 from rayfleet_actors.head.api.context import (
@@ -89,7 +89,7 @@ class Deleted(TypedDict):
 
 class Why(TypedDict):
     why: str
-    log: list[str]  # its last lines, if the action has failed
+    log: list[str]  # its last lines, if the action has failed; or those of the part that made it fail
 
 
 @router.post("/v1/actions", response_model=Accepted)
@@ -237,6 +237,8 @@ async def why(request: Request, id: str) -> Response:
     sentence = runtime.scheduler.why(view["id"])
     if view["state"] != "failed":
         return reply(Why(why=sentence, log=[]))
+    if culprit := culprit_of(view):
+        view = runtime.scheduler.action(culprit["id"])
     await runtime.log_fetched(view["id"])
     key = AttemptKey(view["id"], view["attempt"])
     return reply(Why(why=sentence, log=last_words(runtime.scheduler.logs, key)))

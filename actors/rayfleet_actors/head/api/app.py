@@ -17,6 +17,7 @@ from rayfleet_actors.head.api import (
     failures,
     files,
     function_workers,
+    group_logs,
     leases,
     services,
     shutdown,
@@ -59,7 +60,7 @@ def build_app() -> FastAPI:
     app.add_middleware(failures.WordedErrors)
     # The busiest first, as routes are tried in order.
     modules = (actions, files, trees, cluster, streams, leases, access, services, shutdown, dashboard)
-    routers = [*(module.router for module in modules), function_workers.router, router]
+    routers = [*(module.router for module in modules), function_workers.router, group_logs.router, router]
     app.state.routes = routes_of(routers)
     app.state.streams = {}
     app.state.failed_logins = FailedLogins()

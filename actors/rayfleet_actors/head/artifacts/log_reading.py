@@ -19,16 +19,15 @@ _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1
 def first_attempt(logs: Logs, view: ActionView, attempt: int | None, tail: int | None) -> AttemptKey:
     """Choose the attempt with which a reader begins."""
     if attempt is None:
-        attempt = 1 if tail is None else latest_logged(logs, view)
+        attempt = 1 if tail is None else latest_logged(logs, AttemptKey(view["id"], view["attempt"]))
     elif attempt > view["attempt"]:
         raise NotFound(f"Action {view['id']} has no attempt {attempt}; its latest is {view['attempt']}.")
     return AttemptKey(view["id"], attempt)
 
 
-def latest_logged(logs: Logs, view: ActionView) -> int:
+def latest_logged(logs: Logs, latest: AttemptKey) -> int:
     """Choose the attempt to tail. While a retry waits, it is the one that failed."""
-    latest = view["attempt"]
-    return latest if latest == 1 or logs.size(AttemptKey(view["id"], latest)) else latest - 1
+    return latest.number if latest.number == 1 or logs.size(latest) else latest.number - 1
 
 
 def start_of_tail(logs: Logs, key: AttemptKey, lines: int) -> int:

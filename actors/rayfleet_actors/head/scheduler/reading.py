@@ -60,7 +60,9 @@ class Reading(Transactions):
         if action.state == "pending":
             view["reason_code"], view["reason"] = self._parts.queue.explain(action)
         view["slowed"] = self._slowed(action)
-        add_parts(view, action, self._books, self._parts.actions, self._parts.queue)
+        add_parts(
+            view, action, self.store, self._clock(), self._parts.actions.find, self._parts.queue.explain
+        )
         return view
 
     def _slowed(self, action: Action) -> SlowedView | None:

@@ -22,7 +22,8 @@ _PAGE = 100
 def record_rentals(store: Store, config: FleetConfig, cloud: CloudReport, holders: Mapping[str, str]) -> None:
     """Open, prolong and close rentals, so that they match the cloud's listing.
 
-    `holders` says which machines work for the "fleet" and which for plain "ray". A rental has one holder.
+    `holders` says which machines work for the "fleet", which for plain "ray", and which are kept "warm".
+    A rental has one holder.
     """
     unrecorded = {machine.id: machine for machine in cloud.machines if not machine.stopped}
     for row, node, seen_at, holder in store.rows(
@@ -69,8 +70,8 @@ def cost_view(store: Store, now: float, by: str = "action", since: float | None 
     seen: set[object] = set()
     stays = _stays(store, now, since, seen, with_labels=by.startswith("label:"))
     split = yield from bill_in_steps(rentals, stays, by, since)
-    plain_ray = [split.plain_ray] if split.plain_ray.node_hours else []
-    lines = yield from gathered(map(_line, chain(split.lines, plain_ray, [split.idle])), _PAGE)
+    others = [line for line in (split.plain_ray, split.warm) if line.node_hours]
+    lines = yield from gathered(map(_line, chain(split.lines, others, [split.idle])), _PAGE)
     yield from let_go(seen)
     yield from let_go(split.lines)
     return CostView(
@@ -87,7 +88,8 @@ def _rentals(store: Store, now: float) -> Iterator[Rental]:
     sql = "SELECT rowid, node, type, price, started_at, seen_at, open, holder FROM rentals WHERE rowid > ?"
     for row in _paged(store, f"{sql} ORDER BY rowid", start=(0,)):
         node, type, price, start, seen_at, is_open, holder = row
-        yield Rental(node, type, price, start, now if is_open else seen_at, plain_ray=holder == "ray")
+        end = now if is_open else seen_at
+        yield Rental(node, type, price, start, end, plain_ray=holder == "ray", warm=holder == "warm")
 
 
 def _stays(store: Store, now: float, since: float, seen: set[object], with_labels: bool) -> Iterator[Stay]:

@@ -1,15 +1,45 @@
 """Finds the actions that are part of another: the workers of its Ray cluster, and its further ranks."""
 
 from collections.abc import Container
+from typing import NamedTuple
 
 from rayfleet.planning.pricing.cost import attempt_cost
 from rayfleet_actors.head.store import removal
 from rayfleet_actors.head.store.database import Store
+from rayfleet_actors.head.store.rows import json_field
 
 ENDED_WORKERS_KEPT = 100  # for each action
 
 _IS_WORKER = "parent NOT NULL AND group_id IS NULL"
 _BY_PARENT = "actions INDEXED BY actions_by_parent"
+_MEMBER = ", ".join(
+    ["id", *(json_field("record", name) for name in ("number", "rank", "worker.number")), "ended_at NOT NULL"]
+)
+
+
+class Member(NamedTuple):
+    id: str
+    role: str
+    attempt: int  # its latest
+    has_ended: bool
+
+
+def members_of(store: Store, action: str) -> list[Member]:
+    """List the group that an action is in, or else the head and the workers of its Ray clusters."""
+    rows = store.rows("SELECT group_id, coalesce(parent, id) FROM actions WHERE id = ?", (action,))
+    if not rows:
+        return []
+    ((group, head),) = rows
+    test, values = ("group_id = ?", [group]) if group else ("id = ? OR parent = ?", [head, head])
+    rows = store.rows(f"SELECT {_MEMBER} FROM actions WHERE {test} ORDER BY seq", values)
+    members = []
+    for place, (id, attempt, rank, worker, has_ended) in enumerate(rows):
+        if group:
+            role = f"rank {place if rank is None else rank}"
+        else:
+            role = "head" if id == head else f"worker {worker}"
+        members.append(Member(id, role, attempt if isinstance(attempt, int) else 1, bool(has_ended)))
+    return members
 
 
 def parts_of(store: Store, parent: str) -> dict[str, float | None]:

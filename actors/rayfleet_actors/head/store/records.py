@@ -263,6 +263,8 @@ class NodeRecord:
     kept: bool = False  # added by a user, so not released when empty
     keep_until: float | None = None
     keep_idle: float | None = None
+    warm_until: float | None = None  # it is not given back as idle before then
+    warm_for: str | None = None  # the action whose `keep_warm` that is
     leaving: Leaving | None = None  # what happens once it is empty
     overdue: bool = False  # the cloud has not confirmed its stop or its end in time
 

@@ -23,7 +23,7 @@ _REMOVABLE = """
     AND NOT EXISTS (
         SELECT 1 FROM actions WHERE group_id = a.group_id AND (ended_at IS NULL OR ended_at > a.ended_at)
     )
-    AND (parent IS NULL OR group_id NOT NULL)
+    AND (parent IS NULL OR group_id NOT NULL OR NOT EXISTS (SELECT 1 FROM actions WHERE id = a.parent))
     AND NOT EXISTS (SELECT 1 FROM actions WHERE parent = a.id AND ended_at IS NULL)
     AND id NOT IN (SELECT id FROM needed)
     AND (group_id IS NULL OR group_id NOT IN (SELECT group_id FROM needed WHERE group_id NOT NULL))

@@ -50,12 +50,14 @@ def _drop_actions(store: Store, limits: Retention, now: float) -> dict[str, floa
     doomed: dict[str, float] = {}
     parts: dict[str, float] = {}
     for at, _, id, group in removal.removable(store, _BATCH):
-        is_too_old = at < now - limits.age
-        is_surplus = len(doomed) < surplus and at < now - removal.ID_RESTS
+        its_parts = {part: end or at for part, end in families.parts_of(store, id).items()}
+        last_end = max([at, *its_parts.values()])
+        is_too_old = last_end < now - limits.age
+        is_surplus = len(doomed) < surplus and last_end < now - removal.ID_RESTS
         if is_too_old or is_surplus:
             members = store.rows("SELECT id, ended_at FROM actions WHERE group_id = ?", (group,))
             doomed.update(members or [(id, at)])
-            parts.update((part, end or at) for part, end in families.parts_of(store, id).items())
+            parts |= its_parts
         if len(parts) >= _BATCH:
             break
     doomed |= parts

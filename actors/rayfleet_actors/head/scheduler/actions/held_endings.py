@@ -2,6 +2,9 @@
 
 When a member dies with its node, the others fail within seconds, long before the loss is known. A held
 attempt stays placed, and its agent keeps the ending, so a scheduler that restarts hears of it again.
+
+The success of rank 0 of an action with `nodes` is held too, until the other ranks have succeeded. So its
+state is the whole group's, for all who wait for it or depend on it.
 """
 
 from typing import NamedTuple
@@ -19,6 +22,7 @@ class _Held(NamedTuple):
     action: Action
     status: AttemptStatus
     since: float  # in steady time
+    has_succeeded: bool
 
 
 class HeldEndings:
@@ -28,18 +32,22 @@ class HeldEndings:
         self._held: dict[str, _Held] = {}  # by action, in order of arrival
 
     def hold(self, action: Action, status: AttemptStatus) -> bool:
-        """Hold an ending that the loss of a peer could have caused, and say whether it is held."""
+        """Hold an ending that its peers may yet put in another light, and say whether it is held."""
         if action.id in self._held:
             return True
         if action.group_id is None or action.attempt is None or action.attempt.intent:
             return False
         reason = reason_of(status)
-        has_peers = any(member.placed and member is not action for member in self._actions.members(action))
-        if reason.code not in ("command_failed", "unhealthy") or not has_peers:
+        speaks_for_all = reason.code == "completed" and action.rank == 0 and not action.spec.keep_running
+        may_be_excused = reason.code in ("command_failed", "unhealthy")
+        if not (speaks_for_all or may_be_excused) or not self._has_placed_peers(action):
             return False
-        self._held[action.id] = _Held(action, status, self._books.clock.steady())
+        self._held[action.id] = _Held(action, status, self._books.clock.steady(), speaks_for_all)
         self._actions.show_activity(action, f"{reason.sentence}; waiting to hear from the rest of its group")
         return True
+
+    def _has_placed_peers(self, action: Action) -> bool:
+        return any(member.placed and member is not action for member in self._actions.members(action))
 
     def release(self, action: Action) -> AttemptStatus | None:
         """Give up an action's held ending, if it has one, and let its agent forget that."""
@@ -51,12 +59,18 @@ class HeldEndings:
         return held.status
 
     def due(self) -> list[tuple[Action, Reason | None]]:
-        """List each group's first failure that can now be judged, with the loss that excuses it, if any."""
+        """List the endings that can now be judged, each with the loss that excuses it, if any.
+
+        Of a group's failures that is only the first.
+        """
+        due: list[tuple[Action, Reason | None]] = []
         firsts: dict[str | None, _Held] = {}
         for held in self._held.values():
-            firsts.setdefault(held.action.group_id, held)
+            if not held.has_succeeded:
+                firsts.setdefault(held.action.group_id, held)
+            elif not self._has_placed_peers(held.action):
+                due.append((held.action, None))
         patience = self._books.config.settings.lost_node_timeout
-        due: list[tuple[Action, Reason | None]] = []
         for held in firsts.values():
             silent = self._silent_node(held)
             if silent is None:

@@ -13,6 +13,7 @@ from rayfleet.specs.fields import InvalidFields
 from rayfleet.specs.units import MIB
 from rayfleet.storage.snapshots import Snapshot
 from rayfleet_actors.head.scheduler.actions.owner import Actions
+from rayfleet_actors.head.scheduler.actions.part_names import rank_id
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.store.records import Action
 from rayfleet_actors.head.store.references import InputRow
@@ -42,10 +43,10 @@ class Inputs:
 
     def check(
         self,
+        action: Action,
         spec: ActionSpec,
         sources: Mapping[str, Sequence[str]],
         unsent: Mapping[str, int] | None,
-        user: str | None,
     ) -> StartingData:
         """Check a new action's data. `sources` has, for each `action:` input, the ids that it means.
 
@@ -58,7 +59,7 @@ class Inputs:
             else:
                 rows.append(self._row_of(name, source, unsent))
         check_input_count(len(rows))
-        return StartingData(rows, self._resumed(spec.resume_from, user) if spec.resume_from else None)
+        return StartingData(rows, self._resumed(spec.resume_from, action) if spec.resume_from else None)
 
     def _row_of(self, name: str, source: str, unsent: Mapping[str, int] | None = None) -> InputRow:
         tree = _tree_of(source)
@@ -80,13 +81,15 @@ class Inputs:
             return [InputRow(name, ids[0], None, 0)]
         return [InputRow(f"{name}/{id}", id, None, 0) for id in ids]
 
-    def _resumed(self, reference: str, user: str | None) -> Snapshot:
+    def _resumed(self, reference: str, action: Action) -> Snapshot:
+        """Find the outputs to start with. A further rank takes those of the same rank, if that saved any."""
         try:
-            source = self._books.history.resolve_for(reference, user)
+            source = self._books.history.resolve_for(reference, action.user)
         except NotFound:
             problem = f"there is no action {reference!r}; `rayfleet ps -a` lists them"
             raise InvalidFields([(("resume_from",), problem)]) from None
-        snapshot = self._references.snapshot(source)
+        own = self._references.snapshot(rank_id(source, action.rank)) if action.rank else None
+        snapshot = own or self._references.snapshot(source)
         if snapshot is None:
             problem = f"{source} has no saved outputs; `rayfleet show {source}` says when there are any"
             raise InvalidFields([(("resume_from",), problem)])

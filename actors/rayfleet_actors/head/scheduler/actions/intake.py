@@ -7,34 +7,31 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from rayfleet.errors import ActionTooLarge, Conflict, InvalidInput, LimitExceeded
-from rayfleet.planning.model import Request
+from rayfleet.errors import Conflict, InvalidInput, LimitExceeded
 from rayfleet.planning.steps import Steps, finish
 from rayfleet.protocol.wire import MOST_BATCH
 from rayfleet.specs import kubernetes
-from rayfleet.specs.action import MOST_IN_A_GROUP, MOST_SPEC_BYTES, UPLOADED_CODE, ActionSpec
+from rayfleet.specs.action import MOST_SPEC_BYTES, UPLOADED_CODE, ActionSpec
 from rayfleet.specs.container_rules import check_for_nodes
 from rayfleet.specs.fields import FieldPath, InvalidFields
 from rayfleet.specs.kinds import apply_kind
 from rayfleet.specs.programs import without_other_program
-from rayfleet.specs.units import counted, format_seconds
+from rayfleet.specs.units import format_seconds
+from rayfleet_actors.head.scheduler.actions import rules
 from rayfleet_actors.head.scheduler.actions.inputs import Inputs, StartingData
 from rayfleet_actors.head.scheduler.actions.launches import SIZING_BYTES, SecretStore
 from rayfleet_actors.head.scheduler.actions.links import Entry, Namesakes, link, units_of, wrong
 from rayfleet_actors.head.scheduler.actions.owner import Actions
+from rayfleet_actors.head.scheduler.actions.part_names import rank_id
 from rayfleet_actors.head.scheduler.actions.queue import Queue
-from rayfleet_actors.head.scheduler.actions.worker_specs import first_workers
+from rayfleet_actors.head.scheduler.actions.ranks import ranks_of, reachable, spec_of_rank, stored_form
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.store import removal
 from rayfleet_actors.head.store.records import Action
 from rayfleet_actors.protocol.messages import Submitter
 
 MOST_LIVE = 200_000
-_LEASE_FIELDS = {
-    *("gpu_memory", "gpus", "split", "gpu_ids", "gpu_model", "node", "spot", "cpus", "memory"),
-    *("priority", "id", "name", "project", "labels"),
-}
-_FIXED_FIELDS = ("id", "after", "group", "kind", "pool", "resume_from")
+_FIXED_FIELDS = ("id", "after", "group", "nodes", "kind", "pool", "resume_from")
 
 
 class CodeStore(Protocol):
@@ -61,7 +58,7 @@ class Batch:
 @dataclass(frozen=True)
 class Restart:
     action: Action
-    spec_json: str
+    specs: dict[str, str]  # as they are to be stored, by id: its own, and those of its further ranks
     data: dict[str, StartingData]  # by id, for all of its group
     changed: bool
     same_container: bool
@@ -104,18 +101,38 @@ class Intake:
             ids.append(id)
             fingerprint = _fingerprint(given)
             if not self._is_repeat(id, fingerprint, new):
-                if given.id:
-                    self._refuse_resting_id(id, now)
                 spec = self._complete(given, origin, at, uploaded=unsent is None)
+                if given.id:
+                    self._refuse_resting_id(id, spec.nodes, now)
                 new[id] = Entry(_new_action(id, spec, fingerprint, now, origin), spec)
-        self._check_room(len(new))
-        entries, namesakes = yield from link(list(new.values()), self._books.history, self._new_id)
+        count = sum(entry.spec.nodes for entry in new.values())
+        if count > MOST_BATCH:
+            raise LimitExceeded(f"A batch takes at most {MOST_BATCH} actions, and each of `nodes` is one.")
+        self._check_room(count)
+        linked, namesakes = yield from link(list(new.values()), self._books.history, self._new_id)
+        entries = yield from self._with_ranks(linked)
         starting_data = yield from self._starting_data(entries, ids, unsent)
         for members in units_of(entries).values():
-            _check_group_size(members)
-            self._check_fit(members, starting_data, say_which=len(ids) > 1)
+            rules.check_group_size(members)
+            rules.check_fit(self._books.planner, self._queue, members, starting_data, say_which=len(ids) > 1)
             yield
         return Batch(ids, entries, starting_data, namesakes)
+
+    def _with_ranks(self, entries: list[Entry]) -> Steps[list[Entry]]:
+        """Put a group in the place of each action that has `nodes`."""
+        given = {entry.action.id for entry in entries}
+        expanded = []
+        for entry in entries:
+            if entry.spec.nodes == 1:
+                expanded.append(entry)
+                continue
+            ranks = ranks_of(entry, f"group/{self._new_id()}")
+            for action, _, _ in ranks[1:]:
+                if action.id in given or self._books.history.has(action.id):
+                    raise Conflict(f"id: one of its ranks would get the id {action.id}, which is taken.")
+            expanded += ranks
+            yield
+        return expanded
 
     def _check_room(self, count: int) -> None:
         if count and len(self._actions.live) + count > MOST_LIVE:
@@ -141,9 +158,10 @@ class Intake:
             if not (spec.inputs or spec.resume_from):
                 continue
             try:
-                data[action.id] = self._inputs.check(spec, sources, unsent, action.user)
+                data[action.id] = self._inputs.check(action, spec, sources, unsent)
             except InvalidFields as error:
-                raise _placed_at(error, (ids.index(action.id),) if len(ids) > 1 else ()) from None
+                at = (ids.index(action.parent or action.id),) if len(ids) > 1 else ()
+                raise _placed_at(error, at) from None
             yield
         return data
 
@@ -153,8 +171,9 @@ class Intake:
             raise Conflict(f"id: {id!r} already names an action with another spec; choose another id.")
         return earlier is not None
 
-    def _refuse_resting_id(self, id: str, now: float) -> None:
-        wait = removal.id_rests_until(self._books.store, id) - now
+    def _refuse_resting_id(self, id: str, nodes: int, now: float) -> None:
+        ids = [id, *(rank_id(id, rank) for rank in range(1, nodes))]
+        wait = max(removal.id_rests_until(self._books.store, each) for each in ids) - now
         if wait > 0:
             raise Conflict(
                 f"id: {id!r} named an action that has just been removed, and nodes still remember it; "
@@ -162,18 +181,23 @@ class Intake:
             )
 
     def restart(self, action: Action, changes: Mapping[str, Any], same_container: bool) -> Restart:
-        """Check the restart of an action with these fields replaced."""
-        _check_restartable(action, changes, same_container)
+        """Check the restart of an action with these fields replaced. A further rank stands for rank 0."""
+        members = self._actions.members(action)
+        if action.rank:
+            action = members[0]
+        rules.check_restartable(action, changes, same_container)
         spec = self._changed(action, changes) if changes else self._refreshed(action.spec)
         self._check_means(spec, uploaded=True)
-        members = self._actions.members(action)
-        entries = [Entry(one, spec if one.id == action.id else one.spec) for one in members]
+        alike = (one for one in members if one.id == action.id or one.rank)
+        specs = {one.id: spec_of_rank(action.id, spec, one.rank or 0) for one in alike}
+        entries = [Entry(one, specs.get(one.id) or one.spec) for one in members]
         data = {
             entry.action.id: StartingData(self._inputs.check_restart(entry.action, entry.spec))
             for entry in entries
         }
-        self._check_fit(entries, data)
-        return Restart(action, _stored(spec), data, bool(changes), same_container)
+        rules.check_fit(self._books.planner, self._queue, entries, data)
+        stored = {id: stored_form(each) for id, each in specs.items()}
+        return Restart(action, stored, data, bool(changes), same_container)
 
     def _refreshed(self, stored: ActionSpec) -> ActionSpec:
         """Apply a stored spec's kind as it is now. The rules for new input cannot refuse such a spec."""
@@ -192,7 +216,7 @@ class Intake:
     def _complete(self, spec: ActionSpec, origin: Origin, at: FieldPath, uploaded: bool) -> ActionSpec:
         try:
             if origin.lease:
-                _check_lease(spec)
+                rules.check_lease(spec)
                 return spec
             kinds = self._books.config.settings.kinds
             spec = apply_kind(spec, kinds) if origin.service else self._runnable(spec)
@@ -203,16 +227,15 @@ class Intake:
 
     def _runnable(self, spec: ActionSpec, is_restart: bool = False) -> ActionSpec:
         """Apply the spec's kind, and check what can only be judged then."""
-        spec = apply_kind(spec, self._books.config.settings.kinds, is_restart=is_restart)
+        spec = reachable(apply_kind(spec, self._books.config.settings.kinds, is_restart=is_restart))
         spec.check_runnable()
-        if spec.gpu_memory == "auto" and len(_stored(spec)) > MOST_SPEC_BYTES - SIZING_BYTES:
+        if spec.gpu_memory == "auto" and len(stored_form(spec)) > MOST_SPEC_BYTES - SIZING_BYTES:
             raise wrong("gpu_memory", "the action is too large to take a size; give large data as inputs")
         return spec
 
     def _check_means(self, spec: ActionSpec, uploaded: bool) -> None:
         """Check that the cluster has the pool, the secrets and the code that the spec names."""
-        if spec.ray:
-            _check_ray(spec)
+        rules.check_fields(spec)
         if spec.pool:
             self._check_pool(spec, spec.pool)
         else:
@@ -233,52 +256,6 @@ class Intake:
         if config.settings.kubernetes:
             kubernetes.check(spec, config.settings.kubernetes)
 
-    def _check_fit(
-        self, members: Sequence[Entry], data: Mapping[str, StartingData], say_which: bool = False
-    ) -> None:
-        """Refuse an action, or a group, that no node on offer could ever take."""
-        first = members[0]
-        if any(member.spec.pool for member in members):
-            if first.spec.group:
-                raise wrong("group", "is not offered in a pool; remove group or pool")
-            return
-        requests = [self._queue.trial(action, spec, data.get(action.id)) for action, spec, _ in members]
-        try:
-            self._books.planner.check(*requests)
-            self._check_workers_fit(first, requests[0], data.get(first.action.id))
-        except ActionTooLarge as error:
-            if not say_which:
-                raise
-            which = first.spec.group or first.spec.name or first.action.id
-            raise ActionTooLarge(f"{which}: {error}") from None
-
-    def _check_workers_fit(self, parent: Entry, request: Request, data: StartingData | None) -> None:
-        """Refuse a Ray cluster that could never have a worker, or not its least number beside its head."""
-        workers = first_workers(parent.action, parent.spec, at_least=1)
-        if not workers:
-            return
-        requests = [self._queue.trial(worker, worker.spec, data) for worker in workers]
-        trials = {
-            "no worker could run": requests[:1],
-            f"the action and {counted(len(workers), 'worker')} could not run together": [request, *requests],
-        }
-        for problem, together in trials.items():
-            try:
-                self._books.planner.check(*together)
-            except ActionTooLarge as error:
-                raise ActionTooLarge(f"ray: {problem}. {error}") from None
-
-
-def _check_ray(spec: ActionSpec) -> None:
-    assert spec.ray
-    if spec.nodes > 1 or spec.group:
-        other = "group" if spec.group else "nodes"
-        raise wrong("ray", f"starts workers by itself, so it cannot go with {other}; remove one of them")
-    if spec.ray.gpu_model and spec.ray.gpu_memory is None:
-        raise wrong("ray", "gpu_model chooses a card, but its workers ask for none; add gpu_memory to ray")
-    if "RAY_AUTH_TOKEN" in spec.env | spec.secrets:
-        raise wrong("ray", "its cluster gets a token of its own; remove RAY_AUTH_TOKEN from env and secrets")
-
 
 def _placed_at(error: InvalidFields, at: FieldPath) -> InvalidFields:
     return InvalidFields([((*at, *path), message) for path, message in error.problems])
@@ -287,7 +264,7 @@ def _placed_at(error: InvalidFields, at: FieldPath) -> InvalidFields:
 def _new_action(id: str, spec: ActionSpec, fingerprint: str, now: float, origin: Origin) -> Action:
     return Action(
         id,
-        _stored(spec),
+        stored_form(spec),
         fingerprint,
         now,
         user=origin.user,
@@ -298,42 +275,6 @@ def _new_action(id: str, spec: ActionSpec, fingerprint: str, now: float, origin:
         path=origin.submitter.path,
         reason_code="submitted",
     )
-
-
-def _check_lease(spec: ActionSpec) -> None:
-    if extra := sorted(spec.model_fields_set - _LEASE_FIELDS):
-        raise wrong(extra[0], "does not apply to a lease, which runs no command; remove it")
-    if spec.gpu_memory == "auto":
-        raise wrong("gpu_memory", "a lease is not measured, so it cannot be auto; give a size")
-
-
-def _check_group_size(members: Sequence[Entry]) -> None:
-    group = members[0].spec.group
-    if group and not 1 < len(members) <= MOST_IN_A_GROUP:
-        raise wrong(
-            "group",
-            f"{group!r} has {len(members)} of the 2 to {MOST_IN_A_GROUP} members that a group takes; "
-            "submit them together, in one file or one submit_many",
-        )
-
-
-def _check_restartable(action: Action, changes: Mapping[str, Any], same_container: bool) -> None:
-    if action.lease:
-        raise Conflict(f"{action.id} is a lease, which runs no command; call reserve() again instead.")
-    if action.worker:
-        raise Conflict(
-            f"{action.id} is a worker of {action.parent}, which replaces it if need be. "
-            f"To begin afresh, run: rayfleet restart {action.parent}"
-        )
-    if defect := action.defect:
-        raise Conflict(f"{action.id} cannot be restarted, as {defect}; submit it again instead.")
-    if same_container and (changes or not action.spec.image):
-        raise Conflict("Only an unchanged action with an image can restart in the same container.")
-
-
-def _stored(spec: ActionSpec) -> str:
-    # Without the id, the actions of a sweep often share one parsed spec.
-    return json.dumps({name: value for name, value in spec.dump().items() if name != "id"})
 
 
 def _fingerprint(spec: ActionSpec) -> str:

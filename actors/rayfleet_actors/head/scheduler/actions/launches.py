@@ -9,7 +9,7 @@ from rayfleet.specs.kinds import generate_secrets
 from rayfleet.storage.snapshots import Snapshot
 from rayfleet_actors.head.config import FleetConfig
 from rayfleet_actors.head.scheduler.actions.inputs import Inputs
-from rayfleet_actors.head.scheduler.actions.worker_specs import cluster_key
+from rayfleet_actors.head.scheduler.actions.part_names import cluster_key
 from rayfleet_actors.head.store.keepsakes import Keepsake
 from rayfleet_actors.head.store.records import Action, Attempt
 from rayfleet_actors.protocol.messages import Launch, Submitter

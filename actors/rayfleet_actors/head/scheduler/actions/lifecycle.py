@@ -1,7 +1,7 @@
 """Interrupts actions and ends their attempts, and passes that on to their groups and dependents."""
 
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from rayfleet_actors.head.scheduler.actions.held_endings import HeldEndings
 from rayfleet_actors.head.scheduler.actions.inputs import Inputs, describe_no_outputs
@@ -38,6 +38,7 @@ class Lifecycle:
         self._sequels = Sequels(books, actions, queue, self.losses)
         self._held = HeldEndings(books, actions)
         self._worker_failures = WorkerFailures(books, actions)
+        self.on_keep_warm: Callable[[str, Action], None] = lambda machine, action: None
         self._ended: deque[Action] = deque()  # whose dependents and groups have yet to hear of it
 
     def admit(self, action: Action) -> None:
@@ -77,9 +78,9 @@ class Lifecycle:
         is_news = attempt is not None and _STRENGTH[intent] > _STRENGTH[attempt.intent]
         self._interrupt_alone(action, intent, reason)
         if is_news and intent in ("stop", "fail"):
-            self._interrupt_peers(action, "stop", blame_member(action, has_failed=intent == "fail"))
+            self._stop_group(action, intent == "fail", reason.sentence)
         elif is_news:
-            self._interrupt_peers(action, "requeue", restart_with(action))
+            self._requeue_peers(action)
 
     def _interrupt_alone(self, action: Action, intent: Intent, reason: Reason) -> None:
         attempt = action.placed
@@ -95,16 +96,16 @@ class Lifecycle:
             else:
                 self._books.orders(attempt.node).stop.append(action.key)
 
-    def _interrupt_peers(self, action: Action, intent: Intent, reason: Reason) -> None:
+    def _requeue_peers(self, action: Action) -> None:
         for member in self._actions.members(action):
             is_undisturbed = member.placed is not None and member.placed.intent is None
             if member is not action and is_undisturbed and not member.lease:
-                self._interrupt_alone(member, intent, reason)
+                self._interrupt_alone(member, "requeue", restart_with(action))
 
     def excuse_peers(self, action: Action) -> None:
         """Requeue the group of an attempt that its node has failed, but that has yet to save its outputs."""
         if action.placed and action.placed.intent is None:
-            self._interrupt_peers(action, "requeue", restart_with(action))
+            self._requeue_peers(action)
 
     def give_up_launch(self, action: Action, reason: Reason) -> None:
         """Take back an attempt that its node does not start."""
@@ -199,6 +200,8 @@ class Lifecycle:
             self.regroup(action)
         else:
             self._end(action, trigger, reason)
+            if action.spec.keep_warm and not is_node_to_blame(reason):
+                self.on_keep_warm(attempt.node, action)
 
     def regroup(self, action: Action) -> None:
         """Have the rest of a pending action's group start again with it."""
@@ -237,7 +240,7 @@ class Lifecycle:
             for dependent in self._queue.after_end(ended):
                 self.interrupt(dependent, "stop", blame_dependency(ended))
             if ended.state != "succeeded" and ended.group_id:
-                self._stop_group(ended)
+                self._stop_group(ended, ended.state == "failed", ended.reason or "")
             if ended.worker:
                 self._count_worker(ended)
 
@@ -253,9 +256,14 @@ class Lifecycle:
         for reader in self._inputs.left_without(source, self._queue.dependents_of(source)):
             self.interrupt(reader, "fail", Reason("input_gone", describe_no_outputs(source.id)))
 
-    def _stop_group(self, ended: Action) -> None:
-        for member in self._actions.members(ended):
-            self.dismiss(member, blame_member(ended, has_failed=ended.state == "failed"))
+    def _stop_group(self, culprit: Action, has_failed: bool, cause: str) -> None:
+        """End the rest of its group. Rank 0 of an action with `nodes` speaks for all, so it fails with it."""
+        reason = blame_member(culprit, has_failed, cause)
+        for member in self._actions.members(culprit):
+            earlier = member.placed.intent if member.placed else None
+            if member is not culprit and earlier not in ("stop", "fail"):
+                fails_too = has_failed and member.rank == 0 and earlier != "restart"
+                self._interrupt_alone(member, "fail" if fails_too else "stop", reason)
 
 
 def _ending_stands(action: Action, attempt: Attempt, reason: Reason) -> bool:

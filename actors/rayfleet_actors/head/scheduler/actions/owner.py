@@ -42,7 +42,8 @@ class Actions:
         if action.group_id is None:
             return [action]
         found = (action if id == action.id else self.find(id) for id in self._group(action.group_id))
-        return [member for member in found if member]
+        # A restored head stores the ranks in the order in which it hears of them.
+        return sorted(filter(None, found), key=lambda member: member.rank or 0)
 
     def workers(self, parent: str | None = None) -> list[Action]:
         """List the live workers of one action's Ray clusters, or of all."""
@@ -144,6 +145,7 @@ class Actions:
         }
         if action.parent:
             data["parent"] = action.parent
+            self._books.changes.actions.add(action.parent)  # a wait for it is one for its parts too
         self._books.announce("action.state", action.id, data)
 
     def _save(self, action: Action) -> None:
@@ -252,7 +254,7 @@ class Actions:
     # Changes that shape the next attempt.
 
     def replace_spec(self, action: Action, spec_json: str, same_container: bool, changed: bool) -> None:
-        self._books.changes.actions.add(action.id)
+        self._save(action)
         grown_mib = None if changed else action.grown_mib
         _assign(action, spec_json=spec_json, same_container=same_container, grown_mib=grown_mib)
         self._books.history.save_spec(action)

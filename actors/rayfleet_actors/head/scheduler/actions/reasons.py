@@ -52,10 +52,12 @@ def blame_dependency(dependency: Action) -> Reason:
     return Reason("dependency_stopped", f"{dependency.id}, which it depends on, was stopped")
 
 
-def blame_member(member: Action, has_failed: bool) -> Reason:
-    if has_failed:
-        return Reason("group_member_failed", f"{member.id}, of its group, failed")
-    return Reason("group_member_stopped", f"{member.id}, of its group, was stopped")
+def blame_member(member: Action, has_failed: bool, cause: str) -> Reason:
+    code: EndingCode = "group_member_failed" if has_failed else "group_member_stopped"
+    fate = "failed" if has_failed else "was stopped"
+    if member.rank is None:
+        return Reason(code, f"{member.id}, of its group, {fate}")
+    return Reason(code, f"rank {member.rank} ({member.id}) {fate}: {cause}")
 
 
 def blame_parent(parent: Action, ending: Reason) -> Reason:

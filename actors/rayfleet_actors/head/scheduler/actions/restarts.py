@@ -34,7 +34,9 @@ class Restarts:
         self._queue.withdraw(action)
         for id, data in restart.data.items():
             self._inputs.store(id, data)
-        self._actions.replace_spec(action, restart.spec_json, restart.same_container, restart.changed)
+        for member in self._actions.members(action):
+            if spec_json := restart.specs.get(member.id):
+                self._actions.replace_spec(member, spec_json, restart.same_container, restart.changed)
         self._lifecycle.restart(action)
 
     def downstream_of(self, root: Action, user: str | None) -> list[Restart]:

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from rayfleet_actors.head.scheduler.actions.owner import Actions
+from rayfleet_actors.head.scheduler.actions.part_names import cluster_key
 from rayfleet_actors.head.scheduler.actions.reasons import LOSSES, Reason
-from rayfleet_actors.head.scheduler.actions.worker_specs import cluster_key
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.store.ray_records import Crew
 from rayfleet_actors.head.store.records import Action
@@ -53,10 +53,14 @@ class WorkerFailures:
         return ended.reason_code == "worker_retired" or self._books.now() - started_at >= _STEADY_SECONDS
 
     def _has_failed(self, ended: Action) -> bool:
-        """A worker has no end of its own, so to exit is to fail. To be lost with a spot node is not."""
+        """A worker has no end of its own, so to exit is to fail. A spot node or a bad one excuses it."""
+        attempt = ended.attempt
         if ended.state == "stopped":
             return False
-        return not (ended.reason_code in LOSSES and ended.attempt and ended.attempt.spot)
+        if attempt and ended.reason_code == "node_fault":
+            contact = self._books.contacts.get(attempt.node)
+            return not (contact and contact.health.is_bad)
+        return not (attempt and attempt.spot and ended.reason_code in LOSSES)
 
     def _after_failure(self, crew: Crew, ended: Action) -> Crew:
         assert ended.worker

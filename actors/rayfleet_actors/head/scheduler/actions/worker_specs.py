@@ -1,10 +1,10 @@
 """What a worker of an action's Ray cluster is, given the action."""
 
-import hashlib
 import json
 from dataclasses import replace
 
 from rayfleet.specs.action import ActionSpec
+from rayfleet_actors.head.scheduler.actions.part_names import cluster_key, part_name, worker_id
 from rayfleet_actors.head.store.ray_records import Worker
 from rayfleet_actors.head.store.records import Action
 
@@ -15,26 +15,6 @@ _INHERITED = (
     *("entrypoint", "user", "ipc", "ulimits", "devices", "runtime"),
 )
 _FROM_RAY = {"gpu_memory", "cpus", "memory", "gpu_model", "spot"}
-_ID_DIGITS = 12  # as many as in a generated id
-_LONGEST_STEM = 180  # of a name, which has at most 200 characters
-
-
-def derived_id(*words: object) -> str:
-    """Make the id of a part of an action. A restored head that lacks the part arrives at the same."""
-    return hashlib.sha256(json.dumps(words).encode()).hexdigest()[:_ID_DIGITS]
-
-
-def part_name(stem: str, role: str) -> str:
-    return f"{stem[:_LONGEST_STEM]}-{role}"
-
-
-def cluster_key(parent: Action) -> str:
-    """Name the cluster of its present attempt. The time tells it from a removed action with the same id."""
-    return f"{parent.id}/{parent.submitted_at!r}/{parent.number}"
-
-
-def worker_id(parent: Action, number: int) -> str:
-    return derived_id(cluster_key(parent), number)
 
 
 def new_worker(parent: Action, spec: ActionSpec, worker: Worker, now: float) -> Action:

@@ -7,10 +7,11 @@ from rayfleet.specs.ray_cluster import MOST_WORKERS
 from rayfleet_actors.head.scheduler.actions.inputs import Inputs, StartingData
 from rayfleet_actors.head.scheduler.actions.lifecycle import Lifecycle
 from rayfleet_actors.head.scheduler.actions.owner import Actions
+from rayfleet_actors.head.scheduler.actions.part_names import cluster_key, worker_id
 from rayfleet_actors.head.scheduler.actions.queue import Queue
 from rayfleet_actors.head.scheduler.actions.reasons import Reason
 from rayfleet_actors.head.scheduler.actions.worker_failures import head_of
-from rayfleet_actors.head.scheduler.actions.worker_specs import cluster_key, new_worker, worker_id
+from rayfleet_actors.head.scheduler.actions.worker_specs import new_worker
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.store.ray_records import Crew, Worker
 from rayfleet_actors.head.store.records import Action

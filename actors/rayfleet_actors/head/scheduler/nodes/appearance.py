@@ -36,6 +36,8 @@ def _state_in_service(node: NodeRecord, nodes: Nodes) -> tuple[NodeState, str | 
         return "closed", reason
     if contact.health.is_bad:
         return "closed", f"on trial, until an action has run to its end; last fault: {contact.health.cause}"
+    if reason is None and nodes.is_only_warm(node):
+        return "ready", f"warm after {node.warm_for}"
     return "ready", reason
 
 

@@ -9,7 +9,7 @@ from rayfleet_actors.head.scheduler.clock import Clock
 from rayfleet_actors.head.scheduler.nodes.owner import Nodes
 from rayfleet_actors.head.scheduler.nodes.sightings import Sightings
 
-Holder = Literal["fleet", "ray"]
+Holder = Literal["fleet", "ray", "warm"]
 
 _LAUNCH_LAG = 30  # seconds after a claim's end in which its machine may still be launched
 
@@ -17,6 +17,7 @@ _LAUNCH_LAG = 30  # seconds after a claim's end in which its machine may still b
 def holders(config: FleetConfig, nodes: Nodes, seen: Sightings, clock: Clock) -> dict[str, Holder]:
     """Name the holder of each worker of which it can be told. Call it in every tick."""
     claimed = {node.machine for node in nodes if node.in_service}
+    warm = {node.machine for node in nodes if nodes.is_only_warm(node)}
     unwanted_since = _unwanted_since(config, nodes, seen, clock)
 
     def is_plain_rays(machine: Machine) -> bool:
@@ -33,7 +34,7 @@ def holders(config: FleetConfig, nodes: Nodes, seen: Sightings, clock: Clock) ->
     found: dict[str, Holder] = {}
     for machine in seen.machines.values():
         if machine.id in claimed:
-            found[machine.id] = "fleet"
+            found[machine.id] = "warm" if machine.id in warm else "fleet"
         elif not machine.head and is_plain_rays(machine):
             found[machine.id] = "ray"
     return found

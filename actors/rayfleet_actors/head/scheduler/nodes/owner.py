@@ -35,6 +35,7 @@ class Nodes:
         self._lifecycle = lifecycle
         self._new_id = new_id
         lifecycle.losses.on_node_closed = self._close
+        lifecycle.on_keep_warm = self._keep_warm
         self._shelf = books.store.shelf("nodes")
         self._picture = Picture(books)
         self._records: dict[str, NodeRecord] = {}
@@ -70,6 +71,11 @@ class Nodes:
     def why_closed(self, node: NodeRecord) -> str | None:
         missing = node.key in self._missing
         return standing.why_closed(self._books.config, node, self.contact(node), missing)
+
+    def is_only_warm(self, node: NodeRecord) -> bool:
+        """Say whether it stands empty, and is kept for an action's `keep_warm`."""
+        is_warm = node.warm_until is not None and node.phase == "ready"
+        return is_warm and not node.kept and not self.contact(node).actions
 
     def silent_for(self, node: NodeRecord) -> float:
         contact = self.contact(node)
@@ -220,11 +226,24 @@ class Nodes:
         """Let the planner release a node that a user had added."""
         self._save(replace(self._records[node.key], kept=False, keep_until=None))
 
+    def _keep_warm(self, machine: str, ended: Action) -> None:
+        node = self.on(machine)
+        if node is None or node.phase != "ready" or standing.is_head(self._books.config, node):
+            return
+        until = self._books.now() + (ended.spec.keep_warm or 0)
+        if until > (node.warm_until or 0):
+            self._save(replace(node, warm_until=until, warm_for=ended.parent or ended.id))
+
+    def let_cool(self, node: NodeRecord) -> None:
+        self._save(replace(self._records[node.key], warm_until=None, warm_for=None))
+
     def shift_times(self, seconds: float) -> None:
-        """Keep the time that is left to each added node, now that the wall clock has been set."""
+        """Keep the time that is left to each added or warm node, now that the wall clock has been set."""
         for node in list(self):
-            if node.keep_until is not None:
-                self._save(replace(node, keep_until=node.keep_until + seconds))
+            keep_until = node.keep_until and node.keep_until + seconds
+            warm_until = node.warm_until and node.warm_until + seconds
+            if keep_until or warm_until:
+                self._save(replace(node, keep_until=keep_until, warm_until=warm_until))
 
     def mark_overdue(self, node: NodeRecord) -> None:
         """Tell people that the cloud has not stopped or ended its machine. The order to do so stands."""

@@ -77,6 +77,7 @@ class Picture:
             head=standing.is_head(config, node),
             closed=standing.why_closed(config, node, contact, missing),
             pinned=bool(node.kept or contact.strays or ends_otherwise or is_set_aside or status.is_sharing),
+            warm=node.warm_until is not None and not standing.trouble_of(contact),
             stays_up=self._stays_up(node),
             disk_mib=_steady(status.data_room_mib),
             cached=frozenset(status.cached),

@@ -102,7 +102,7 @@ class Purchasing:
 
     def _withdraw(self, key: str) -> None:
         node = self._nodes.get(key)
-        if node is None or node.kept:
+        if node is None or node.kept or node.warm_until:
             return
         shortage = self._seen.shortages().get(node.type)
         if node.machine is None:

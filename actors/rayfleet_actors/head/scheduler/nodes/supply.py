@@ -54,6 +54,8 @@ class Supply:
         if node is None:
             return
         self._seen.entered_at(node)  # keeps that stopwatch running
+        if node.warm_until is not None and self._books.now() >= node.warm_until:
+            self._nodes.let_cool(node)
         if node.phase == "claiming":
             self._follow_claim(node)
         elif node.in_service:

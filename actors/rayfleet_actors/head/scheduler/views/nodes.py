@@ -49,7 +49,7 @@ def _head_first(view: NodeView) -> tuple[bool, str, float, str]:
 def _add_record(view: NodeView, node: NodeRecord, nodes: Nodes, seen: Sightings) -> None:
     view["state"], view["reason"] = state_of(node, nodes, seen)
     view["name"] = node.name
-    view["keep_until"] = node.keep_until
+    view["keep_until"] = node.warm_until if node.phase == "ready" and not node.kept else node.keep_until
 
 
 def _unclaimed_state(view: NodeView, seen: Sightings, awaited: bool) -> tuple[NodeState, str | None]:

@@ -6,14 +6,18 @@ from typing import IO
 
 from rayfleet.errors import NotFound
 from rayfleet.planning.steps import finish
+from rayfleet.protocol.group_logs import prefixed
 from rayfleet.protocol.views import ActionView, CostView
 from rayfleet.storage.repository import Source
+from rayfleet_actors.head.artifacts.group_logs import MemberLog
 from rayfleet_actors.head.artifacts.log_reading import whole_log
 from rayfleet_actors.head.artifacts.logs import Logs
 from rayfleet_actors.head.scheduler.views.actions import action_view
+from rayfleet_actors.head.scheduler.views.families import add_parts
 from rayfleet_actors.head.scheduler.views.saved_files import SavedFiles
 from rayfleet_actors.head.store.billing import cost_view
 from rayfleet_actors.head.store.database import Store
+from rayfleet_actors.head.store.families import members_of
 from rayfleet_actors.head.store.history import History
 from rayfleet_actors.head.store.records import Action
 from rayfleet_actors.head.store.references import References
@@ -55,12 +59,19 @@ class SavedHistory:
         snapshot = None if is_old else self._references.snapshot(action.id)
         view = action_view(action, self._history, time.time(), snapshot)
         view["has_outputs"] |= is_old
+        add_parts(view, action, self._store, time.time(), self._history.get)
         return view
 
     def log_bytes(self, id: str, attempt: int | None = None, tail: int | None = None) -> Iterator[bytes]:
         view = self.action(id)
         logs = Logs(self._files.logs_folder(view["id"]), most_bytes=0)  # the limit is only for writing
         return whole_log(logs, view, attempt, tail)
+
+    def group_log_bytes(self, id: str, tail: int | None = None) -> Iterator[bytes]:
+        for member in members_of(self._store, self.action(id)["id"]):
+            log = MemberLog(Logs(self._files.logs_folder(member.id), most_bytes=0), member, None, tail)
+            while log.has_more:
+                yield prefixed(member.role, log.read(follow=False))
 
     def outputs_archive(self, id: str) -> IO[bytes] | None:
         """Open the tar of an action that has outputs but no `saved`, because the first release kept them."""
