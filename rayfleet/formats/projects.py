@@ -90,21 +90,25 @@ class Lock(NamedTuple):
     def read(cls, file: Path) -> "Lock":
         """Parse only the local packages, as a whole lock takes a good part of a second."""
         text = decode(read_bounded(file, MOST_LOCK_BYTES)).replace("\r\n", "\n")
-        header, *packages = text.split(f"\n{_PACKAGE}\n")
-        if "version" not in _parsed(header, file):
+        header, *blocks = text.split(f"\n{_PACKAGE}\n")
+        local = [f"{_PACKAGE}\n{block}" for block in blocks if _LOCAL_SOURCE.search(block)]
+        # With none, another tool has laid the file out.
+        document = _parsed("\n".join([header, *local]) if local else text, file)
+        if "version" not in document:
             raise InvalidInput(f"{file} is not a lock of uv's; write it again with `uv lock`")
-        local = []
-        for block in filter(_LOCAL_SOURCE.search, packages):
-            package = _parsed(f"{_PACKAGE}\n{block}", file)["package"][0]
-            kind, path = next(iter(package["source"].items()))
-            local.append(LocalPackage(kind, str(path), _table(package, "metadata")))
-        return cls(file, text, local)
+        packages = [
+            LocalPackage(kind, str(path), _table(package, "metadata"))
+            for package in _packages_of(document)
+            for kind, path in _table(package, "source").items()
+            if kind in _LOCAL_KINDS
+        ]
+        return cls(file, text, packages)
 
     def versions(self) -> set[tuple[str, str]]:
-        """Give the name and the version of each package that comes from an index."""
-        return set(
-            re.findall(r'^name = "(.+)"\nversion = "(.+)"\nsource = \{ registry', self.text, re.MULTILINE)
-        )
+        """Give the name and the version of each package that comes from an index. This parses it whole."""
+        packages = _packages_of(_parsed(self.text, self.file))
+        listed = (each for each in packages if "registry" in _table(each, "source"))
+        return {(str(each.get("name")), str(each.get("version"))) for each in listed}
 
     def check_fresh(self) -> None:
         """Refuse a lock whose projects now require other packages. uv has the last word, on the node."""
@@ -177,6 +181,11 @@ def _changed_dependency(project: Project, metadata: Table) -> str | None:
     direct = {each["name"] for each in entries if each.keys() & {*_LOCAL_KINDS, "git", "url"}}
     direct &= {name for name, _ in declared}
     return min((name for name, _ in declared ^ locked if name not in direct), default=None)
+
+
+def _packages_of(lock: Table) -> list[Table]:
+    packages = lock.get("package")
+    return [each for each in packages if isinstance(each, dict)] if isinstance(packages, list) else []
 
 
 def _parsed(text: str, file: Path) -> Table:

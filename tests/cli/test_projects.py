@@ -102,6 +102,11 @@ def test_a_lock_is_left_for_the_node_by_its_path_in_the_code(submitted):
         (project("app", ["tiny>=1,<3"]), "-r uv.lock", "says otherwise of tiny; run `uv lock`"),
         (project("app", ["tiny>=1,<2", "more"]), "-r uv.lock", "says otherwise of more"),
         (project("app"), "-r uv.lock", "says otherwise of tiny"),
+        (
+            project("app") | {"uv.lock": LOCK.replace("\n", " \r\n").replace(" = ", "=")},
+            "-r uv.lock",
+            "out of date",
+        ),
         ({"uv.lock": "<<<<<<< HEAD"}, "-r uv.lock", "is not valid TOML"),
         ({"uv.lock": ""}, "-r uv.lock", "is not a lock of uv's"),
         ({".gitignore": "uv.lock"}, "-r uv.lock", "put the line !uv.lock in .rayfleetignore"),

@@ -15,7 +15,7 @@ from rayfleet.client.session import Deadline, Session
 from rayfleet.client.submission import Draft, plan, submitter
 from rayfleet.client.transfers import OnTransfer
 from rayfleet.errors import InvalidInput
-from rayfleet.specs.python_version import as_range, can_be_met, check_python, is_a_range
+from rayfleet.specs.python_ranges import as_range, can_be_met, check_python, is_a_range
 from rayfleet.specs.spelling import is_remote, respelt
 
 OWN_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"

@@ -48,6 +48,8 @@ class Installation:
 async def install(job: Job, workshop: Workshop, recipe: Recipe, python: str, prefix: str) -> Installation:
     """`python` is the path of the workshop's Python, and `prefix` is the folder of its environment."""
     job.say("installing its requirements")
+    if lock := recipe.lock:
+        recipe = replace(recipe, locked=await on_own_thread(lambda _: lock.versions()))
     secrets = [form.decode(errors="replace") for form in forms_of_secrets(job)]
     try:
         settings = pip_settings.read_settings(
@@ -56,7 +58,7 @@ async def install(job: Job, workshop: Workshop, recipe: Recipe, python: str, pre
         uv = _Uv(workshop, recipe, settings, python)
         await uv.prepare()
         # Under a lock, a package of the base serves only if it has the very version.
-        since = await workshop.ask("lend", only=sorted(recipe.lock.versions()) if recipe.lock else None)
+        since = await workshop.ask("lend", only=sorted(recipe.locked) if recipe.lock else None)
         if recipe.lock:
             await uv.sync(prefix)
         if recipe.lock and uv.has_lines:
@@ -139,8 +141,7 @@ class _Uv:
 
     async def _locked_pins(self) -> list[str]:
         """Pin what the lock has installed, so that a further line cannot change it."""
-        assert self._recipe.lock
-        locked = {f"{name}=={version}" for name, version in self._recipe.lock.versions()}
+        locked = {f"{name}=={version}" for name, version in self._recipe.locked}
         present = await self._workshop.uv("pip", "freeze", "--no-config", self._python)
         return sorted(locked.intersection(present.split()))
 

@@ -48,6 +48,7 @@ class Recipe:
     settings: Settings = field(default_factory=dict, repr=False)  # the options among the lines
     project: ProjectEntry | None = None  # with its absolute path
     lock: Lock | None = None
+    locked: set[tuple[str, str]] = field(default_factory=set)  # its names and versions, read for a build
     has_own_index: bool = False  # the project names its default index
     has_local_folders: bool = False
     is_reusable: bool = True  # or its digest does not cover all that it installs
