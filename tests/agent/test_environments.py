@@ -1,6 +1,7 @@
 """`requirements` and `python` on one node, with the real uv and an index on loopback."""
 
 import platform
+import subprocess
 import sys
 from importlib.metadata import version
 
@@ -254,3 +255,11 @@ def test_a_python_that_the_node_lacks_is_fetched_once_for_each_user(node, index,
     assert first == second != others
     assert first[0].startswith(f"{node.state}/agent/cache/python-")
     assert index.asked.count("1/python.tar.gz") == 2
+
+
+def test_an_editable_from_a_repository_is_installed_plainly(node, tmp_path):
+    repository = write_files(tmp_path / "lib", project("lib", says="from Git"))
+    for words in ("init -q", "add .", "-c user.name=a -c user.email=a@b.test commit -qm first"):
+        subprocess.run(["git", *words.split()], cwd=repository, check=True)
+
+    assert output(node, "lib", [f"-e git+file://{repository}#egg=lib"]) == ["from", "Git"]

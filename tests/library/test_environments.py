@@ -2,13 +2,17 @@
 
 import pytest
 
+import rayfleet
 from rayfleet.errors import NoRoom
 from rayfleet.specs.units import MIB
 from rayfleet_actors.head.artifacts.environments import KEPT_SECONDS
 from rayfleet_actors.head.artifacts.layout import object_name
 from rayfleet_actors.head.store import packing
 from rayfleet_actors.protocol.environments import CLAIM_SECONDS, EnvironmentClaim, EnvironmentOffer
+from rigs.fleet import InProcessFleet
 from rigs.library import HOUR, LibraryWorld, Upload
+from rigs.packages import ON_THIS_PYTHON, Index
+from rigs.waiting import until
 
 BUILD = EnvironmentOffer(may_build=True)
 WAIT = EnvironmentOffer()
@@ -134,3 +138,25 @@ def test_a_backup_leaves_out_what_only_environments_have_and_nobody_misses_it(wo
     world.objects.delete([object_name(name) for name in world.stored() - packed])
     world.wait(world.library.take_stock())
     assert "missing" not in caplog.text and world.find(stored.tree) is None
+
+
+@pytest.mark.slow
+def test_an_environment_travels_through_a_bucket_and_past_a_restart(tmp_path, s3_bucket, monkeypatch):
+    monkeypatch.setenv("PATH", ON_THIS_PYTHON.path)
+    with InProcessFleet(tmp_path, fleet={"storage": s3_bucket.setting}) as rig, Index() as index:
+        for name, value in (rig.environment | {"PIP_INDEX_URL": index.url}).items():
+            monkeypatch.setenv(name, value)
+        index.add("tiny")
+
+        def printed_on(node):
+            with rayfleet.connect() as fleet:
+                action = fleet.submit("tiny", requirements=["tiny"], node=node)
+                action.wait(60)
+                return "".join(action.logs()).strip()
+
+        assert printed_on("small") == "1.0"
+        until(lambda: rig.call(rig.runtime.library.environments.oldest_first))
+        rig.restart_scheduler()
+        index.add("tiny", "2.0")
+
+        assert printed_on("big") == "1.0"
