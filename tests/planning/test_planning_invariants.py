@@ -45,6 +45,8 @@ class Storm:
         requests = [
             fleet.request(f"a{len(fleet.requests)}", **fields) for _ in range(pick([1, 1, 1, 1, 2, 3]))
         ]
+        if self.random.random() < 0.3:
+            requests = self.in_a_team(requests)
         try:
             fleet.planner.check(*requests)
         except ActionTooLarge:
@@ -52,6 +54,17 @@ class Storm:
         fleet.planner.enqueue(*requests)
         self.waiting |= {request.id for request in requests}
         self.groups.append({request.id for request in requests})
+
+    def in_a_team(self, requests):
+        """Make ranks of a group, and of a lone request one of a Ray cluster's workers."""
+        is_group = len(requests) > 1
+        team = requests[0].id if is_group else self.random.choice("xy")
+        apart = is_group or self.random.random() < 0.5
+        for request in requests:
+            self.fleet.requests[request.id] = replace(
+                request, need=replace(request.need, team=team, apart=apart)
+            )
+        return [self.fleet.requests[request.id] for request in requests]
 
     def finish(self):
         if self.fleet.running:
@@ -135,6 +148,8 @@ class Storm:
             ]
             assert sum(mib for _, mib in held) + card.foreign_mib <= card.mib
             assert len(held) == 1 or all(needs[id].gpu_mib for id, _ in held)
+            teammates = [needs[id] for id, _ in held if need.team and needs[id].team == need.team]
+            assert len(teammates) <= 1 or not any(one.apart for one in teammates)
             assert not need.models or card.model in need.models
 
     def rage(self, steps):

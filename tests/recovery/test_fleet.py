@@ -88,9 +88,12 @@ def test_a_new_head_has_the_history_logs_secrets_and_tokens_and_says_how_old_the
     copy_everything(rig)
     rig.fleet.revoke_token("bob")
     last_event = rig.call(rig.scheduler.last_event)
+    ray_token = rig.call(rig.runtime.secrets.token_for, "an attempt")
 
     replace_head(rig)
 
+    assert rig.call(rig.runtime.secrets.token_for, "an attempt") == ray_token
+    assert rig.call(rig.runtime.secrets.token_for, "another") not in (ray_token, rig.token)
     assert "which was last written" in rig.call(rig.assembly.notes)[0]
     assert (done.view["state"], log_of(done)) == ("succeeded", "before\n")
     assert ask(rig, "GET", "/v1/nodes", kept["token"]).status_code == 200

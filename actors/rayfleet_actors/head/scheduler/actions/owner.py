@@ -10,7 +10,7 @@ from types import MappingProxyType
 from rayfleet.planning.pricing.cost import attempt_cost
 from rayfleet.protocol.views import ENDED_STATES, EndingCode, LossView, ReasonCode, SampleView
 from rayfleet.specs.action import ActionSpec
-from rayfleet.specs.units import format_mib
+from rayfleet_actors.head.scheduler.actions import telling
 from rayfleet_actors.head.scheduler.actions.transitions import Trigger, next_state
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.store import families
@@ -68,8 +68,9 @@ class Actions:
         self._move(action, "placed", attempt=attempt)
         self._books.contact(attempt.node).actions[action.id] = action
         if self._books.decisions.wanted:
+            holding = telling.holding(attempt)
             self._books.decisions.note(
-                f"placed action {action.id} (attempt {action.number}) on {attempt.node}: {_holding(attempt)}"
+                f"placed action {action.id} (attempt {action.number}) on {attempt.node}: {holding}"
             )
 
     def adopt(self, action: Action, known: Action | None) -> None:
@@ -129,24 +130,9 @@ class Actions:
         self._announce(action)
 
     def _announce(self, action: Action) -> None:
-        spec = action.spec
-        attempt = action.attempt
-        data = {
-            "state": action.state,
-            "reason": action.reason,
-            "reason_code": action.reason_code,
-            "attempt": action.number,
-            "exit_code": attempt and attempt.exit_code,
-            "node": attempt and attempt.node,
-            "name": spec.name,
-            "project": spec.project,
-            "labels": spec.labels,
-            "user": action.user,
-        }
         if action.parent:
-            data["parent"] = action.parent
             self._books.changes.actions.add(action.parent)  # a wait for it is one for its parts too
-        self._books.announce("action.state", action.id, data)
+        self._books.announce("action.state", action.id, telling.event_data(action))
 
     def _save(self, action: Action) -> None:
         self._unsaved[action.id] = action
@@ -295,15 +281,6 @@ def _present_attempt(action: Action) -> Attempt:
     attempt = action.placed
     assert attempt is not None, f"action {action.id} is not placed"
     return attempt
-
-
-def _holding(attempt: Attempt) -> str:
-    """Say, for the log, what an attempt holds."""
-    parts = [f"{format_mib(slice['memory_mib'])} of card {slice['index']}" for slice in attempt.slices]
-    parts.append(f"{attempt.need.milli_cpus / 1000:g} CPUs")
-    if attempt.need.memory_mib:
-        parts.append(f"{format_mib(attempt.need.memory_mib)} of memory")
-    return ", ".join(parts)
 
 
 def _add_sample(samples: list[SampleView], sample: SampleView) -> None:
