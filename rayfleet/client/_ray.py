@@ -66,6 +66,11 @@ class ActorTransport:
         return once.remote(method, target, headers | self._credentials, body)
 
 
+def inherited_variables() -> dict[str, str]:
+    """Give the `env_vars` that this job, task or actor passes on to those that it starts."""
+    return dict(ray.get_runtime_context().runtime_env.env_vars()) if ray.is_initialized() else {}
+
+
 def bundle_of(claim_id: str) -> Any:
     """Make the strategy that schedules Ray work into a node's claim.
 

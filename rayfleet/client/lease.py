@@ -1,11 +1,14 @@
 """A slice for the user's own Ray actor or task."""
 
 import threading
+import warnings
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Self
 
 import tenacity
 
+from rayfleet.client.lease_variables import beside
 from rayfleet.client.session import POLL, Deadline, Session, Unreachable
 from rayfleet.errors import Conflict, FleetError, WaitTimeout
 from rayfleet.protocol.views import ENDED_STATES, LeaseView
@@ -15,6 +18,10 @@ _RECONNECT_SECONDS = 0.25
 
 class Lease:
     """A slice that is held until `release()`, the end of its `with` block, or the death of this process."""
+
+    # What a lease lacks that an earlier release has pickled.
+    _indexes: list[int] | None = None
+    _limits: Mapping[str, str] = {}
 
     def __init__(self, session: Session, id: str, deadline: Deadline) -> None:
         self.id = id
@@ -30,12 +37,14 @@ class Lease:
         self.node = view["action"]["node"]
         self.gpus = view["action"]["gpus"]
         self._claim_id = view["claim_id"] or ""
-        self._indexes = view.get("cuda_indexes")  # an earlier release's head sends none
+        # An earlier release's head sends neither.
+        self._indexes = view.get("cuda_indexes")
+        self._limits = view.get("variables") or {}
 
     @property
     def options(self) -> dict[str, Any]:
         """The options that put a Ray actor or task on the slice: `.options(**lease.options)`."""
-        from rayfleet.client._ray import bundle_of
+        from rayfleet.client._ray import bundle_of, inherited_variables
 
         if self._released:
             raise Conflict(f"Lease {self.id} has ended; use its options inside its `with` block.")
@@ -45,6 +54,7 @@ class Lease:
             "RAYFLEET_ACTION_ID": self.id,
             "RAYFLEET_NODE_ID": self.node or "",
             "RAYFLEET_GPU_MEMORY_MIB": str(max((card["memory_mib"] for card in self.gpus), default=0)),
+            **beside(self._limits, inherited_variables()),
         }
         return {
             "scheduling_strategy": bundle_of(self._claim_id),
@@ -62,7 +72,7 @@ class Lease:
         return variables
 
     def release(self) -> None:
-        """Give the slice back. A second call does nothing."""
+        """Give the slice back, which ends what still holds its card. A second call does nothing."""
         if not self._released:
             self._released = True
             with suppress(FleetError):  # a lease that is no longer kept ends by itself
@@ -71,8 +81,21 @@ class Lease:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Release it, and say why if the fleet had ended it, since Ray says only that a worker died."""
         self.release()
+        if failure := self._failure():
+            if error:
+                error.add_note(failure)
+            else:
+                warnings.warn(failure, stacklevel=2)
+
+    def _failure(self) -> str | None:
+        with suppress(FleetError):
+            action = self._session.json("GET", self._path, patience=0)["action"]
+            if action["state"] == "failed":
+                return f"Lease {self.id} failed: {action['reason']}"
+        return None
 
     def __repr__(self) -> str:
         return f"Lease({self.id!r})"

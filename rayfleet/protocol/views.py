@@ -343,3 +343,4 @@ class LeaseView(TypedDict):
     claim: str | None  # once granted, the name of the node's placement group in the fleet's namespace
     claim_id: str | None  # and its id, in hex
     cuda_indexes: list[int] | None  # of its cards, if CUDA_VISIBLE_DEVICES is to have those and not UUIDs
+    variables: dict[str, str]  # once granted, those that keep a Ray worker to the slice

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import rayfleet
+from rayfleet.client.lease_variables import beside
 from rayfleet_actors.agent.tracker.cards import count_real_cards
 from rayfleet_actors.head.api import leases
 from rayfleet_actors.head.scheduler import core
@@ -35,7 +36,9 @@ def test_a_lease_holds_its_slice_until_its_block_ends(fleet):
 
 
 def test_a_leases_card_is_named_by_uuid_unless_it_asks_for_an_index(fleet, monkeypatch):
-    monkeypatch.setitem(sys.modules, "rayfleet.client._ray", SimpleNamespace(bundle_of=str))
+    monkeypatch.setitem(
+        sys.modules, "rayfleet.client._ray", SimpleNamespace(bundle_of=str, inherited_variables=dict)
+    )
 
     def variables(**fields):
         with fleet.reserve(gpu_memory="4GiB", timeout=60, **fields) as lease:
@@ -78,3 +81,36 @@ def test_a_lease_outlasts_a_frozen_owner_but_not_a_dead_one_whose_child_lives(ri
 
         assert lease.wait(60).reason == "its owner is gone"
     assert reserved_mib(fleet) == 0
+
+
+def test_the_error_that_leaves_a_failed_leases_block_says_why_it_failed(rig, fleet):
+    with pytest.raises(RuntimeError) as raised, fleet.reserve(gpu_memory="4GiB", timeout=60) as lease:
+        attempt = rig.agents["head-0"].real._attempts[lease.id, 1]
+        rig.call(attempt.end, "overrun", "it used too much")
+        fleet.action(lease).wait(60)
+        raise RuntimeError("the actor died")
+
+    assert raised.value.__notes__ == [f"Lease {lease.id} failed: it used too much"]
+
+
+SOFT = {"PYTHONPATH": "/hook:/nodes", "XLA_CLIENT_MEM_FRACTION": "0.2", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+HARD = {"LD_PRELOAD": "/node/librayfleet-new.so"}
+
+
+@pytest.mark.parametrize(
+    ("limits", "inherited", "expected"),
+    [
+        (SOFT, {"OTHER": "1"}, SOFT),
+        (SOFT, {"PYTHONPATH": "src"}, SOFT | {"PYTHONPATH": "/hook:src"}),
+        (
+            SOFT,
+            {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.1", "TF_FORCE_GPU_ALLOW_GROWTH": "false"},
+            {"PYTHONPATH": "/hook:/nodes"},
+        ),
+        (SOFT, {"RAYFLEET_LEASE_FILE": "outer", "XLA_CLIENT_MEM_FRACTION": "0.9"}, SOFT),
+        (HARD, {"LD_PRELOAD": "jemalloc.so"}, {"LD_PRELOAD": "jemalloc.so:/node/librayfleet-new.so"}),
+        (SOFT, {"LD_PRELOAD": "/outer/librayfleet-old.so"}, SOFT | {"LD_PRELOAD": ""}),
+    ],
+)
+def test_a_leases_variables_keep_the_jobs_own_and_replace_an_outer_leases(limits, inherited, expected):
+    assert beside(limits, inherited) == expected

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 
 import ray
 
@@ -17,8 +18,12 @@ class Model:
     def describe(self):
         return whereabouts() | {"leases": [lease.id for lease in rayfleet.connect().actions(name="model")]}
 
+    def hold(self, mib):
+        self.ballast = os.urandom(2**20) * mib
+        return {name: os.environ[name] for name in ("RAYFLEET_CAP_FRACTION", "PYTHONPATH")}
 
-ray.init()
+
+ray.init(runtime_env={"env_vars": {"PYTHONPATH": "/of/the/job"}})
 fleet = rayfleet.connect()
 action = fleet.submit(command="sleep 600", gpu_memory="4GiB")
 lease = fleet.reserve(gpu_memory="4GiB", name="model", timeout=200)
@@ -29,6 +34,9 @@ seen = {
     "lease": lease.id,
     "model": ray.get(model.describe.remote()),
     "plain": ray.get(plain),
+    "variables": ray.get(model.hold.remote(200)),
 }
+while (fleet.action(lease).view["peak"].get("memory_mib") or 0) < 200:
+    time.sleep(0.1)
 print("SEEN", json.dumps(seen), flush=True)
 os._exit(0)

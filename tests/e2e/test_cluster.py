@@ -157,6 +157,10 @@ def a_ray_job_gets_slices_and_its_plain_gpu_task_gets_another_node(cluster, flee
     index = count_real_cards() + lease.gpus[0]["index"]
     assert seen["model"] == {"node": lease.node, "cards": str(index), "leases": [lease.id]}
     assert lease.reason == "its owner is gone"
+    assert 200 < lease.view["peak"]["memory_mib"] < 600  # the actor's, and not the raylet's other workers'
+    assert lease.view["gpu_limit"] == "soft"
+    assert 0.2 < float(seen["variables"]["RAYFLEET_CAP_FRACTION"]) < 0.25
+    assert seen["variables"]["PYTHONPATH"].endswith("/agent/python:/of/the/job")
     action = fleet.action(seen["action"])
     assert (action.state, action.gpus) == ("running", lease.gpus)
     assert seen["plain"]["node"] not in (action.node, cluster.head.id)

@@ -56,12 +56,3 @@ def test_a_program_that_fills_whatever_it_is_given_keeps_its_size(world, limit):
 
     assert sizes == [10 * GIB] * 3
     assert world.scheduler.action(id)["gpu_limit"] == limit
-
-
-def test_a_lease_says_that_the_fleets_hard_limit_does_not_hold_it(world):
-    (id,) = world.scheduler.submit([{"gpu_memory": "4GiB"}], lease=True)
-    world.run()
-
-    view = world.scheduler.action(id)
-    assert view["gpus"] and view["gpu_limit"] is None
-    assert "gpu_limit does not apply to a lease" in view["notices"][0]

@@ -51,6 +51,7 @@ _LAUNCH_FIELDS = (
     "submitter",
     "same_container",
     "replica",
+    "lease",
     "snapshot",
     "keepsake",
     "user",

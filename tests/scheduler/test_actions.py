@@ -186,7 +186,6 @@ def test_a_lease_lasts_while_it_is_renewed(world):
         world.run(5)
         world.scheduler.renew(id)
     assert world.scheduler.lease(id)["claim"]
-    assert not world.processes()
     world.run(12)
     assert world.scheduler.why(id).endswith("its owner is gone.")
 

@@ -230,7 +230,8 @@ def test_leases_pauses_and_lingering_keep_their_length_when_the_clock_is_set(wor
         world.scheduler.renew(lease)
         world.run(1)
         for vm, key in world.processes():
-            world.exit(vm, key, 1)
+            if key.action == retried:
+                world.exit(vm, key, 1)
 
     world.clock_is_set_by = step
     world.run(1)
@@ -238,7 +239,8 @@ def test_leases_pauses_and_lingering_keep_their_length_when_the_clock_is_set(wor
     for _ in range(80):
         world.run(1)
         for vm, key in world.processes():
-            world.exit(vm, key)
+            if key.action == retried:
+                world.exit(vm, key)
 
     assert (world.states(lease, retried), world.workers()) == (["stopped", "succeeded"], [])
     assert not world.scheduler.actions(LIVE_STATES)

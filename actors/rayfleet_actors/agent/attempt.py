@@ -147,7 +147,7 @@ class Attempt:
         self._saving.resume()
 
         async def find() -> Running:
-            launcher = await self._node.launchers.launcher_for(record.spec)
+            launcher = await self._node.launchers.launcher_for(job.launch)
             return await launcher.find(job, record.started_at)
 
         self.task = asyncio.create_task(self._live(find, may_have_run=True))
@@ -281,7 +281,7 @@ class Attempt:
 
     async def _prepare(self, job: Job) -> Launcher:
         node = self._node
-        launcher = await node.launchers.launcher_for(job.launch.spec)
+        launcher = await node.launchers.launcher_for(job.launch)
         job.ports = node.ports.assign(self.name, job.launch)
         job.env = node.own_env(self.name)
         await node.preparation.prepare(job, launcher)
@@ -299,6 +299,7 @@ class Attempt:
             started_at=running.started_at,
             container=running.container and running.container.id,
             ports=[self._node.ports.view(binding) for binding in self.job.ports],
+            lease_variables=self.job.facts.get("lease_variables", {}),
         )
         self.note_limit()
         if self._stopper.ending:

@@ -181,4 +181,5 @@ def _watch_of(attempt: Attempt, children: dict[str, list[Container]]) -> Watch:
         job.launch.whole_cards,
         attempt.status.peak,
         _reserved_mib(attempt),
+        job.launch.lease,
     )

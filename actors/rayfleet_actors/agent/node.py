@@ -127,6 +127,7 @@ class NodeAgent:
         self._take_over_attempts()
         await self._progress.start()
         self._spawn(self._every(SAMPLE_SECONDS, self._monitor.sample))
+        self._spawn(self._every(SAMPLE_SECONDS, self._launchers.leases.look))
         self._spawn(self._every(CHECK_SECONDS, self._monitor.check))
         self._spawn(self._every(CHECK_SECONDS, self._supervision.recover))
         self._spawn(self._every(SURVEY_SECONDS, self._surveyor.survey))

@@ -1,4 +1,4 @@
-"""A node's two launchers, and what concerns both."""
+"""A node's launchers, and what concerns them all."""
 
 import asyncio
 import importlib
@@ -6,16 +6,17 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from rayfleet.specs.action import ActionSpec
 from rayfleet_actors.agent.launchers.environments.node_environments import Environments
 from rayfleet_actors.agent.launchers.launcher import Job, Launcher, Running
 from rayfleet_actors.agent.launchers.ports import Ports
 from rayfleet_actors.agent.launchers.process import ProcessLauncher
+from rayfleet_actors.agent.leases.keeper import Keeper
+from rayfleet_actors.agent.leases.launcher import LeaseLauncher
 from rayfleet_actors.agent.limiter.limiter import Limiter
 from rayfleet_actors.agent.saving.writers import Writers, find_writers
 from rayfleet_actors.agent.supervisor.supervision import Supervision
 from rayfleet_actors.agent.tracker import Container, Tracker
-from rayfleet_actors.protocol.messages import AgentConfig
+from rayfleet_actors.protocol.messages import AgentConfig, Launch
 
 if TYPE_CHECKING:
     # Docker's SDK is slow to import, so this is loaded only once a container is needed.
@@ -36,6 +37,8 @@ class NodeLaunchers:
         limiter = self.limiter = Limiter(config, supervision.folder, tracker)
         self._docker_needs = (config, supervision, tracker, limiter, environments, ports)
         self._processes = ProcessLauncher(config, supervision, limiter, environments)
+        self.leases = Keeper(config.node_id, supervision, tracker)
+        self._for_leases = LeaseLauncher(self.leases, supervision, limiter)
         self.docker: DockerLauncher | None = None
         self._loading_docker = asyncio.Lock()
 
@@ -47,11 +50,16 @@ class NodeLaunchers:
         if self.docker:
             await self.docker.close()
 
-    async def launcher_for(self, spec: ActionSpec) -> Launcher:
-        return self._processes if spec.image is None else await self._load_docker()
+    async def launcher_for(self, launch: Launch) -> Launcher:
+        self.leases.register.forget(launch.key.action)  # an ended lease's id may have been used again
+        if launch.lease:
+            return self._for_leases
+        return self._processes if launch.spec.image is None else await self._load_docker()
 
     async def end_unrecorded(self, job: Job, in_use: Callable[[], set[str]]) -> None:
         """End all that an attempt runs, without knowing whether it is a process or a container."""
+        if self.leases.register.file_of(job.launch.key.action).exists():
+            self.leases.register.close(job.launch.key.action)
         if self.docker:
             await self.docker.end_unrecorded(job, in_use)
         await self._processes.end_unrecorded(job)

@@ -91,6 +91,7 @@ class AttemptRecord:
     ended: AttemptStatus | None = None
     # The first release recorded none of these.
     replica: bool = False
+    lease: bool = False
     inputs: list[Input] = field(default_factory=list)
     snapshot: Snapshot | None = None
     keepsake: str | None = field(default=None, repr=False)
@@ -106,6 +107,7 @@ class AttemptRecord:
             self.cpus,
             self.whole_cards,
             replica=self.replica,
+            lease=self.lease,
             inputs=self.inputs,
             snapshot=self.snapshot,
             keepsake=self.keepsake,
@@ -133,6 +135,7 @@ def first_facts(job: Job) -> Record:
         "ports": job.ports,
         "facts": job.facts,
         "replica": launch.replica,
+        "lease": launch.lease,
         "inputs": plain(launch.inputs),
         "snapshot": plain(launch.snapshot),
         "keepsake": launch.keepsake,

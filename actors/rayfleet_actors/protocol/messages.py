@@ -82,6 +82,7 @@ class Launch:
     keepsake: str | None = field(default=None, repr=False)
     worker_of: WorkerOf | None = None  # then it joins that Ray cluster, instead of running a command
     user: str | None = None  # only their own actions get what is installed for it
+    lease: bool = False  # then nothing is started, and Ray's workers join it
 
 
 @dataclass(frozen=True)
@@ -134,6 +135,7 @@ class AttemptStatus:
     notices: list[str] = field(default_factory=list)
     unsaved_until: float | None = None  # while its last outputs cannot be saved: when they are given up
     outputs_lost: bool = False  # it ended without its last outputs saved
+    lease_variables: dict[str, str] = field(default_factory=dict)  # for Ray's workers, once a lease runs
     keepsake: str | None = field(default=None, repr=False)  # its launch's; only in the answer to `attach`
 
 

@@ -1,6 +1,7 @@
 """The driver's own limit on a real agent, real cgroups and a real Docker, over the stand-in driver."""
 
 import os
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,7 +16,7 @@ from rayfleet_actors.agent.supervisor.folders import NodeFolder
 from rayfleet_actors.agent.teardown import teardown
 from rayfleet_actors.protocol.messages import AttemptKey
 from rigs.cuda import FakeCuda
-from rigs.limited import CONTEXT_MIB, launch
+from rigs.limited import CONTEXT_MIB, Workers, launch, lease_on
 from rigs.needs import need
 from rigs.nvml import FakeCard
 from rigs.preload import library
@@ -239,3 +240,20 @@ class TestController:
 
         with pytest.raises(NoDriverLimit, match=why):
             driver_cgroups.controller()
+
+
+def test_a_leases_workers_enter_its_cgroup_which_is_removed_under_those_that_live_on(node, cuda, exits):
+    workers = exits.enter_context(Workers())
+    lease = lease_on(node)
+    program = f"import os, time; os.system('{cuda.program} try=5000 info'); time.sleep(600)"
+    worker = workers.start(lease, [sys.executable, "-c", program])
+    older = workers.start(lease, ["sleep", "600"], "first release")
+
+    assert worker.stdout.readline() == "refused 5000\n"
+    assert worker.stdout.readline().endswith("total 4096\n")
+    (cgroup,) = cgroups_of(node)
+    until(lambda: str(older.pid) in (cgroup / "cgroup.procs").read_text().split())
+
+    assert node.stop(lease.key).gpu_limit == "driver"
+    assert cgroups_of(node) == []
+    assert worker.poll() is older.poll() is None

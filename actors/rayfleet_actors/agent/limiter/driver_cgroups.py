@@ -23,6 +23,11 @@ def cgroup_of(mark: str, action: str) -> Path:
     return MOUNT / f"{_prefix(mark)}{digest}.slice"
 
 
+def own_cgroup() -> Path:
+    lines = Path("/proc/self/cgroup").read_text().splitlines()
+    return MOUNT / next((line.removeprefix("0::/") for line in lines if line.startswith("0::/")), "")
+
+
 def cgroups_of_node(mark: str) -> list[Path]:
     return list(MOUNT.glob(f"{_prefix(mark)}*.slice"))
 

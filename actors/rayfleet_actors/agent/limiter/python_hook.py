@@ -10,7 +10,13 @@ from rayfleet_actors.agent.launchers.launcher import Job, Mount
 from rayfleet_actors.agent.supervisor.folders import NodeFolder
 
 _IN_A_CONTAINER = "/rayfleet/python"
-_FILES = ("_rayfleet_caps.py", "_rayfleet_deepspeed.py", "_rayfleet_imports.py", "sitecustomize.py")
+_FILES = (
+    "_rayfleet_caps.py",
+    "_rayfleet_deepspeed.py",
+    "_rayfleet_imports.py",
+    "_rayfleet_lease.py",
+    "sitecustomize.py",
+)
 
 
 class PythonHook:

@@ -24,6 +24,7 @@ class Watch:
     whole_cards: bool = False
     peak: Usage = field(default_factory=Usage)  # known from before the agent restarted
     reserved_mib: int = 0  # of the node's memory
+    is_lease: bool = False
 
 
 @dataclass(frozen=True)

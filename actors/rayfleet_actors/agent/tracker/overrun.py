@@ -55,6 +55,7 @@ def judge(
 def _excess(watch: Watch, reading: Reading, tolerated: int, grace: float) -> str | None:
     slices = {piece["uuid"]: piece for piece in watch.slices}
     lasting = f" for over {format_seconds(grace)}" if grace else ""
+    fix = "raise gpu_memory" if watch.is_lease else "raise gpu_memory, or set it to auto"
     for uuid, used in reading.used_by_card.items():
         piece = slices.get(uuid)
         if piece is None and used > STRAY_MIB:
@@ -65,6 +66,6 @@ def _excess(watch: Watch, reading: Reading, tolerated: int, grace: float) -> str
         if piece is not None and not watch.whole_cards and used > piece["memory_mib"] + tolerated:
             return (
                 f"asked for {format_mib(piece['memory_mib'])} of GPU memory but used {format_mib(used)} "
-                f"on card {piece['index']}{lasting}; raise gpu_memory, or set it to auto"
+                f"on card {piece['index']}{lasting}; {fix}"
             )
     return None

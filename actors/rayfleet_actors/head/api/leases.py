@@ -13,6 +13,7 @@ from rayfleet_actors.head.api.guard import guarded_router, needs
 
 router = guarded_router(tags=["leases"])
 _RENEW_EVERY = 1.0
+_RELEASE_SECONDS = 10.0  # its processes have five of them before they are killed
 
 
 @router.post("/v1/leases", response_model=Accepted)
@@ -71,7 +72,13 @@ async def end(request: Request, id: str) -> Response:
 @router.delete("/v1/leases/{id}", status_code=204)
 @needs("submit")
 async def release(request: Request, id: str) -> Response:
-    scheduler_of(request).stop(_own_lease(request, id), "released by its owner")
+    """Ends what still holds the lease's cards. Answers once its slice is free, or after 10 seconds."""
+    id = _own_lease(request, id)
+    runtime = runtime_of(request)
+    runtime.scheduler.stop(id, "released by its owner")
+    deadline = time.monotonic() + _RELEASE_SECONDS
+    while runtime.scheduler.state(id)[0] not in ENDED_STATES and (left := deadline - time.monotonic()) > 0:
+        await runtime.changed(id, left)
     return Response(status_code=204)
 
 

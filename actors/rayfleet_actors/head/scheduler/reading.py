@@ -145,11 +145,15 @@ class Reading(Transactions):
         action = self._find(id)
         node = self._parts.nodes.on(action.placed.node) if action.placed else None
         placed = self._parts.seen.claims.get(node.claim) if node else None
-        if node is None or placed is None:
-            return LeaseView(action=self._view(action), claim=None, claim_id=None, cuda_indexes=None)
-        indexes = self._cuda_indexes(action)
+        view = self._view(action)
+        if node is None or placed is None or action.attempt is None or action.state != "running":
+            return LeaseView(action=view, claim=None, claim_id=None, cuda_indexes=None, variables={})
         return LeaseView(
-            action=self._view(action), claim=node.claim, claim_id=placed.id, cuda_indexes=indexes
+            action=view,
+            claim=node.claim,
+            claim_id=placed.id,
+            cuda_indexes=self._cuda_indexes(action),
+            variables=action.attempt.env,
         )
 
     def _cuda_indexes(self, action: Action) -> list[int] | None:

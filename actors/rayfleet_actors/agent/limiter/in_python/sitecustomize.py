@@ -8,6 +8,8 @@ import sys
 
 if sys.version_info >= (3, 6):  # noqa: UP036
     __import__("_rayfleet_imports").watch()
+    if "RAYFLEET_LEASE_FILE" in os.environ:
+        __import__("_rayfleet_lease").join()
 
 # Without rayfleet's folder, `$PYTHONPATH:src` would have had an empty entry, which means the current folder.
 # Scripts rely on that unawares. It comes last, so that it hides nothing from one that does not.

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 
 from rayfleet_actors.head.scheduler.books import Books, Contact
 from rayfleet_actors.head.scheduler.meters import Look, Meter, Tenant, look_at_card, over_all_cards
+from rayfleet_actors.head.scheduler.unmeasured import is_unmeasured
 from rayfleet_actors.head.store.profiles import Profiles
 from rayfleet_actors.head.store.records import Action, Attempt
 from rayfleet_actors.protocol.messages import AttemptKey, NodeStatus
@@ -41,13 +42,13 @@ class Compute:
     def _look(self, contact: Contact, status: NodeStatus) -> dict[str, list[Look]]:
         """Look at each running action, on each of its cards."""
         tenants: defaultdict[str, list[Tenant]] = defaultdict(list)
-        leased_mib: Counter[str] = Counter()  # the agent takes a lease's user for a stranger
+        leased_mib: Counter[str] = Counter()  # an older agent takes a lease's user for a stranger
         for action, attempt in contact.attempts():
             if not is_computing(action):
                 continue
             for slice in attempt.slices:
                 tenants[slice["uuid"]].append(self._tenant(contact, action, attempt))
-                leased_mib[slice["uuid"]] += slice["memory_mib"] if action.lease else 0
+                leased_mib[slice["uuid"]] += slice["memory_mib"] if is_unmeasured(action, status) else 0
         looks = defaultdict(list)
         for card in status.cards:
             foreign = (card.foreign_mib or 0) > leased_mib[card.uuid]

@@ -17,7 +17,6 @@ from rayfleet_actors.head.store.ray_records import Crew
 from rayfleet_actors.head.store.records import Action, Attempt, NodeRecord
 
 _FIRST_GROUP_PORT = 30100
-_LEASE_IS_UNLIMITED = "gpu_limit does not apply to a lease, as the fleet does not start what uses it"
 
 
 class Dispatch:
@@ -97,8 +96,6 @@ class Dispatch:
             placement_note=placement.note,
             crew=Crew() if action.spec.ray else None,
         )
-        if action.lease and attempt.need.gpu_mib and self._books.config.settings.gpu_limit == "hard":
-            attempt.notices.append(_LEASE_IS_UNLIMITED)
         self._begin(action, attempt)
         return action
 
@@ -118,8 +115,6 @@ class Dispatch:
     def _begin(self, action: Action, attempt: Attempt) -> None:
         self._queue.forget(action.id)
         self._actions.place(action, attempt)
-        if action.lease:
-            self._actions.start(action, attempt.placed_at)
 
     def _introduce(self, group: Sequence[Action]) -> None:
         """Tell the members of a group, which are all placed, how to find each other."""
@@ -141,9 +136,9 @@ class Dispatch:
         return next(port for port in map(str, count(_FIRST_GROUP_PORT)) if port not in taken)
 
     def launch(self, action: Action) -> None:
-        """Order its agent to start the attempt. A lease has nothing to start."""
+        """Order its agent to start the attempt."""
         attempt = action.placed
-        if attempt is None or action.lease:
+        if attempt is None:
             return
         try:
             launch = self._launches.make(action, attempt)

@@ -51,6 +51,7 @@ class Launches:
             same_container=action.same_container,
             replica=action.service is not None or action.of_executor,
             user=action.user,
+            lease=action.lease,
             inputs=inputs,
             snapshot=snapshot,
             keepsake=self._keepsake(action, snapshot),
@@ -69,6 +70,8 @@ class Launches:
 
     def _keepsake(self, action: Action, snapshot: Snapshot | None) -> str | None:
         if self._config.settings.storage is None:  # then there is no copy to restore a head from
+            return None
+        if action.lease:  # what runs in it ends with the head's Ray
             return None
         return Keepsake(action, self._inputs.rows(action), snapshot).dump()
 

@@ -89,9 +89,7 @@ class Lifecycle:
                 self._end(action, "cancelled" if intent == "stop" else "ruled_out", reason)
         elif _STRENGTH[intent] >= _STRENGTH[attempt.intent]:
             self._actions.interrupt(action, intent, reason.code, reason.sentence)
-            if action.lease:
-                self._finish(action, AttemptStatus(action.key, "ended", "stopped"))
-            elif status := self._held.release(action):
+            if status := self._held.release(action):
                 self._finish(action, status)
             else:
                 self._books.orders(attempt.node).stop.append(action.key)

@@ -44,9 +44,11 @@ class Reports:
     def _catch_up(self, node: str, action: Action, known: bool, lacking: list[str]) -> None:
         """Repeat the order that the agent may have missed for this action."""
         attempt = action.placed
-        if attempt is None or action.lease:
+        if attempt is None:
             return
-        if not known and action.state == "running":
+        if action.lease and not known and not attempt.intent:
+            self._introduce_lease(action, is_able=not lacking)
+        elif not known and action.state == "running":
             self._lifecycle.lose(action, Reason("attempt_lost", f"node {node} no longer knows of it"))
         elif attempt.intent:
             self._books.orders(node).stop.append(action.key)
@@ -57,6 +59,13 @@ class Reports:
             self._lifecycle.interrupt(action, "requeue", reason)
         elif not known:
             self._dispatch.launch(action)
+
+    def _introduce_lease(self, action: Action, is_able: bool) -> None:
+        """Tell an agent of a lease, which an earlier release may have granted. An older agent gets none."""
+        if is_able:
+            self._dispatch.launch(action)
+        elif action.state == "starting":
+            self._actions.start(action, self._books.now())
 
     def absorb(self, node: str, report: Report) -> None:
         """Take in what has changed on a node."""
@@ -100,6 +109,8 @@ class Reports:
             return  # a late copy of an earlier report
         notices = [*status.notices, _LOG_CUT] if status.key in self._cut_logs else status.notices
         self._actions.take_status(action, status, notices)
+        if status.lease_variables and action.state == "starting":
+            self._actions.add_variables(action, status.lease_variables)
         has_started = status.phase == "running" or status.started_at is not None
         if has_started and action.state == "starting":
             self._actions.start(action, status.started_at or self._books.now())

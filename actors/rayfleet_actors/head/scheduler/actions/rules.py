@@ -16,7 +16,7 @@ from rayfleet_actors.head.store.records import Action
 
 _LONGEST_WARMTH = 24 * 3600
 _LEASE_FIELDS = {
-    *("gpu_memory", "gpus", "split", "gpu_ids", "gpu_model", "node", "spot", "cpus", "memory"),
+    *("gpu_memory", "gpus", "split", "gpu_ids", "gpu_limit", "gpu_model", "node", "spot", "cpus", "memory"),
     *("priority", "id", "name", "project", "labels"),
 }
 
@@ -45,7 +45,7 @@ def check_lease(spec: ActionSpec) -> None:
     if extra := sorted(spec.model_fields_set - _LEASE_FIELDS):
         raise wrong(extra[0], "does not apply to a lease, which runs no command; remove it")
     if spec.gpu_memory == "auto":
-        raise wrong("gpu_memory", "a lease is not measured, so it cannot be auto; give a size")
+        raise wrong("gpu_memory", "a lease cannot move to a larger slice, so it cannot be auto; give a size")
 
 
 def check_group_size(members: Sequence[Entry]) -> None:

@@ -32,7 +32,7 @@ _PLACED: tuple[State, ...] = ("starting", "running")
 TRANSITIONS: Mapping[Trigger, Transition] = {
     # The planner has found room for it, it goes to a pool, or a restored head finds it on a node.
     "placed": Transition(["pending"], "starting"),
-    # Its agent says that its command runs. A lease runs none, so it starts at once.
+    # Its agent says that its command runs. A lease runs none, and starts once it may be joined.
     "started": Transition(["starting"], "running"),
     # Its command has exited with code 0.
     "completed": Transition(_PLACED, "succeeded"),

@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 from rayfleet.planning.model import Capacity, Card, Claim, Node
 from rayfleet_actors.head.scheduler.books import Books, Contact
 from rayfleet_actors.head.scheduler.nodes import standing
+from rayfleet_actors.head.scheduler.unmeasured import is_unmeasured
 from rayfleet_actors.head.store.records import NodeRecord
 from rayfleet_actors.protocol.messages import NodeStatus
 
@@ -140,8 +141,7 @@ def _unbooked_mib(contact: Contact, status: NodeStatus) -> Counter[str]:
     unbooked = Counter({card.uuid: card.foreign_mib or 0 for card in status.cards})
     for action, attempt in contact.attempts():
         for slice in attempt.slices:
-            if action.lease:
-                # The agent takes a lease's user for a stranger.
+            if is_unmeasured(action, status):
                 unbooked[slice["uuid"]] -= slice["memory_mib"]
             else:
                 used = attempt.used_by_card.get(slice["uuid"], 0)
