@@ -10,6 +10,7 @@ from rayfleet.specs.action_types import GpuModels
 from rayfleet.specs.fields import Mib, Seconds, Spec
 
 MOST_WORKERS = 256
+_A_PYTHON = re.compile(r"\s*((?:[\w./-]*/)?python[\d.]*)(?:\s|$)", re.ASCII)
 
 
 def _bounds(value: object) -> str:
@@ -46,3 +47,17 @@ class RayCluster(Spec):
     @property
     def most_workers(self) -> int:
         return int(self.workers.partition("-")[2])
+
+
+def python_named_by(program: str | list[str] | None) -> str | None:
+    """Give the Python with which a command begins, if it does, since Ray must run on the very same."""
+    if not program:
+        return None
+    match = _A_PYTHON.match(program if isinstance(program, str) else program[0])
+    return match[1] if match else None
+
+
+def worker_command(program: str | list[str] | None) -> list[str]:
+    """Give the command that is shown for a worker. Its agent takes only the Python from it."""
+    python = python_named_by(program)
+    return [python, "-m", "ray", "start"] if python else ["ray", "start"]

@@ -29,7 +29,8 @@ async def main():
     folder = NodeFolder("state")
     folder.create()
     can_save = "checkpoint" in inspect.signature(ProgressServer).parameters
-    server = ProgressServer(folder, accept, checkpoint, None) if can_save else ProgressServer(folder, accept)
+    later = (checkpoint, None, None) if can_save else ()
+    server = ProgressServer(folder, accept, *later)
     await server.start()
     print(json.dumps(server.environment("a.1")), flush=True)
     await asyncio.to_thread(sys.stdin.read)

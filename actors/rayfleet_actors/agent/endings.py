@@ -34,6 +34,21 @@ def came_after(end: Exit, ordered: Ending) -> bool:
 def explain(end: Exit, ordered: Ending | None, job: Job, folder: str) -> Exit:
     if ordered and came_after(end, ordered):
         return replace(end, outcome=ordered.outcome, reason=ordered.reason)
+    if end.outcome == "exited" and end.code and _had_ranks_on_one_card(job, folder):
+        reason = (
+            f"exited with code {end.code}, as NCCL refuses two ranks on one card; set ray.share_cards: false"
+        )
+        return replace(end, reason=reason)
+    return _explain_by_its_card(end, job, folder)
+
+
+def _had_ranks_on_one_card(job: Job, folder: str) -> bool:
+    if job.launch.spec.ray is None:
+        return False
+    return b"Duplicate GPU detected" in read_tail(folder, log_size(folder), _TAIL_BYTES)
+
+
+def _explain_by_its_card(end: Exit, job: Job, folder: str) -> Exit:
     failed_on_a_card = end.outcome == "exited" and end.code and job.launch.slices
     if not failed_on_a_card:
         return end

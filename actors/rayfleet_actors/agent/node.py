@@ -23,6 +23,7 @@ from rayfleet_actors.agent.monitor import Monitor
 from rayfleet_actors.agent.node_launchers import NodeLaunchers
 from rayfleet_actors.agent.preparation import Preparation
 from rayfleet_actors.agent.progress import ProgressServer
+from rayfleet_actors.agent.ray_cluster.desk import RayDesk
 from rayfleet_actors.agent.relay import Relay
 from rayfleet_actors.agent.reports import Reports
 from rayfleet_actors.agent.saving.sending import Uplink
@@ -98,7 +99,10 @@ class NodeAgent:
         )
         self._surveyor = Surveyor(self._folder, config.local_cloud, self._tracker, self._reports)
         relay = Relay(head, self._live_jobs)
-        self._progress = ProgressServer(self._folder, self._monitor.accept_progress, self._checkpoint, relay)
+        ray_desk = RayDesk(head, self._live_jobs)
+        self._progress = ProgressServer(
+            self._folder, self._monitor.accept_progress, self._checkpoint, relay, ray_desk.answer
+        )
         self._closed = False
         self._shared = Surroundings(
             config=config,

@@ -20,6 +20,7 @@ from rayfleet_actors.agent.inputs.meter import showing_progress
 from rayfleet_actors.agent.launchers.environments.node_environments import Environments
 from rayfleet_actors.agent.launchers.launcher import Job, Launcher
 from rayfleet_actors.agent.launchers.process import needs_work_folder
+from rayfleet_actors.agent.ray_cluster.clusters import RayClusters
 from rayfleet_actors.agent.workspace import places, restoring
 from rayfleet_actors.agent.workspace.cache import Cache
 from rayfleet_actors.agent.workspace.transfers import transfer
@@ -46,6 +47,7 @@ class Preparation:
         self.inputs = InputCache(workspaces, config.settings.disk_threshold, live_jobs)
         self._lender = Lender(self.inputs, head, Checks(live_jobs))
         self.environments = Environments(config, head, cache, live_jobs)
+        self._ray = RayClusters(config, workspaces.state, live_jobs)
 
     async def start(self) -> None:
         await asyncio.to_thread(self._workspaces.measure)
@@ -62,6 +64,7 @@ class Preparation:
         launch = job.launch
         if launch.inputs:  # a hard link cannot lead to another disk
             job.workspace = self._workspaces.new(job.name, self.inputs.choose_disk(launch.inputs))
+        self._ray.make_way_for(job)
         await self._create_workspace(job)
         if launch.spec.code:
             await self._fetch_code(job, launch.spec.code)
@@ -72,6 +75,7 @@ class Preparation:
         if launch.snapshot and not (launch.snapshot.unasked and launch.snapshot.attempt):
             await self._restore(job, launch.snapshot)
         await launcher.prepare(job)
+        await self._ray.prepare(job)
 
     async def finish(self, job: Job) -> None:
         """Take back what an attempt was lent, once its processes are gone and its outputs are saved."""
@@ -80,6 +84,7 @@ class Preparation:
         except Exception:
             _log.exception("The inputs of %s could not be checked", job.name)
         self.environments.for_processes.take_back(job)
+        await self._ray.finish(job)
         job.workspace.leave_place()
 
     async def _create_workspace(self, job: Job) -> None:

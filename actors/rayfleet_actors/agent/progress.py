@@ -1,4 +1,4 @@
-"""Where attempts report progress, ask for checkpoints and call the API.
+"""Where attempts report progress, ask for checkpoints and for Ray workers, and call the API.
 
 It is HTTP on a socket file, which containers mount.
 """
@@ -27,7 +27,10 @@ MOST_BYTES = 16 * 1024
 SOCKET_NAME = "progress.sock"
 _PATIENCE = 10
 _RELAYED_HEADERS = ("content-type", OWN_TOKEN_HEADER, PREFER_HEADER)
+_OF_RAY = ("/ray/workers", "/ray/places")
 _T = TypeVar("_T")
+
+AnswerRay = Callable[[str, str, bytes], Awaitable[str | None]]  # by an attempt's name, a subject and a body
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -73,17 +76,20 @@ class _Handler(BaseHTTPRequestHandler):
         return self.server.on_the_loop(self.server.owner.relay(name, request))
 
     def _answer(self) -> tuple[HTTPStatus, str]:
-        if self.command != "POST" or self.path not in ("/progress", "/checkpoint"):
+        if self.command != "POST" or self.path not in ("/progress", "/checkpoint", *_OF_RAY):
             return HTTPStatus.NOT_FOUND, "only POST /progress and POST /checkpoint are served"
         try:
             size = int(self.headers.get("Content-Length", 0))
             if not 0 <= size <= MOST_BYTES:
                 return HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"send at most {MOST_BYTES} bytes"
             taking = self.server.owner.take(self.path, self._token, self.rfile.read(size))
-            if self.server.on_the_loop(taking, _PATIENCE if self.path == "/progress" else None):
-                return HTTPStatus.OK, ""
+            answer = self.server.on_the_loop(taking, _PATIENCE if self.path == "/progress" else None)
+            if answer is not None:
+                return HTTPStatus.OK, answer
         except FleetError as error:
-            return HTTPStatus.INSUFFICIENT_STORAGE, str(error)
+            return HTTPStatus.CONFLICT if self.path in _OF_RAY else HTTPStatus.INSUFFICIENT_STORAGE, str(
+                error
+            )
         except (ValueError, RecursionError) as error:
             return HTTPStatus.BAD_REQUEST, str(error)
         return HTTPStatus.UNAUTHORIZED, "send a live attempt's RAYFLEET_PROGRESS_TOKEN as a bearer token"
@@ -126,6 +132,7 @@ class ProgressServer:
         accept: Callable[[str, Progress], bool],
         checkpoint: Callable[[str], Awaitable[bool]],
         relay: Relay,
+        answer_ray: AnswerRay,
     ) -> None:
         self.folder = f"{folder.root}/progress"  # containers mount this, as the socket is made anew
         self._socket = f"{self.folder}/{SOCKET_NAME}"
@@ -133,6 +140,7 @@ class ProgressServer:
         self._accept = accept
         self._checkpoint = checkpoint
         self._relay = relay
+        self._answer_ray = answer_ray
         self._answering: set[asyncio.Task[Any]] = set()
         self._is_closed = False
         self._server: _Server | None = None
@@ -168,14 +176,17 @@ class ProgressServer:
         is_signed = hmac.compare_digest(token.encode(), self._signed(name).encode())
         return name.removeprefix(TOKEN_MARK) if is_signed else None
 
-    async def take(self, path: str, token: str, body: bytes) -> bool:
+    async def take(self, path: str, token: str, body: bytes) -> str | None:
+        """Give the answer's text, or None if the token is no live attempt's."""
         name = self.name_in(token)
         if name is None:
-            return False
+            return None
         if path == "/progress":
-            return self._accept(name, parse_progress(body))
+            return "" if self._accept(name, parse_progress(body)) else None
         with self._until_closed():
-            return await self._checkpoint(name)
+            if path in _OF_RAY:
+                return await self._answer_ray(name, path.removeprefix("/ray/"), body)
+            return "" if await self._checkpoint(name) else None
 
     async def relay(self, name: str, request: ApiRequest) -> Answer:
         with self._until_closed():

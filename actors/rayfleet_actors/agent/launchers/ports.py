@@ -49,7 +49,10 @@ class Ports:
         return (number, protocol) not in self._users and is_free(number, protocol)
 
     def assign(self, name: str, launch: Launch) -> list[Binding]:
-        """Choose and take the node's ports for an attempt. A replica's own port is the first."""
+        """Choose and take the node's ports for an attempt.
+
+        A replica's own port is the first. Those of its Ray's head and of that one's dashboard are the last.
+        """
         bindings = []
         mapped = launch.spec.image is not None and launch.spec.network == "bridge"
         if launch.replica:
@@ -61,6 +64,11 @@ class Ports:
             number = self._number(port, mapped)
             bindings.append(Binding(port.port, number, self._address(port), port.protocol))
             self.take(name, bindings)
+        if launch.spec.ray:
+            for address in (self._config.private_ip or LOOPBACK, LOOPBACK):
+                number = self._from_range("tcp")
+                bindings.append(Binding(number, number, address))
+                self.take(name, bindings)
         return bindings
 
     def _number(self, port: Port, mapped: bool) -> int:

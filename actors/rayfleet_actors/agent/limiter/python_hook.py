@@ -15,6 +15,7 @@ _FILES = (
     "_rayfleet_deepspeed.py",
     "_rayfleet_imports.py",
     "_rayfleet_lease.py",
+    "_rayfleet_ray_driver.py",
     "sitecustomize.py",
 )
 
@@ -34,7 +35,9 @@ class PythonHook:
             self._is_copied = True
         folder = str(self._folder)
         if job.launch.spec.image:
-            job.mounts.append(Mount(folder, _IN_A_CONTAINER))
+            mount = Mount(folder, _IN_A_CONTAINER)
+            if mount not in job.mounts:
+                job.mounts.append(mount)
             folder = _IN_A_CONTAINER
         given = job.env.get("PYTHONPATH", under.get("PYTHONPATH"))
         if not given:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from rayfleet_actors.agent.supervisor.processes import Process
 
 AFTERMATH_SECONDS = 2.0  # for a `tee` to write the last lines, or a launcher to pass the exit code on
+TOLD_LAST = "--rayfleet-told-last"  # an argument of what the program needs to the end, as it does its Ray
 _SHELLS = {"sh", "ash", "dash", "bash", "ksh", "mksh", "zsh"}
 _INTERACTIVE_SHELLS = _SHELLS | {"fish", "csh", "tcsh"}
 # These handle TERM only to pass it on, and their arguments need not show what they run.
@@ -52,7 +53,7 @@ class Stop:
         tree = _Tree(processes)
         if self._at_first is None:
             self._at_first = set(tree.processes)
-        untold = tree.processes.keys() - self._told
+        untold = (tree.processes.keys() - tree.waiting_for_the_rest()) - self._told
         handlers = {pid for pid in untold & self._at_first if tree.processes[pid].handles_term}
         handlers -= tree.interactive_shells
         readers = tree.readers_of(tree.programs_among(handlers))
@@ -95,6 +96,12 @@ class _Tree:
 
     def from_the_top(self, pids: Iterable[int]) -> list[int]:
         return sorted(pids, key=lambda pid: (len(self.ancestors[pid]), pid))
+
+    def waiting_for_the_rest(self) -> set[int]:
+        """Find what is told last, with all below it, unless nothing else is left."""
+        marked = {pid for pid, process in self.processes.items() if process.words[-1] == TOLD_LAST}
+        last = {pid for pid, above in self.ancestors.items() if pid in marked or marked.intersection(above)}
+        return last if len(last) < len(self.processes) else set()
 
     def programs_among(self, handlers: set[int]) -> set[int]:
         independent = {pid for pid in handlers if not self._is_helper(pid, handlers)}

@@ -112,6 +112,22 @@ def add_alias(workspace: str, alias: str) -> bool:
     return os.path.realpath(alias) == place
 
 
+def aliases_held_by(workspace: str) -> list[str]:
+    """List the aliases that lead to a workspace now."""
+    place = place_of(workspace)
+    return [
+        alias for alias in _aliases_of(workspace) if os.path.islink(alias) and os.readlink(alias) == place
+    ]
+
+
+def pass_alias(alias: str, workspace: str) -> None:
+    """Make an alias lead to another workspace instead, in one step."""
+    add_alias(workspace, alias)
+    link = f"{alias}.{time.time_ns():x}.passing"
+    os.symlink(os.readlink(f"{workspace}.place"), link)
+    os.replace(link, alias)
+
+
 def _aliases_of(workspace: str) -> dict[str, list[str]]:
     """List a workspace's aliases, each with the folders above it that go too, once they are empty."""
     with suppress(OSError, FleetError, ValueError, KeyError):

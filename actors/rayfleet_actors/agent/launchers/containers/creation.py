@@ -21,7 +21,7 @@ from rayfleet.specs.container_rules import (
 from rayfleet.specs.entrypoint import as_arguments
 from rayfleet.specs.units import MIB
 from rayfleet_actors.agent.errors import LaunchFailed
-from rayfleet_actors.agent.launchers.command import command_of, expanded
+from rayfleet_actors.agent.launchers.command import command_of, expanded, wrapped
 from rayfleet_actors.agent.launchers.containers import devices
 from rayfleet_actors.agent.launchers.containers.cards import Grant, cdi_request
 from rayfleet_actors.agent.launchers.launcher import Job
@@ -93,6 +93,7 @@ def _program(job: Job, image: dict[str, Any]) -> dict[str, Any]:
         arguments = arguments or image.get("Cmd")
     else:
         entrypoint = expanded(spec.entrypoint, job)
+    entrypoint = wrapped(job, list(entrypoint or ()))
     return {"Entrypoint": entrypoint or [""], "Cmd": arguments}  # [""] is how Docker is told "none"
 
 

@@ -19,6 +19,8 @@ class _Watcher:
             self._once("_rayfleet_caps", "mark_capped", needs="RAYFLEET_CAP_FRACTION")
         elif name == "deepspeed":
             self._once("_rayfleet_deepspeed", "keep_to_own_cards", needs="RAYFLEET_VISIBLE_DEVICES")
+        elif name.startswith("ray.") and hasattr(sys.modules.get("ray._private.services"), "start_raylet"):
+            self._once("_rayfleet_ray_driver", "attach_to_own_node", needs="RAYFLEET_RAY")
 
     def _once(self, module: str, function: str, needs: str) -> None:
         if function in self._done or needs not in os.environ:

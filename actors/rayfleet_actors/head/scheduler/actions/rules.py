@@ -37,6 +37,10 @@ def _check_ray(spec: ActionSpec) -> None:
         raise wrong("ray", f"starts workers by itself, so it cannot go with {other}; remove one of them")
     if spec.ray.gpu_model and spec.ray.gpu_memory is None:
         raise wrong("ray", "gpu_model chooses a card, but its workers ask for none; add gpu_memory to ray")
+    if spec.image and spec.network != "host" and not spec.pool:
+        raise wrong(
+            "ray", "its containers must reach each other at their nodes' addresses; add network: host"
+        )
     if "RAY_AUTH_TOKEN" in spec.env | spec.secrets:
         raise wrong("ray", "its cluster gets a token of its own; remove RAY_AUTH_TOKEN from env and secrets")
 

@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 from rayfleet.specs.action import ActionSpec
+from rayfleet.specs.ray_cluster import worker_command
 from rayfleet_actors.head.scheduler.actions.part_names import cluster_key, part_name, worker_id
 from rayfleet_actors.head.store.ray_records import Worker
 from rayfleet_actors.head.store.records import Action
@@ -24,7 +25,7 @@ def new_worker(parent: Action, spec: ActionSpec, worker: Worker, now: float) -> 
     fields = {name: given[name] for name in _INHERITED if name in given}
     fields |= spec.ray.model_dump(mode="json", include=_FROM_RAY, exclude_none=True)
     fields |= {
-        "command": ["ray", "start"],  # only for show: its agent knows what to run
+        "command": worker_command(spec.command),
         "name": part_name(spec.name or parent.id, f"worker-{worker.number}"),
         "profile": part_name(spec.sizing_profile or parent.id, "workers"),
         "sync": 0,  # off

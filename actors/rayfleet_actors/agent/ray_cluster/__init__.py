@@ -1,0 +1,1 @@
+"""The node's side of an action's own Ray cluster."""
