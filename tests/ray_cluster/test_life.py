@@ -1,4 +1,4 @@
-"""The life of an action's Ray cluster, with a real Ray on stand-in cards. One cluster serves all, in order."""
+"""The life of an action's Ray cluster, with a real Ray on stand-in cards. The tests share it, in order."""
 
 import glob
 import ipaddress
