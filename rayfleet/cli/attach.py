@@ -15,15 +15,24 @@ from rayfleet.errors import InvalidInput
 
 @click.command("exec")
 @one_action
-@click.argument("words", nargs=-1, required=True, metavar="-- COMMAND...")
+@click.argument("words", nargs=-1, metavar="[-- COMMAND...]")
+@click.option("-it", "-ti", "-t", "--tty", "tty", is_flag=True, help="On a terminal; by default a shell.")
 @click.option("--no-stdin", is_flag=True, help="Do not pass standard input on.")
 @cluster_option
-def exec_beside(id: str, words: Sequence[str], no_stdin: bool, cluster: str | None) -> None:
+def exec_beside(id: str, words: Sequence[str], tty: bool, no_stdin: bool, cluster: str | None) -> None:
     """Run a command beside a running action, and exit with its code.
 
     \b
       rayfleet exec train -- nvidia-smi
+      rayfleet exec -it train
     """
+    if tty and no_stdin:
+        raise InvalidInput("-it passes your keys on, and --no-stdin does not; keep one.")
+    if tty:
+        code = connect(cluster).action(id).exec(typed_command(words) or None, tty=True)
+        click.get_current_context().exit(code)
+    if not words:
+        raise InvalidInput("Say what to run after --, or add -it for a shell.")
     stdin = None if no_stdin or sys.stdin is None else sys.stdin.buffer
     action = connect(cluster).action(id)
     code = action.exec(typed_command(words), stdin=stdin, stdout=sys.stdout.buffer, stderr=sys.stderr.buffer)

@@ -1,4 +1,4 @@
-"""`submit` and `run`."""
+"""`submit`, `run`, `shell` and `attach`."""
 
 import signal
 import threading
@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from rayfleet import Action, Fleet, FleetError, InvalidInput
+from rayfleet.cli import by_hand
 from rayfleet.cli.action_files import Batch
 from rayfleet.cli.action_flags import FieldsCommand, action_flags, given_fields
 from rayfleet.cli.following import await_actions, noting_requeues, print_log
@@ -17,9 +18,13 @@ from rayfleet.cli.options import cluster_option, connect, json_option
 from rayfleet.cli.output import dollars, duration, print_fields, print_json, say, size
 from rayfleet.cli.parts import exit_code_of
 from rayfleet.cli.progress import Progress
+from rayfleet.cli.selection import one_action
 from rayfleet.cli.warmth import keep_warm_by_default
 from rayfleet.cli.wording import extent_of, place_of, seconds_of
+from rayfleet.client.local_terminal import require_terminal
+from rayfleet.client.terminals import check_attachable
 from rayfleet.protocol.views import ActionView, DryRunView
+from rayfleet.protocol.wire import kept_failure_of
 from rayfleet.specs.cautions import cautions
 from rayfleet.specs.units import counted
 
@@ -78,21 +83,74 @@ def submit(
 @click.command(cls=FieldsCommand, context_settings=_OWN_FLAGS_FIRST)
 @_words
 @_files
+@click.option(
+    "-it", "-ti", "at_a_terminal", is_flag=True, help="Give it a terminal, and attach this one to it."
+)
 @action_flags()
 @cluster_option
-def run(words: Sequence[str], files: Sequence[str], cluster: str | None, **flags: Any) -> None:
+def run(
+    words: Sequence[str], files: Sequence[str], at_a_terminal: bool, cluster: str | None, **flags: Any
+) -> None:
     """Run one action, stream its log and exit with its code.
 
     Ctrl-C stops the action. If only the terminal or the network is lost, it runs on.
 
     \b
       rayfleet run --gpu-memory 6GiB --code . -- python train.py
+      rayfleet run -it --gpu-memory 6GiB --code . -- python -m pdb train.py
     """
+    if at_a_terminal:
+        require_terminal("-it", "Leave it out, or use --tty for a terminal that is only logged.")
+        flags["tty"] = True
     batch = _batch(files, flags, words)
     if len(batch.specs) > 1:
         raise InvalidInput(
             f"run takes one action, not {len(batch.specs)}; use `rayfleet submit -f` for several."
         )
+    _run(batch, cluster)
+
+
+@click.command(cls=FieldsCommand, context_settings=_OWN_FLAGS_FIRST)
+@_words
+@click.option("-it", "-ti", is_flag=True, hidden=True, expose_value=False)  # or it would be the input `t`
+@action_flags(without=("tty", "nodes", "group", "retries", "keep_running"))
+@cluster_option
+def shell(words: Sequence[str], cluster: str | None, **flags: Any) -> None:
+    """Open a shell on a new slice.
+
+    It outlives a lost connection. It ends with `exit`, or after 8h unless --timeout says otherwise.
+
+    \b
+      rayfleet shell --gpu-memory 6GiB --code .
+    """
+    require_terminal("A shell", "To run commands without one, use: rayfleet run --script TEXT")
+    batch = Batch([], by_hand.as_a_shell(given_fields(flags, words)))
+    if flags["inputs"]:  # a mistake should not wait for a long listing
+        batch.check()
+    _run(batch, cluster)
+
+
+@click.command()
+@one_action
+@cluster_option
+def attach(id: str, cluster: str | None) -> None:
+    """Go back to the terminal of a shell, or of another action with tty.
+
+    Exits with the action's code when that ends, and with 0 after Ctrl-] then d, which detaches.
+    """
+    require_terminal("attach", f"To follow its output, use: rayfleet logs -f {id}")
+    fleet = connect(cluster)
+    action = fleet.action(id)
+    view = action.view
+    check_attachable(view)
+    is_waiting = view["state"] != "running"
+    if is_waiting:
+        [view] = await_actions(fleet, [action.id], until="running")
+    _conclude(by_hand.use_terminal(fleet, action, view, from_its_start=is_waiting))
+
+
+def _run(batch: Batch, cluster: str | None) -> None:
+    by_hand.fit_to_terminal(batch.specs[0])
     fleet = _connect(cluster, batch)
     warmth = keep_warm_by_default(fleet, batch.specs[0])
     [action] = _submit(fleet, batch)
@@ -107,8 +165,18 @@ def run(words: Sequence[str], files: Sequence[str], cluster: str | None, **flags
         await_actions(fleet, [action.id])
         raise
     except (BrokenPipeError, FleetError):
-        say(f"{action.id} was not stopped. Follow it with: rayfleet logs -f {action.id}")
+        again = "attach" if batch.specs[0].get("tty") else "logs -f"
+        say(f"{action.id} was not stopped. Follow it with: rayfleet {again} {action.id}")
         raise
+    _conclude(ended)
+
+
+def _conclude(ended: ActionView | None) -> None:
+    if ended is None:  # the user has detached
+        return
+    if kept := kept_failure_of(ended):
+        say(f"{kept['id']} {kept['reason']}.")  # which says how it has failed, and how to get in
+        click.get_current_context().exit(kept["exit_code"] or 1)
     _summarize(ended)
     if ended["state"] != "succeeded":
         click.get_current_context().exit(exit_code_of(ended))
@@ -154,7 +222,7 @@ def _submit(fleet: Fleet, batch: Batch) -> list[Action]:
         return fleet.submit_many(batch.specs, progress=progress.transfer)
 
 
-def _follow(fleet: Fleet, action: Action) -> ActionView:
+def _follow(fleet: Fleet, action: Action) -> ActionView | None:
     say(f"Submitted {action.id}.")
     [view] = await_actions(fleet, [action.id], until="running")
     if view["node"] and view["started_at"]:
@@ -163,9 +231,11 @@ def _follow(fleet: Fleet, action: Action) -> ActionView:
     for notice in view["notices"]:
         if notice not in warned_of:
             say(notice)
+    if by_hand.can_attach(view):
+        return by_hand.use_terminal(fleet, action, view, from_its_start=True)
     with noting_requeues(action):
         print_log(action.log_bytes(follow=True, group=view["role"] is not None))
-    return await_actions(fleet, [action.id])[0]
+    return by_hand.await_end_or_keeping(action)
 
 
 def _summarize(view: ActionView) -> None:

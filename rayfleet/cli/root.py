@@ -23,6 +23,8 @@ _SECTIONS = {
     "Actions": {
         "run": "launch",
         "submit": "launch",
+        "shell": "launch",
+        "attach": "launch",
         "wait": "control",
         "ps": "reports",
         "show": "reports",

@@ -11,7 +11,7 @@ from rayfleet.client.logs import read_group_log, read_log
 from rayfleet.client.older_heads import complete_action, require_newer_head
 from rayfleet.client.session import Deadline, Session
 from rayfleet.client.waiting import wait_for
-from rayfleet.errors import Conflict
+from rayfleet.errors import Conflict, InvalidInput
 from rayfleet.protocol.lines import lines_of
 from rayfleet.protocol.views import (
     ENDED_STATES,
@@ -228,16 +228,42 @@ class Action(_Fields):
 
     def exec(
         self,
-        command: str | Sequence[str | os.PathLike[str]],
+        command: str | Sequence[str | os.PathLike[str]] | None = None,
         *,
+        tty: bool = False,
         stdin: "BinaryIO | None" = None,
         stdout: "BinaryIO | None" = None,
         stderr: "BinaryIO | None" = None,
     ) -> int:
-        """Run a command beside it, and return the exit code. Output goes to this process's by default."""
-        from rayfleet.client.streams import run_beside
+        """Run a command beside it, and return the exit code. Output goes to this process's by default.
 
+        With `tty` it takes over this process's terminal, and the default command is a shell.
+        """
+        from rayfleet.client.streams import run_beside
+        from rayfleet.client.terminals import exec_on_terminal
+
+        if tty and (stdin or stdout or stderr):
+            raise InvalidInput(
+                "With tty it uses this process's terminal; leave out stdin, stdout and stderr."
+            )
+        if tty:
+            return exec_on_terminal(self._session, self._path, command)
+        if command is None:
+            raise InvalidInput("Give a command, or tty=True for a shell.")
         return run_beside(self._session, self._path, command, stdin, stdout, stderr)
+
+    def attach(self) -> bool:
+        """Join this process's terminal to that of an action with `tty`, once it runs.
+
+        Returns True when its command has ended, and False if the user has detached.
+        """
+        from rayfleet.client import local_terminal, terminals
+
+        local_terminal.require_terminal("attach()", "To follow its output, use logs(follow=True).")
+        view = self._look()
+        terminals.check_attachable(view)
+        attempt = self.wait(until="running").attempt
+        return terminals.attach(self._session, self._path, attempt, from_its_start=view["state"] != "running")
 
     def port_forward(self, port: int, local_port: int = 0) -> "PortForward":
         """Reach one of its ports on this machine's loopback, until the result is closed."""

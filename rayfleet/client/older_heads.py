@@ -73,6 +73,7 @@ def complete_action(view: ActionView) -> ActionView:
     view.setdefault("parent", None)
     view.setdefault("role", None)
     view.setdefault("parts", [])
+    view.setdefault("kept_until", None)
     for attempt in view["attempts"]:
         attempt.setdefault("reason_code", None)
         attempt.setdefault("lost", None)

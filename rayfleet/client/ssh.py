@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from rayfleet.client.action import Action
 from rayfleet.client.older_heads import WITH_TERMINALS, require_newer_head
-from rayfleet.client.streams import _Stream
+from rayfleet.client.streams import Stream
 from rayfleet.errors import Conflict, Unavailable
 from rayfleet.protocol.views import ENDED_STATES
 
@@ -31,7 +31,7 @@ def carry_ssh(
     action: Action, source: int, write: Callable[[bytes], object], say: Callable[[bytes], object]
 ) -> int:
     """Pass on what is read from a descriptor, until either side ends. `say` gets why the far side did."""
-    stream = _Stream(action._session, action._path, {"ssh": True})
+    stream = Stream(action._session, action._path, {"ssh": True})
     stream.feed(_ReadAhead(source).take)
     code = stream.receive(write, say)
     if code is None:

@@ -10,14 +10,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, BinaryIO, Self
 
-from rayfleet.client.session import POLL, Session
+from rayfleet.client.session import POLL, Deadline, Session
 from rayfleet.errors import Conflict, FleetError, InvalidInput, Unavailable
+from rayfleet.protocol.terminals import Size
 
 _log = logging.getLogger("rayfleet")
 _PART_BYTES = 2**18
 
 
-class _Stream:
+class Stream:
     """Bytes to and from a command or a port of an action.
 
     No request is repeated, as that could lose or double bytes: a broken stream is an error.
@@ -27,6 +28,16 @@ class _Stream:
         self._session = session
         opened = session.json("POST", f"{action_path}/streams", target, repeatable=False)
         self._path = f"/v1/streams/{opened['stream']}"
+
+    def write(self, data: bytes) -> None:
+        self._session.send("POST", self._path, data, repeatable=False, patience=0)
+
+    def resize(self, size: Size) -> None:
+        self._session.json("PUT", f"{self._path}/size", size._asdict(), patience=0)
+
+    def close(self) -> None:
+        with suppress(FleetError):
+            self._session.send("DELETE", self._path, patience=0, deadline=Deadline(0))
 
     def feed(self, read: Callable[[int], bytes]) -> None:
         """Send what `read` gives, in the background, until the input ends."""
@@ -38,7 +49,7 @@ class _Stream:
                         data = read(_PART_BYTES)
                     except (OSError, ValueError):
                         data = b""
-                    self._session.send("POST", self._path, data, repeatable=False, patience=0)
+                    self.write(data)
                     if not data:
                         return
 
@@ -58,8 +69,7 @@ class _Stream:
                 if (code := reply.headers.get("rayfleet-closed")) is not None:
                     return int(code) if code else None
         finally:
-            with suppress(FleetError):
-                self._session.send("DELETE", self._path, patience=0)
+            self.close()
 
 
 def run_beside(
@@ -70,7 +80,7 @@ def run_beside(
     stdout: BinaryIO | None,
     stderr: BinaryIO | None,
 ) -> int:
-    stream = _Stream(session, action_path, {"command": command})
+    stream = Stream(session, action_path, {"command": command})
     stream.feed(_reader(stdin or io.BytesIO()))
     code = stream.receive(_writer(stdout or sys.stdout), _writer(stderr or sys.stderr))
     if code is None:
@@ -148,7 +158,7 @@ class PortForward:
     def _relay(self, connection: socket.socket) -> None:
         with connection, suppress(OSError):
             try:
-                stream = _Stream(self._session, self._action_path, {"port": self._target})
+                stream = Stream(self._session, self._action_path, {"port": self._target})
                 stream.feed(connection.recv)
                 stream.receive(connection.sendall, connection.sendall)
             except FleetError as error:

@@ -181,6 +181,7 @@ class PartView(TypedDict):
     gpus: list[SliceView]
     usage: Usage
     peak: Usage
+    kept_until: float | None
 
 
 class ActionView(TypedDict):
@@ -219,6 +220,7 @@ class ActionView(TypedDict):
     has_outputs: bool
     saved: SavedView | None
     unsaved_until: float | None  # while its node is kept for outputs that cannot be saved
+    kept_until: float | None  # while a failed attempt is kept open by `keep_on_failure`
     attempts: list[AttemptView]  # the latest 20
     spec: dict[str, Any]
 

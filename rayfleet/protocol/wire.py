@@ -86,7 +86,13 @@ def has_reached(view: ActionView, until: str) -> bool:
     """
     if view["state"] in ENDED_STATES:
         return until == "running" or all(part["state"] in ENDED_STATES for part in view["parts"])
-    return until == "running" and view["state"] == "running" and view["reason_code"] is None
+    is_open = view["reason_code"] is None or view["kept_until"] is not None
+    return until == "running" and view["state"] == "running" and is_open
+
+
+def kept_failure_of(view: ActionView) -> ActionView | PartView | None:
+    """Find the action itself, or else one of its ranks, if that has failed and is kept open."""
+    return view if view["kept_until"] else next((part for part in view["parts"] if part["kept_until"]), None)
 
 
 def culprit_of(view: ActionView) -> PartView | None:

@@ -104,7 +104,8 @@ def test_the_supervisor_says_what_it_can_do_and_no_order_ends_it_or_its_actions(
     ]
 
     with line_to_supervisor(node.state) as (greeting, ask):
-        assert (greeting["protocol"], tuple(greeting["abilities"])) == (PROTOCOL, (*ORDERS, PING))
+        assert greeting["protocol"] == PROTOCOL
+        assert set(greeting["abilities"]) > {*ORDERS, PING, protocol.SPAWN_ON_TERMINAL}
         assert ask({"do": "freeze", "name": name}) == {
             "name": name,
             "do": "freeze",
@@ -173,6 +174,20 @@ def test_an_order_that_the_first_releases_supervisor_does_not_know_is_never_sent
 
         assert node.stop(AttemptKey("plain", 1)).exit_code == 143
         assert node.running(AttemptKey("auto", 1)) and pid_of_supervisor(state) == old
+
+
+@pytest.mark.slow
+def test_an_older_supervisor_fails_only_an_action_with_tty_and_can_still_keep_a_failure(state):
+    as_first_release(FIRST_RELEASE_AGENT, str(state), "echo before; sleep 600", {})
+
+    with Node(state) as node:
+        refused = node.run("true", tty=True)
+        key = node.launch("exit 3", keep_on_failure="1h")
+        node.wait(key, lambda status: status.kept_until)
+
+        assert refused.outcome == "launch_failed" and "cannot hold a terminal" in refused.reason
+        assert node.talk(key, command=["echo", "inside"]) == (b"inside\n", b"", 0)
+        assert node.stop(key).exit_code == 3
 
 
 def test_a_node_takes_no_new_action_until_a_supervisor_that_lacks_an_ability_is_replaced(

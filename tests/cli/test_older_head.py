@@ -151,3 +151,11 @@ def test_a_task_of_the_first_release_can_use_what_a_job_hands_it(tmp_path):
 
         assert printed == b"succeeded True\n"
         assert fleet.action(lease).wait(60).state in ENDED_STATES
+
+
+def test_terminals_are_refused_with_the_advice_to_upgrade(cli, monkeypatch):
+    monkeypatch.setattr("os.isatty", lambda descriptor: True)
+    id = cli.out("submit", "--", "true")
+
+    for words in (["shell"], ["run", "-it", "--", "cat"], ["exec", "-it", id]):
+        assert "upgrade the head" in cli.error(*words)

@@ -14,11 +14,13 @@ from rayfleet_actors.agent import records
 from rayfleet_actors.agent.endings import explain
 from rayfleet_actors.agent.fitness import Fitness
 from rayfleet_actors.agent.guards import guards_of
+from rayfleet_actors.agent.keeping import Keeper
 from rayfleet_actors.agent.launchers.launcher import Exit, Job, Launcher, Running
 from rayfleet_actors.agent.launchers.ports import Ports
 from rayfleet_actors.agent.node_launchers import NodeLaunchers
 from rayfleet_actors.agent.preparation import Preparation
 from rayfleet_actors.agent.records import AttemptRecord, Ending
+from rayfleet_actors.agent.saving.at_the_end import Saved
 from rayfleet_actors.agent.saving.saver import Saver
 from rayfleet_actors.agent.saving.sending import Uplink
 from rayfleet_actors.agent.stopper import Stopper
@@ -70,12 +72,14 @@ class Attempt:
         self.status = AttemptStatus(key, "starting")
         self.log_size = 0
         self.job: Job | None = None
-        self.running: Running | None = None
+        self.running: Running | None = None  # after a failure, what keeps it open
+        self.command_has_ended = False
         self.task: asyncio.Task[None] | None = None
         self._preparing = False
         self._had_room = False  # for the files that its start brings
         self._started: Stamp | None = None  # as an earlier agent recorded it
         self._stopper = Stopper(self.folder)
+        self._keeper = Keeper(self)
         self._saver: Saver | None = None
         self._limit_notice: str | None = None
         self._guards: list[asyncio.Task[None]] = []  # they last while its processes do
@@ -139,6 +143,7 @@ class Attempt:
         self._on_log(log_size(self.folder))
         if record.ended:
             self.status = replace(record.ended, key=self.key)
+            self.command_has_ended = True
             return
         self._node.ports.take(self.name, job.ports)
         self._node.launchers.limiter.resume(job)
@@ -150,7 +155,9 @@ class Attempt:
             launcher = await self._node.launchers.launcher_for(job.launch)
             return await launcher.find(job, record.started_at)
 
-        self.task = asyncio.create_task(self._live(find, may_have_run=True))
+        self._keeper.kept = record.kept
+        life = self._stay_kept(find) if record.kept else self._live(find, may_have_run=True)
+        self.task = asyncio.create_task(life)
 
     def give_up(self, problem: str) -> None:
         """End an attempt whose record cannot be read, save its outputs, and report it as lost."""
@@ -164,7 +171,9 @@ class Attempt:
 
     def end(self, outcome: Outcome, reason: str | None = None) -> None:
         """Have the attempt end with this outcome, unless an earlier cause has been given."""
-        if self._stopper.ending or self.status.phase == "ended":
+        if outcome == "stopped" or self._keeper.kept:
+            self._keeper.release()
+        if self._stopper.ending or self._keeper.kept or self.status.phase == "ended":
             return
         if self.job is None:
             self.update(phase="ended", outcome=outcome, reason=reason, ended_at=time.time())
@@ -216,10 +225,12 @@ class Attempt:
             end = await self._watch(running) if running else Exit(None)
         except Exception as error:
             end = await self._end_by(error, was_running=running is not None)
+        self.command_has_ended = True
         if running:
             may_have_run = running.started_at is not None or end.outcome == "lost"
             await self._node.launchers.end_children(self.job.known_as)
-        await self._node.launchers.limiter.finish(self.job)
+        if not self.job.launch.spec.keep_on_failure:
+            await self._node.launchers.limiter.finish(self.job)  # early, as saving may take long
         ordered = self._stopper.as_seen_from(end)
         told = explain(end, ordered, self.job, self.folder)
         self._stopper.order(told.outcome, told.reason)  # no later cause counts
@@ -227,10 +238,37 @@ class Attempt:
             peak_mib = self.status.peak.get("memory_mib") or 0
             told = await self._node.fitness.failed_run(told, self.job, peak_mib)
         self._foretell(told.outcome, told.reason)
-        if may_have_run:
-            told = await self._save_outputs(end, ordered, told)
+        saved = await self._save_outputs(end, ordered) if may_have_run else Saved()
+        if saved.failure and (told.outcome, told.code) == ("exited", 0):
+            told = replace(told, outcome="launch_failed", reason=saved.failure)  # no success without results
+        if running and self._keeper.wants(self.job, told):
+            self._keeper.begin(self.job, told, may_save_again=not (saved.was_torn or saved.failure))
+            await self._keep(running.reopen)
+        await self._finish(told)
+
+    async def _stay_kept(self, find: Callable[[], Awaitable[Running]]) -> None:
+        async def reopen() -> Running:
+            return await (await find()).reopen()
+
+        assert self._keeper.kept
+        self.command_has_ended = True
+        self.update(phase="running", started_at=self._keeper.kept.started_at)
+        await self._keep(reopen)
+        await self._finish(self._keeper.failure)
+
+    async def _keep(self, reopen: Callable[[], Awaitable[Running]]) -> None:
+        """Keep it open after its failure, and then save what was changed in it meanwhile."""
+        assert self.job and self._keeper.kept
+        await self._keeper.hold(reopen)
+        await self._node.launchers.end_children(self.job.known_as)
+        if self._keeper.kept.may_save_again:
+            await self._save_outputs(Exit(None, at=time.time()), None)
+
+    async def _finish(self, end: Exit) -> None:
+        assert self.job
+        await self._node.launchers.limiter.finish(self.job)
         await self._node.preparation.finish(self.job)
-        self._report(told)
+        self._report(end)
         add_to_record(self.folder, ended=vars(self.status))
 
     async def _end_by(self, error: Exception, was_running: bool) -> Exit:
@@ -245,12 +283,13 @@ class Attempt:
         """End the attempt and save its outputs. Its record is left alone, as its format is not known."""
         await self._node.launchers.end_unrecorded(job, self._node.containers_in_use)
         await self._node.launchers.end_children(job.known_as)
-        await self._save_outputs(end, None, end)
+        await self._save_outputs(end, None)
         await self._node.preparation.finish(job)
         self._report(end)
 
     def _report(self, end: Exit) -> None:
         self._node.ports.release(self.name)
+        self.command_has_ended = True
         self.update(
             phase="ended",
             outcome=end.outcome,
@@ -315,13 +354,11 @@ class Attempt:
                 guard.cancel()
             await asyncio.wait(self._guards)  # so that no earlier save overtakes the last
 
-    async def _save_outputs(self, end: Exit, ordered: Ending | None, told: Exit) -> Exit:
-        """Save its last outputs, however long that takes. Returns the end to tell of, in place of `told`."""
+    async def _save_outputs(self, end: Exit, ordered: Ending | None) -> Saved:
+        """Save its last outputs, however long that takes."""
         if self.status.usage:
             self.update(usage={}, used_by_card={})
         saved = await self._saving.save_last(end, ordered)
         if saved.is_incomplete:
             self.update(outputs_lost=True)
-        if saved.failure and (told.outcome, told.code) == ("exited", 0):
-            return replace(told, outcome="launch_failed", reason=saved.failure)  # no success without results
-        return told
+        return saved

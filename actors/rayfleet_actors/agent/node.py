@@ -11,13 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from rayfleet.errors import Conflict, InvalidInput
+from rayfleet.protocol.terminals import Size, Terminal
 from rayfleet_actors.agent import records
 from rayfleet_actors.agent.attempt import Attempt, Surroundings
+from rayfleet_actors.agent.attempt_terminals import AttemptTerminals
 from rayfleet_actors.agent.cleanup import Cleaner
 from rayfleet_actors.agent.fitness import Fitness
 from rayfleet_actors.agent.forgotten import Forgotten
 from rayfleet_actors.agent.launchers import streams
-from rayfleet_actors.agent.launchers.launcher import Job
+from rayfleet_actors.agent.launchers.launcher import Job, Running
 from rayfleet_actors.agent.launchers.ports import Ports
 from rayfleet_actors.agent.monitor import Monitor
 from rayfleet_actors.agent.node_launchers import NodeLaunchers
@@ -28,7 +30,7 @@ from rayfleet_actors.agent.relay import Relay
 from rayfleet_actors.agent.reports import Reports
 from rayfleet_actors.agent.saving.sending import Uplink
 from rayfleet_actors.agent.ssh.opening import open_ssh
-from rayfleet_actors.agent.supervisor.folders import NodeFolder, attempt_name
+from rayfleet_actors.agent.supervisor.folders import NodeFolder, attempt_name, idle_name
 from rayfleet_actors.agent.supervisor.processes import set_oom_score
 from rayfleet_actors.agent.supervisor.supervision import Supervision
 from rayfleet_actors.agent.survey import Surveyor
@@ -44,6 +46,7 @@ from rayfleet_actors.protocol.messages import (
     StreamData,
     StreamTarget,
 )
+from rayfleet_actors.protocol.terminals import Closed, Shown
 from rayfleet_actors.waiting import cancel_all
 
 _log = logging.getLogger(__name__)
@@ -69,6 +72,7 @@ class NodeAgent:
         self._tasks: set[asyncio.Task[None]] = set()
         self._reports = Reports()
         self._streams = streams.Streams()
+        self._terminals = AttemptTerminals(self._attempts)
         self._supervision = Supervision(self._folder)
         remembered_for = min(_FORGOTTEN_SECONDS, config.settings.retention.age)
         self._forgotten = Forgotten(self._folder.forgotten, remembered_for)
@@ -188,11 +192,9 @@ class NodeAgent:
         return await self._reports.wait(session, wait)
 
     async def open_stream(self, key: AttemptKey, target: StreamTarget) -> str:
-        attempt = self._attempts.get(key)
-        running = attempt.running if attempt else None
-        if running is None:
-            raise Conflict(f"Action {key.action} is not running.")
-        if attempt and target.ssh:
+        running = self._running(key)
+        if target.ssh:
+            attempt = self._attempts[key]
             return await self._streams.add(await open_ssh(lambda: attempt.running, self._progress.folder))
         if target.command:
             return await self._streams.add(await running.exec(target.command))
@@ -211,9 +213,33 @@ class NodeAgent:
     async def close_stream(self, stream: str) -> None:
         await self._streams.close(stream)
 
+    async def open_terminal(self, key: tuple[str, int], command: list[str], terminal: Terminal) -> str:
+        return await self._streams.add(await self._running(AttemptKey(*key)).exec(command, terminal))
+
+    async def resize_stream(self, stream: str, size: Size) -> None:
+        await self._streams.resize(stream, size)
+
+    async def read_terminal(
+        self, key: tuple[str, int], offset: int | None, wait: float
+    ) -> Shown | Closed | None:
+        return await self._terminals.read(AttemptKey(*key), offset, wait)
+
+    async def write_terminal(self, key: tuple[str, int], typist: str, offset: int, keys: bytes) -> int:
+        return await self._terminals.write(AttemptKey(*key), typist, offset, keys)
+
+    async def resize_terminal(self, key: tuple[str, int], size: Size) -> None:
+        await self._terminals.resize(AttemptKey(*key), size)
+
+    def _running(self, key: AttemptKey) -> Running:
+        attempt = self._attempts.get(key)
+        if attempt is None or attempt.running is None:
+            raise Conflict(f"Action {key.action} is not running.")
+        return attempt.running
+
     def _take_over_attempts(self) -> None:
         """Resume what earlier agents began. A record that cannot be read costs only its own attempt."""
         live = set(self._supervision.live)
+        live -= set(map(idle_name, os.listdir(self._folder.attempts)))  # their attempts find them
         for name in live.union(os.listdir(self._folder.attempts)):
             folder = self._folder.attempt(name)
             key = records.key_of(name)

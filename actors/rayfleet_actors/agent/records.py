@@ -44,6 +44,20 @@ class Ending(NamedTuple):
     grace: float = 0
 
 
+@dataclass(frozen=True)
+class Kept:
+    """How an attempt has failed, and until when it is kept open."""
+
+    until: float
+    until_stamp: Stamp
+    started_at: float | None
+    outcome: Outcome
+    reason: str | None
+    code: int | None
+    wanted_mib: int | None
+    may_save_again: bool  # it left nothing half written, which a later save would take for whole
+
+
 class _Exited(TypedDict):
     exit_code: int
     survivors: list[int]
@@ -97,6 +111,7 @@ class AttemptRecord:
     keepsake: str | None = field(default=None, repr=False)
     started_stamp: Stamp | None = None  # only where a deadline counts from the start
     ending_stamp: Stamp | None = None
+    kept: Kept | None = None
 
     def launch(self, key: AttemptKey) -> Launch:
         """Give the order again, without what is only needed to start it."""

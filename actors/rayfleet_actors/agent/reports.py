@@ -97,7 +97,7 @@ class Reports:
         return self.take()
 
     def take(self) -> Report:
-        """Return the news, and forget it. An attempt's end waits until all of its log has been taken."""
+        """Return the news, and forget it. An attempt's end, or its keeping, waits for all of its log."""
         if not self.heard_for():
             self._heard_since = time.monotonic()
         self._heard_at = time.monotonic()
@@ -108,6 +108,8 @@ class Reports:
             if status.phase == "ended" and key in self._logs:
                 outcome = status.outcome if status.outcome in KNOWN_EARLY else None
                 status = replace(status, phase="running", outcome=outcome, exit_code=None, ended_at=None)
+            elif status.kept_until and key in self._logs:
+                status = replace(status, kept_until=None)
             else:
                 del self._statuses[key]
             statuses.append(status)

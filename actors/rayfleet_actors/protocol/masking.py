@@ -25,6 +25,10 @@ class Masker:
         self._values = [value for value in values if len(value) >= SHORTEST_MASKED]
         self._pending = b""  # the end of the stream so far, which may be the beginning of a secret
 
+    @property
+    def held_back(self) -> int:
+        return len(self._pending)
+
     def feed(self, data: bytes, last: bool = False) -> bytes:
         """Return as much of the stream as is safe to write, masked."""
         if not self._values:

@@ -22,6 +22,7 @@ from rayfleet_actors.protocol.checks import Check
 from rayfleet_actors.protocol.data import Input
 from rayfleet_actors.protocol.environments import EnvironmentClaim, EnvironmentOffer
 from rayfleet_actors.protocol.sources import RemoteFile, SourcePage
+from rayfleet_actors.protocol.terminals import WithTerminals
 from rayfleet_actors.protocol.versions import AGENT_ABILITIES, PROTOCOL, Greeting
 from rayfleet_actors.protocol.workers import WorkerOf, WorkerStatus, WorkersWish
 
@@ -134,6 +135,7 @@ class AttemptStatus:
     progress: SkipValidation[Progress | None] = None  # as reported: a whole number stays one
     notices: list[str] = field(default_factory=list)
     unsaved_until: float | None = None  # while its last outputs cannot be saved: when they are given up
+    kept_until: float | None = None  # while it is kept open after the failure that `outcome` tells of
     outputs_lost: bool = False  # it ended without its last outputs saved
     lease_variables: dict[str, str] = field(default_factory=dict)  # for Ray's workers, once a lease runs
     keepsake: str | None = field(default=None, repr=False)  # its launch's; only in the answer to `attach`
@@ -215,7 +217,7 @@ class StreamData:
     exit_code: int | None = None
 
 
-class Agent(Protocol):
+class Agent(WithTerminals, Protocol):
     """A node's agent, or a pool that stands in for one. Calls of an older session raise StaleSession."""
 
     async def attach(self, session: str, log_offsets: dict[AttemptKey, int]) -> Report:

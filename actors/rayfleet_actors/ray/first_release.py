@@ -61,6 +61,10 @@ class FirstReleaseService:
         if method == "check_node":
             check_node = import_module("rayfleet_actors.checks").check_node
             return await asyncio.to_thread(check_node, self._config, self._state)
+        if not hasattr(self._agent, method):
+            raise self._errors.Conflict(
+                f"This release of rayfleet has no call {method!r}. Run `rayfleet up` to upgrade every node."
+            )
         rebuilt = {name: self._argument(name, value) for name, value in arguments.items()}
         result = plain(await getattr(self._agent, method)(**rebuilt))
         if method in ("attach", "poll") and result["node"]:

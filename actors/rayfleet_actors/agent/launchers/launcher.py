@@ -3,10 +3,11 @@
 import os
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from rayfleet.protocol.terminals import Size, Terminal
 from rayfleet.storage.manifests import Manifest
+from rayfleet_actors.agent.launchers.own_terminal import OwnTerminal
 from rayfleet_actors.agent.supervisor.clocks import Stamp
 from rayfleet_actors.agent.tracker import Container
 from rayfleet_actors.agent.workspace.workspaces import Workspace
@@ -110,6 +111,7 @@ class Stream(Protocol):
     async def close(self) -> None: ...
 
 
+@runtime_checkable
 class Command(Stream, Protocol):
     """A command beside an attempt. On a terminal, all output is `out`, and closing hangs it up."""
 
@@ -121,6 +123,10 @@ class Running(Protocol):
     started_at: float | None  # None if it failed to start, which `wait` then explains
     tag: int | None  # which its processes bear, unless it is a container
     container: Container | None
+
+    @property
+    def terminal(self) -> OwnTerminal | None:
+        """Its command's terminal, if it has `tty`."""
 
     async def wait(self) -> Exit:
         """Return once all that the attempt started is gone, and its log is whole.
@@ -137,6 +143,12 @@ class Running(Protocol):
         """Start a command that is measured, limited and ended with the attempt.
 
         `env` lies over the attempt's variables. A terminal is the command's controlling one.
+        """
+
+    async def reopen(self) -> "Running":
+        """Give an idle stand-in for an attempt that has ended, with its files, variables and limits.
+
+        It finds one that an earlier agent has opened. Raises a FleetError if there can be none.
         """
 
     async def address(self, port: int) -> tuple[str, int]:

@@ -17,6 +17,12 @@ from rayfleet_actors.agent.launchers import environment
 from rayfleet_actors.agent.launchers.command import command_of
 from rayfleet_actors.agent.launchers.environments.node_environments import Environments
 from rayfleet_actors.agent.launchers.launcher import Command, Exit, Job, Limits, Running
+from rayfleet_actors.agent.launchers.own_terminal import (
+    OwnTerminal,
+    first_size,
+    on_a_terminal,
+    require_terminals,
+)
 from rayfleet_actors.agent.launchers.ports import LOOPBACK
 from rayfleet_actors.agent.launchers.reserved import keeps_work, reserved_by
 from rayfleet_actors.agent.launchers.streams import CommandStream
@@ -24,14 +30,17 @@ from rayfleet_actors.agent.launchers.terminals import TerminalCommand
 from rayfleet_actors.agent.supervisor import protocol
 from rayfleet_actors.agent.supervisor.clocks import Stamp
 from rayfleet_actors.agent.supervisor.family import TAG_LIMIT, signal_all
-from rayfleet_actors.agent.supervisor.folders import read_record
-from rayfleet_actors.agent.supervisor.supervision import Supervision, Watch
+from rayfleet_actors.agent.supervisor.folders import idle_name, read_record
+from rayfleet_actors.agent.supervisor.supervision import Supervision
+from rayfleet_actors.agent.supervisor.watches import Watch
 from rayfleet_actors.agent.threads import on_own_thread
 from rayfleet_actors.agent.tracker import Container
 from rayfleet_actors.agent.workspace import layout
 from rayfleet_actors.protocol.messages import AgentConfig, Launch
 
 _LEFTOVER_GRACE = 5.0  # the most that processes get after the command that started them has exited
+_IDLE = [sys.executable, "-I", "-S", "-c", "import signal; signal.pause()"]
+_IDLE_LOG_BYTES = 4096
 _JOIN_ATTEMPT = f"""
 import os, resource, signal, sys
 tag, cgroup, *command = sys.argv[1:]
@@ -137,8 +146,14 @@ class ProcessLauncher:
         argv = words(_arguments_or_line(job))
         if "cgroup" in job.facts:
             argv = process.joining(argv)
+        if spec.tty:
+            await require_terminals(self._supervision)
+            job.env = on_a_terminal(job.env)
+        if spec.keep_on_failure:  # if it fails while no agent is there, the supervisor forgets them
+            secrets = job.facts["secrets"]
+            job.facts["variables"] = {name: value for name, value in job.env.items() if name not in secrets}
         process.watch = await self._supervision.begin(
-            "spawn",
+            protocol.SPAWN_ON_TERMINAL if spec.tty else "spawn",
             job.name,
             job.on_log,
             argv=argv,
@@ -147,6 +162,7 @@ class ProcessLauncher:
             tag=process.tag,
             leftover_grace=min(spec.stop_grace, _LEFTOVER_GRACE),
             kill_patience=protocol.KILL_PATIENCE,
+            **(first_size(spec)._asdict() if spec.tty else {}),
             secrets=job.secret_values,
             log_bytes=self._config.settings.retention.log_size * MIB,
             record=record,
@@ -158,8 +174,8 @@ class ProcessLauncher:
         process = _Process(job, self._supervision)
         process.watch = self._supervision.watching(job.name, job.on_log)
         process.started_at = started_at
-        if process.watch:
-            job.env = process.watch.env or {}
+        if watch := process.watch or self._supervision.watch_of(idle_name(job.name)):
+            job.env = watch.env or {}
         return process
 
     async def end_unrecorded(self, job: Job) -> None:
@@ -175,8 +191,10 @@ class _Process:
 
     container: Container | None = None
 
-    def __init__(self, job: Job, supervision: Supervision) -> None:
+    def __init__(self, job: Job, supervision: Supervision, name: str | None = None) -> None:
         self._job = job
+        self._name = name or job.name  # the supervisor's
+        self.terminal = OwnTerminal(supervision, job.name) if job.launch.spec.tty else None
         self._supervision = supervision
         self.tag: int | None = supervision.tag_of(job.name)
         self.watch: Watch | None = None
@@ -188,7 +206,7 @@ class _Process:
             await self.watch.over.wait()
             facts = self.watch.exit
         if not facts:  # it may have ended while no agent listened
-            facts = read_record(self._supervision.folder.attempt(self._job.name)).get("exit")
+            facts = read_record(self._supervision.folder.attempt(self._name)).get("exit")
         if not facts:
             await self.kill()
             return Exit(None, "lost", "the node restarted, or its supervisor was killed")
@@ -235,7 +253,7 @@ class _Process:
         return Exit(126, "launch_failed", f"cannot run {program!r}: {text}")
 
     def end(self, grace: float) -> None:
-        self._supervision.end(self._job.name, grace)
+        self._supervision.end(self._name, grace)
 
     async def exec(
         self, command: list[str], terminal: Terminal | None = None, env: Mapping[str, str] | None = None
@@ -255,6 +273,34 @@ class _Process:
         """Wrap a command so that it first takes the attempt's tag, and enters its cgroup if it has one."""
         cgroup = self._job.facts.get("cgroup", "")
         return [sys.executable, "-I", "-S", "-c", _JOIN_ATTEMPT, str(self.tag), cgroup, *command]
+
+    async def reopen(self) -> Running:
+        """Have the supervisor keep the attempt's variables, and end all that bears its tag afterwards."""
+        job = self._job
+        name = idle_name(job.name)
+        has_secrets = bool(job.env)
+        job.env = job.env or job.facts.get("variables", {})
+        idle = _Process(job, self._supervision, name)
+        idle.watch = self._supervision.watch_of(name) or await self._supervision.begin(
+            "spawn",
+            name,
+            lambda log_size: None,
+            argv=_IDLE,
+            env=job.env,
+            workdir="/",
+            tag=self.tag,
+            leftover_grace=0,
+            kill_patience=protocol.KILL_PATIENCE,
+            secrets=[],
+            log_bytes=_IDLE_LOG_BYTES,
+            record={},
+        )
+        if idle.watch.over.is_set():  # the supervisor starts nothing twice
+            await self.kill()
+            raise LaunchFailed("its node has restarted, or its supervisor was killed")
+        if not has_secrets:
+            job.notice("it is kept without its secrets, as it failed while its node's agent was away")
+        return idle
 
     async def address(self, port: int) -> tuple[str, int]:
         return LOOPBACK, port

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from rayfleet.errors import Conflict, FleetError, LimitExceeded, NotFound
 from rayfleet.protocol.terminals import Size
-from rayfleet_actors.agent.launchers.launcher import Running, Stream
+from rayfleet_actors.agent.launchers.launcher import Command, Running, Stream
 from rayfleet_actors.protocol.messages import StreamData
 
 READ_BYTES = 2**18
@@ -180,6 +180,10 @@ class Streams:
         if piece.closed and name in self._open:
             self._endings[name] = StreamData(closed=True, exit_code=piece.exit_code)
         return piece
+
+    async def resize(self, name: str, size: Size) -> None:
+        if isinstance(stream := self.get(name), Command):
+            await stream.resize(size)
 
     async def close(self, name: str) -> None:
         self._wanted_until.pop(name, None)

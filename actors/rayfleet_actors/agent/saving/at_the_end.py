@@ -39,6 +39,7 @@ class Saved(NamedTuple):
 
     is_incomplete: bool = False  # the attempt's last state is not on the head
     failure: str | None = None  # why it was given up, which no success may hide
+    was_torn: bool = False  # something was half written
 
 
 class _Plan(NamedTuple):
@@ -46,6 +47,7 @@ class _Plan(NamedTuple):
     notices: list[str]  # true once the draft is saved
     goes_back: bool = False  # to the last snapshot
     has_unreadable: bool = False
+    was_torn: bool = False
 
 
 def _is_a_result(found: Found) -> bool:
@@ -141,7 +143,7 @@ class AtTheEnd:
                         await self._sender.send(plan.draft, capture)
         for notice in plan.notices:
             self._sender.job.notice(notice)
-        return Saved(is_incomplete=plan.goes_back or plan.has_unreadable)
+        return Saved(is_incomplete=plan.goes_back or plan.has_unreadable, was_torn=plan.was_torn)
 
     def _begin_waiting(self, error: Exception) -> None:
         state = self._sender.state
@@ -200,7 +202,7 @@ class AtTheEnd:
             elif left := unasked.left_behind(made):
                 notices.append(left)
         if verdict.torn:
-            return self._without_torn(verdict, taken_at, notices)
+            return self._without_torn(verdict, taken_at, notices)._replace(was_torn=True)
         is_nothing = not sender.has_earlier and sender.is_saved(listed)
         return _Plan(None if is_nothing else Draft(verdict.kept, taken_at, final=True), notices)
 

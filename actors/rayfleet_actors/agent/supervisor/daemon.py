@@ -20,10 +20,19 @@ from typing import Any
 from rayfleet_actors.agent.supervisor.clocks import boot_id, stamp
 from rayfleet_actors.agent.supervisor.family import Families
 from rayfleet_actors.agent.supervisor.folders import NodeFolder, add_to_record, begin_record, listen_at
-from rayfleet_actors.agent.supervisor.jobs import ContainerJob, Job, ProcessJob
+from rayfleet_actors.agent.supervisor.jobs import ContainerJob, Job, ProcessJob, TerminalJob, Tty
+from rayfleet_actors.agent.supervisor.keyboards import Keyboard
 from rayfleet_actors.agent.supervisor.line import READ_BYTES, AgentLine, Poller
 from rayfleet_actors.agent.supervisor.processes import set_oom_score
-from rayfleet_actors.agent.supervisor.protocol import PING, Greeting, Message
+from rayfleet_actors.agent.supervisor.protocol import (
+    ATTACH_TO_TERMINAL,
+    PING,
+    SPAWN_ON_TERMINAL,
+    Greeting,
+    Message,
+)
+from rayfleet_actors.agent.supervisor.screens import Screen
+from rayfleet_actors.agent.supervisor.terminals import Terminals
 
 _PR_SET_CHILD_SUBREAPER = 36
 _SWEEP_SECONDS = 0.05
@@ -43,14 +52,18 @@ class _Supervisor:
         self._ending: set[ProcessJob] = set()
         self._grown: set[Job] = set()  # the agent has yet to hear the size of their logs
         self._sweep_at = 0.0
+        self._poller = Poller()
+        self._agent = AgentLine(self._poller, self._obey)
+        self._terminals = Terminals(self._jobs, self._poller, self._agent)
         self._handlers: dict[str, Callable[[Message], None]] = {
             "spawn": self._on_spawn,
             "attach": self._on_attach,
             "end": self._on_end,
             PING: self._on_ping,
+            SPAWN_ON_TERMINAL: self._on_spawn,
+            ATTACH_TO_TERMINAL: self._on_attach,
+            **self._terminals.handlers,
         }
-        self._poller = Poller()
-        self._agent = AgentLine(self._poller, self._obey)
         self._wakeups, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -86,10 +99,13 @@ class _Supervisor:
     def _obey(self, line: bytes) -> None:
         """Carry out one order, or refuse it. No order may end the supervisor, and its actions with it."""
         name = kind = None
+        answering = {}
         try:
             order = json.loads(line)
             name = _text(order, "name")
             kind = _text(order, "do")
+            if kind and "question" in order:
+                answering["answers"] = order["question"]
             if kind not in self._handlers:
                 raise ValueError("there is no such order")
             if name is None:
@@ -97,13 +113,14 @@ class _Supervisor:
             self._handlers[kind](order)
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
-            self._agent.send({"name": name, "do": kind, "refused": cause[:500]})
+            self._agent.send({"name": name, "do": kind, "refused": cause[:500], **answering})
         self._flush()
 
     def _on_spawn(self, order: Message) -> None:
         if order["name"] in self._jobs:
             raise ValueError("that attempt is running already")
-        job = ProcessJob(self._folder, order)
+        kind = TerminalJob if order["do"] == SPAWN_ON_TERMINAL else ProcessJob
+        job = kind(self._folder, order)
         started_at = time.time()
         step = "record"
         try:
@@ -127,6 +144,7 @@ class _Supervisor:
 
     def _check_descriptors(self) -> None:
         needed = (len(self._jobs) + 1) * _DESCRIPTORS_A_JOB + _SPARE_DESCRIPTORS
+        needed += sum(job.tty is not None for job in self._jobs.values())
         if needed > resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 
@@ -141,6 +159,8 @@ class _Supervisor:
         if earlier:
             self._close(earlier)
         job = ContainerJob(self._folder, order)
+        if order["do"] == ATTACH_TO_TERMINAL:
+            job.tty = (earlier and earlier.tty) or Tty(Screen(job.log.size), Keyboard())
         try:
             with socket.socket(socket.AF_UNIX) as engine:
                 engine.setblocking(False)
@@ -168,6 +188,7 @@ class _Supervisor:
         self._poller.watch(job.output, lambda: self._on_output(job))
 
     def _on_output(self, job: Job) -> None:
+        self._terminals.pass_keys_on(job)  # which may be what it was woken for
         if self._copy_output(job):
             return
         self._stop_reading(job)
@@ -184,7 +205,7 @@ class _Supervisor:
             return False
         output = self._decode(job, data) if isinstance(job, ContainerJob) else data
         if output:
-            job.log.write(output)
+            job.take_output(output)
             self._grown.add(job)
         return output is not None
 
@@ -198,8 +219,7 @@ class _Supervisor:
     def _stop_reading(self, job: Job) -> None:
         if job.output is not None:
             self._poller.unwatch(job.output)
-            os.close(job.output)
-            job.output = None
+            job.close_output()
 
     def _reap(self) -> None:
         os.read(self._wakeups, READ_BYTES)

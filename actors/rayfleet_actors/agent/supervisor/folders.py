@@ -58,6 +58,11 @@ def attempt_name(action: str, number: int) -> str:
     return f"{action}.{number}"
 
 
+def idle_name(attempt: str) -> str:
+    """Name the process that keeps a failed attempt open. Its folder is inside that attempt's."""
+    return f"{attempt}/idle"
+
+
 def begin_record(attempt: str, facts: dict[str, Any]) -> None:
     """Create an attempt's record. This succeeds only once, and the attempt is started only afterwards.
 

@@ -4,16 +4,25 @@ import os
 import resource
 import signal
 import time
+from typing import Any, NamedTuple
 
 from rayfleet_actors.agent.supervisor.family import TAG_LIMIT, signal_all
 from rayfleet_actors.agent.supervisor.folders import NodeFolder
 from rayfleet_actors.agent.supervisor.frames import Frames
+from rayfleet_actors.agent.supervisor.keyboards import Keyboard
 from rayfleet_actors.agent.supervisor.logs import LogWriter
 from rayfleet_actors.agent.supervisor.processes import look_at
 from rayfleet_actors.agent.supervisor.protocol import KILL_PATIENCE, Message
+from rayfleet_actors.agent.supervisor.ptys import open_pty
+from rayfleet_actors.agent.supervisor.screens import Screen
 from rayfleet_actors.agent.supervisor.stopping import Stop
 
 _KILLED = 128 + signal.SIGKILL.value
+
+
+class Tty(NamedTuple):
+    screen: Screen
+    keyboard: Keyboard
 
 
 class Job:
@@ -26,9 +35,20 @@ class Job:
         self.name: str = order["name"]
         self.folder = node.attempt(self.name)
         self.log = LogWriter(self.folder, int(order["log_bytes"]), order["secrets"], resume_log)
-        self.output: int | None = None  # the descriptor that is read
+        self.output: int | None = None  # the descriptor that is read, and for a terminal also written
+        self.tty: Tty | None = None
         self.pid = 0
         self.env: dict[str, str] = {}  # kept for a later agent, as its secrets are never on disk
+
+    def take_output(self, output: bytes) -> None:
+        self.log.write(output)
+        if self.tty:
+            self.tty.screen.add(output)
+
+    def close_output(self) -> None:
+        if self.output is not None:
+            os.close(self.output)
+            self.output = None
 
 
 class ProcessJob(Job):
@@ -47,6 +67,16 @@ class ProcessJob(Job):
     def spawn(self, argv: list[str]) -> None:
         """Start the command in a session of its own, with its tag, writing to a new pipe."""
         reading, writing = os.pipe()
+        try:
+            self._spawn(argv, [(os.POSIX_SPAWN_DUP2, writing, 1), (os.POSIX_SPAWN_DUP2, writing, 2)])
+        except Exception:
+            os.close(reading)
+            raise
+        finally:
+            os.close(writing)
+        self.output = reading
+
+    def _spawn(self, argv: list[str], file_actions: list[Any]) -> None:
         own_limit = resource.getrlimit(TAG_LIMIT)
         try:
             os.putenv("PATH", self.env["PATH"])  # posix_spawnp searches the supervisor's own
@@ -55,17 +85,12 @@ class ProcessJob(Job):
                 argv[0],
                 argv,
                 self.env,
-                file_actions=[(os.POSIX_SPAWN_DUP2, writing, 1), (os.POSIX_SPAWN_DUP2, writing, 2)],
+                file_actions=file_actions,
                 setsid=True,
                 setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
             )
-        except Exception:
-            os.close(reading)
-            raise
         finally:
             resource.setrlimit(TAG_LIMIT, own_limit)
-            os.close(writing)
-        self.output = reading
 
     def end_within(self, grace: float) -> None:
         self._kill_at = min(self._kill_at, time.monotonic() + grace)
@@ -102,8 +127,34 @@ class ProcessJob(Job):
         signal_all(signals.tell, signal.SIGCONT)
 
 
+class TerminalJob(ProcessJob):
+    """A process on a terminal."""
+
+    def __init__(self, node: NodeFolder, order: Message) -> None:
+        super().__init__(node, order)
+        self.tty = Tty(Screen(), Keyboard())
+        self._size = int(order["columns"]), int(order["rows"])
+        self._its_end: int | None = None  # kept open, or a program that closes all of its own is hung up
+
+    def spawn(self, argv: list[str]) -> None:
+        self.output, self._its_end = open_pty(*self._size)
+        try:
+            # A session's leader comes to control the terminal that it opens.
+            opening = (os.POSIX_SPAWN_OPEN, 0, os.ttyname(self._its_end), os.O_RDWR, 0)
+            self._spawn(argv, [opening, (os.POSIX_SPAWN_DUP2, 0, 1), (os.POSIX_SPAWN_DUP2, 0, 2)])
+        except Exception:
+            self.close_output()
+            raise
+
+    def close_output(self) -> None:
+        super().close_output()
+        if self._its_end is not None:
+            os.close(self._its_end)
+            self._its_end = None
+
+
 class ContainerJob(Job):
-    """Docker answers with an HTTP head, and then sends the container's output in frames."""
+    """Docker answers with an HTTP head, and then sends the output: in frames, unless it is a terminal's."""
 
     def __init__(self, node: NodeFolder, order: Message) -> None:
         super().__init__(node, order, resume_log=True)
@@ -120,4 +171,4 @@ class ContainerJob(Job):
             if not self._head.startswith((b"HTTP/1.1 101", b"HTTP/1.1 200")):
                 return None
             self.attached = True
-        return b"".join(piece for _, piece in self._frames.feed(data))
+        return data if self.tty else b"".join(piece for _, piece in self._frames.feed(data))

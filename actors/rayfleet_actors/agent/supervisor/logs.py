@@ -21,6 +21,11 @@ class LogWriter:
         self.size = log_size(attempt) if resume else 0
         self.dropped = 0  # bytes that the disk refused
 
+    @property
+    def held_back(self) -> int:
+        """How many bytes are not written yet, as they may turn out to be a secret."""
+        return self._masker.held_back
+
     def write(self, data: bytes, last: bool = False) -> None:
         data = self._masker.feed(data, last)
         try:

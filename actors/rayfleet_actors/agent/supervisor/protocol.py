@@ -3,6 +3,7 @@
 A supervisor outlives upgrades, so either side may be of another release. It begins with a greeting, and the
 agent sends only the orders named there. An order has `do` and the attempt's `name`. News has that `name`, and
 any of `started_at`, `pid`, `log_size`, `exit` and `refused`. Each side ignores keys that it does not know.
+An order with a `question` gets news that `answers` that number.
 
 An order never changes its meaning: what an older supervisor would get wrong needs an order of a new name.
 Raise PROTOCOL with any change for which running supervisors should be replaced.
@@ -14,9 +15,16 @@ Message = dict[str, Any]
 
 # 1 was the first release's, which declares nothing and crashes on an unknown order.
 # 2 tells all of an attempt's processes at once, and waits for ever for one that survives KILL.
-PROTOCOL = 3
+# 3 has no terminals.
+PROTOCOL = 4
 ORDERS = ("spawn", "attach", "end")  # an agent cannot work without these
 PING = "ping"  # answered with news of no attempt
+# Only an attempt with `tty` needs these. The first two are `spawn` and `attach`, with a terminal.
+SPAWN_ON_TERMINAL = "spawn_on_terminal"
+ATTACH_TO_TERMINAL = "attach_to_terminal"
+READ_TERMINAL = "read_terminal"
+WRITE_TERMINAL = "write_terminal"
+RESIZE_TERMINAL = "resize_terminal"
 KILL_PATIENCE = 120.0  # a process that has much memory pinned can take a minute to die
 _FIRST_RELEASE_ORDERS = ("spawn", "attach", "end")
 

@@ -22,6 +22,7 @@ from rayfleet_actors.agent.supervisor.faults import Faults
 from rayfleet_actors.agent.supervisor.folders import NodeFolder, short_path
 from rayfleet_actors.agent.supervisor.protocol import PING, Greeting, Message
 from rayfleet_actors.agent.supervisor.pulse import Pulse
+from rayfleet_actors.agent.supervisor.watches import Watch
 
 _log = logging.getLogger(__name__)
 _START = (
@@ -45,24 +46,6 @@ class SupervisorUnusable(Unavailable, NodeFault):
 
 class SupervisorOutdated(SupervisorUnusable):
     """The supervisor has not declared an order, so that order was not sent."""
-
-
-class Watch:
-    """What the supervisor says of one attempt."""
-
-    def __init__(self, on_log: Callable[[int], None], env: dict[str, str] | None = None) -> None:
-        self.on_log = on_log
-        self.env = env
-        self.started_at: float | None = None
-        self.exit: Message | None = None  # still None when `over` if the supervisor has died
-        self.refusal: str | None = None
-        self.answered = asyncio.Event()
-        self.over = asyncio.Event()
-
-    def end(self, facts: Message | None) -> None:
-        self.exit = facts
-        self.answered.set()
-        self.over.set()
 
 
 class Supervision:
@@ -141,11 +124,23 @@ class Supervision:
             watch.on_log = on_log
         return watch
 
+    def watch_of(self, name: str) -> Watch | None:
+        return self._watches.get(name)
+
+    async def ask(self, do: str, name: str, **order: Any) -> Message | None:
+        """Give an order about an attempt's terminal. The answer is None if it has none, or none any more."""
+        watch = self._watches.get(name)
+        if watch is None or not self.can(do):
+            return None
+        question, answer = watch.new_question()
+        self._send({"do": do, "name": name, "question": question, **order})
+        return await answer
+
     async def begin(self, do: str, name: str, on_log: Callable[[int], None], **order: Any) -> Watch:
         """Order a `spawn` or an `attach`, and wait for the answer."""
         await self.connect()
         # Nothing is awaited from here until the watch is listed, so the supervisor is not dismissed between.
-        if not self._can(do):
+        if not self.can(do):
             raise SupervisorOutdated(f"the node's supervisor is of another release, and cannot {do}")
         watch = self._watches[name] = Watch(on_log)
         self._send({"do": do, "name": name, **order})
@@ -157,7 +152,7 @@ class Supervision:
 
     def end(self, name: str, grace: float) -> None:
         """Have a process's family sent TERM, and KILL after the grace; or stop following a container."""
-        if self._can("end"):
+        if self.can("end"):
             self._send({"do": "end", "name": name, "grace": grace})
         if watch := self._watches.get(name):
             overdue = grace + protocol.KILL_PATIENCE * _OVERDUE
@@ -179,7 +174,7 @@ class Supervision:
             with suppress(ConnectionError):
                 await writer.wait_closed()
 
-    def _can(self, order: str) -> bool:
+    def can(self, order: str) -> bool:
         return self._greeting is not None and order in self._greeting.abilities
 
     def _send(self, order: Message) -> None:
@@ -236,9 +231,9 @@ class Supervision:
         writer.transport.abort()
 
     def _ping(self) -> bool:
-        if self._can(PING):
+        if self.can(PING):
             self._send({"do": PING, "name": ""})
-        return self._can(PING)
+        return self.can(PING)
 
     def _dismiss(self, greeting: Greeting) -> bool:
         """Decide to hang up on an empty supervisor if it is outdated. With no agent, each release's exits.
@@ -280,13 +275,15 @@ class Supervision:
 
     def _hear(self, news: Message) -> None:
         name = news.get("name", "")
-        if "refused" in news:
+        if "refused" in news and "answers" not in news:  # a question may have crossed its attempt's end
             _log.error("The supervisor refused to %s %s: %s", news.get("do"), name, news["refused"])
         watch = self._watches.get(name)
         if watch is None:
             return
         if "log_size" in news:
-            watch.on_log(news["log_size"])
+            watch.take_output(news["log_size"])
+        if "answers" in news:
+            watch.take_answer(news["answers"], None if "refused" in news else news)
         if "started_at" in news:
             watch.started_at = news["started_at"]
             watch.answered.set()

@@ -235,7 +235,7 @@ async def why(request: Request, id: str) -> Response:
     runtime = runtime_of(request)
     view = find_action(request, id)
     sentence = runtime.scheduler.why(view["id"])
-    if view["state"] != "failed":
+    if view["state"] != "failed" and not view["kept_until"]:
         return reply(Why(why=sentence, log=[]))
     if culprit := culprit_of(view):
         view = runtime.scheduler.action(culprit["id"])

@@ -22,6 +22,7 @@ from rayfleet_actors.head.api import (
     services,
     shutdown,
     streams,
+    terminals,
     trees,
 )
 from rayfleet_actors.head.api.context import own_version
@@ -59,7 +60,8 @@ def build_app() -> FastAPI:
     app.router.route_class = GuardedRoute
     app.add_middleware(failures.WordedErrors)
     # The busiest first, as routes are tried in order.
-    modules = (actions, files, trees, cluster, streams, leases, access, services, shutdown, dashboard)
+    busiest = (actions, files, trees, cluster, streams, terminals, leases)
+    modules = (*busiest, access, services, shutdown, dashboard)
     routers = [*(module.router for module in modules), function_workers.router, group_logs.router, router]
     app.state.routes = routes_of(routers)
     app.state.streams = {}

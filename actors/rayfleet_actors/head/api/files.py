@@ -82,7 +82,7 @@ def _what_follows(scheduler: Scheduler, key: AttemptKey) -> Literal["attempt", "
     state, latest = scheduler.state(key.action)
     if key.number < latest:
         return "attempt"
-    return "end" if state in ENDED_STATES else "wait"
+    return "end" if state in ENDED_STATES or scheduler.is_kept(key.action) else "wait"
 
 
 @router.get("/v1/actions/{id}/outputs", response_class=Response, responses={200: BYTES})

@@ -58,7 +58,8 @@ async def group_logs(request: Request, id: str, body: Reader, wait: Wait = 0) ->
 
 async def _read(runtime: Runtime, members: list[Member], reader: Reader) -> GroupLogView:
     has_ended = all(member.has_ended for member in members)
-    view = GroupLogView(members=[], positions={}, next="end" if has_ended else "wait")
+    has_failed = any(runtime.scheduler.is_kept(member.id) for member in members if not member.has_ended)
+    view = GroupLogView(members=[], positions={}, next="end" if has_ended or has_failed else "wait")
     turns = Turns()
     size = 0
     for member in members:

@@ -12,6 +12,7 @@ from pydantic import Field, model_validator
 from typing_extensions import TypedDict
 
 from rayfleet.errors import Conflict, FleetError, InvalidInput, LimitExceeded, NotFound, Unavailable
+from rayfleet.protocol.terminals import DEFAULT_TERM, MOST_CELLS, Size, Terminal
 from rayfleet.specs.action_types import Command
 from rayfleet_actors.head.api.bodies import limited_body
 from rayfleet_actors.head.api.context import BYTES, Body, Wait, caller_of, own_action, reply, runtime_of
@@ -25,15 +26,31 @@ _ANSWER_SECONDS = 100  # beyond a poll's own wait; the SDK gives up at 120, with
 _ABANDONED_AFTER = 150.0  # by then the agent has closed its side
 
 
+class NewSize(Body):
+    columns: int = Field(ge=1, le=MOST_CELLS)
+    rows: int = Field(ge=1, le=MOST_CELLS)
+
+    @property
+    def size(self) -> Size:
+        return Size(self.columns, self.rows)
+
+
+class NewTerminal(NewSize):
+    term: str = Field(DEFAULT_TERM, pattern=r"^[A-Za-z0-9][A-Za-z0-9.+_-]{0,63}$")
+
+
 class Target(Body):
     command: Command | None = None
     port: int | None = Field(None, ge=1, le=65535)
     ssh: bool = False
+    terminal: NewTerminal | None = None
 
     @model_validator(mode="after")
     def _one_of_them(self) -> Self:
         if (self.command is not None) + (self.port is not None) + self.ssh != 1:
             raise InvalidInput("give either command or port, or else ssh")
+        if self.terminal and self.command is None:
+            raise InvalidInput("a terminal is for a command; give one, or leave terminal out")
         return self
 
 
@@ -65,7 +82,11 @@ async def open_stream(request: Request, id: str, body: Target) -> Response:
     if sum(stream.user == user for stream in streams.values()) >= MOST_STREAMS:
         raise LimitExceeded(f"A user has at most {MOST_STREAMS} streams open at once; close some.")
     command = ["sh", "-c", body.command] if isinstance(body.command, str) else body.command
-    name = await _ask(agent.open_stream(key, StreamTarget(command, body.port, ssh=body.ssh)))
+    if command and body.terminal:
+        terminal = Terminal(body.terminal.size, body.terminal.term)
+        name = await ask_agent(agent.open_terminal(key, command, terminal))
+    else:
+        name = await ask_agent(agent.open_stream(key, StreamTarget(command, body.port, ssh=body.ssh)))
     stream = os.urandom(16).hex()
     streams[stream] = Stream(agent, name, user, time.monotonic())
     return reply(Opened(stream=stream))
@@ -79,7 +100,7 @@ async def read_stream(request: Request, stream: str, wait: Wait = 0) -> Response
     The last answer has the header `rayfleet-closed`, which gives a command's exit code.
     """
     found = _find(request, stream)
-    data = await _ask(found.agent.read_stream(found.name, wait), wait)
+    data = await ask_agent(found.agent.read_stream(found.name, wait), wait)
     headers = {"rayfleet-out": str(len(data.out))}
     if data.closed:
         headers["rayfleet-closed"] = "" if data.exit_code is None else str(data.exit_code)
@@ -92,7 +113,16 @@ async def write_stream(request: Request, stream: str) -> Response:
     """An empty body ends the input."""
     found = _find(request, stream)
     data = b"".join([part async for part in limited_body(request, CHUNK_BYTES)])
-    await _ask(found.agent.write_stream(found.name, data))
+    await ask_agent(found.agent.write_stream(found.name, data))
+    return Response(status_code=204)
+
+
+@router.put("/v1/streams/{stream}/size", status_code=204)
+@needs("submit")
+async def resize_stream(request: Request, stream: str, body: NewSize) -> Response:
+    """Change the size of a command's terminal."""
+    found = _find(request, stream)
+    await ask_agent(found.agent.resize_stream(found.name, body.size))
     return Response(status_code=204)
 
 
@@ -101,7 +131,7 @@ async def write_stream(request: Request, stream: str) -> Response:
 async def close_stream(request: Request, stream: str) -> Response:
     found = _find(request, stream)
     del _streams(request)[stream]
-    await _ask(found.agent.close_stream(found.name))
+    await ask_agent(found.agent.close_stream(found.name))
     return Response(status_code=204)
 
 
@@ -125,7 +155,7 @@ def _find(request: Request, stream: str) -> Stream:
     return found
 
 
-async def _ask(call: Awaitable[T], wait: float = 0) -> T:
+async def ask_agent(call: Awaitable[T], wait: float = 0) -> T:
     try:
         async with asyncio.timeout(wait + _ANSWER_SECONDS):
             return await call

@@ -25,6 +25,7 @@ from rayfleet.protocol.views import (
 )
 from rayfleet.specs.gpu_ids import wants_indexes
 from rayfleet_actors.head.scheduler.actions.intake import Origin
+from rayfleet_actors.head.scheduler.actions.keeping import standing_failure
 from rayfleet_actors.head.scheduler.transactions import Transactions
 from rayfleet_actors.head.scheduler.views.actions import action_view, describe_state
 from rayfleet_actors.head.scheduler.views.families import add_parts, describe_workers
@@ -75,6 +76,11 @@ class Reading(Transactions):
         """Give an action's state and the number of its attempt. It is much cheaper than the whole view."""
         action = self._find(id)
         return action.state, action.number
+
+    def is_kept(self, id: str) -> bool:
+        """Say whether its command has failed for good, though the attempt is still open."""
+        attempt = self._find(id).placed
+        return bool(attempt and standing_failure(attempt))
 
     def actions(self, *filters: Any, **more: Any) -> list[ActionView]:
         return finish(self.actions_in_steps(*filters, **more))

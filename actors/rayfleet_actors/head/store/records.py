@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import Any, Literal, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
+from typing_extensions import TypedDict
 
 from rayfleet.planning.model import ALL_CARDS, Need
 from rayfleet.planning.needs import need_of
@@ -50,6 +51,15 @@ _OF_PARTS = ("parent", "worker", "rank")  # few actions have these, so they are 
 _Record = TypeVar("_Record")
 
 
+class Kept(TypedDict):
+    """How an attempt has failed, and until when its agent keeps it open."""
+
+    until: float
+    code: EndingCode
+    reason: str
+    exit_code: int | None
+
+
 @dataclass(frozen=True, slots=True)
 class Attempt:
     """One run of an action, from its placement on."""
@@ -81,6 +91,7 @@ class Attempt:
     progress: Progress | None = None
     notices: list[str] = field(default_factory=list)
     lost: LossView | None = None
+    kept: Kept | None = None
     unsaved_until: float | None = None  # while its node is kept for outputs that cannot be saved
     discard: bool = False  # its owner gives up such outputs
     crew: Crew | None = None  # if it heads a Ray cluster
@@ -89,6 +100,11 @@ class Attempt:
     usage: Usage = field(default_factory=Usage)
     used_by_card: dict[str, int] = field(default_factory=dict)
     samples: list[SampleView] = field(default_factory=list)
+
+    @property
+    def kept_until(self) -> float | None:
+        """The end of its keeping, unless that is being cut short."""
+        return self.kept["until"] if self.kept and self.intent is None else None
 
     def dump(self) -> str:
         fields = _fields(self, but=("usage", "used_by_card", "samples"))

@@ -22,9 +22,10 @@ from rayfleet.specs.entrypoint import as_arguments
 from rayfleet.specs.units import MIB
 from rayfleet_actors.agent.errors import LaunchFailed
 from rayfleet_actors.agent.launchers.command import command_of, expanded, wrapped
-from rayfleet_actors.agent.launchers.containers import devices
+from rayfleet_actors.agent.launchers.containers import devices, prelude
 from rayfleet_actors.agent.launchers.containers.cards import Grant, cdi_request
 from rayfleet_actors.agent.launchers.launcher import Job
+from rayfleet_actors.agent.launchers.own_terminal import on_a_terminal
 from rayfleet_actors.agent.launchers.ports import LOOPBACK
 from rayfleet_actors.agent.tracker.jetson import on_jetson
 from rayfleet_actors.protocol.messages import AgentConfig, Launch
@@ -94,6 +95,8 @@ def _program(job: Job, image: dict[str, Any]) -> dict[str, Any]:
     else:
         entrypoint = expanded(spec.entrypoint, job)
     entrypoint = wrapped(job, list(entrypoint or ()))
+    if entrypoint or arguments:  # or Docker is to refuse it
+        entrypoint = prelude.before(list(entrypoint or ()), job)
     return {"Entrypoint": entrypoint or [""], "Cmd": arguments}  # [""] is how Docker is told "none"
 
 
@@ -108,7 +111,9 @@ def container_config(
     published = _published_ports(job)
     workdir = job.facts.get("workdir") or workdir_of(spec, image)
     env = job.env | {"NVIDIA_VISIBLE_DEVICES": cards.visible}  # always, as CUDA's images say `all`
-    if spec.script is not None or isinstance(as_arguments(spec.command, spec.entrypoint), str):
+    if spec.tty:
+        env = on_a_terminal(env)
+    if spec.tty or spec.script is not None or isinstance(as_arguments(spec.command, spec.entrypoint), str):
         env["TINI_KILL_PROCESS_GROUP"] = "1"  # for a stop by Docker itself, as the shell passes nothing on
     return {
         "Image": job.facts["image"],
@@ -116,6 +121,8 @@ def container_config(
         "User": user_of(spec, image),
         "Env": [f"{name}={value}" for name, value in env.items()],
         "WorkingDir": workdir,
+        "Tty": spec.tty,
+        "OpenStdin": spec.tty,
         "ExposedPorts": {port: {} for port in published},
         "Volumes": {each.target: {} for each in map(parse_volume, spec.volumes) if each.source is None},
         "HostConfig": {

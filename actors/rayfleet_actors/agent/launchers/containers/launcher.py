@@ -16,7 +16,7 @@ from rayfleet.specs.units import MIB
 from rayfleet.storage.files import replace_file
 from rayfleet_actors.agent.errors import NodeFault
 from rayfleet_actors.agent.launchers import environment
-from rayfleet_actors.agent.launchers.containers import creation, opening
+from rayfleet_actors.agent.launchers.containers import creation, opening, prelude
 from rayfleet_actors.agent.launchers.containers.cards import CardGiver, Grant, runtime_of
 from rayfleet_actors.agent.launchers.containers.children import Children
 from rayfleet_actors.agent.launchers.containers.devices import check_devices
@@ -60,8 +60,8 @@ _SHAPES_A_CONTAINER = {
     "env",
 }
 # These count only where they are given, so that earlier releases' containers can still be restarted.
-_LATER_FIELDS = {"entrypoint", "user", "ipc", "ulimits", "devices", "runtime", "gpu_ids"}
-_LATER_FACTS = ("preload", "cgroup")
+_LATER_FIELDS = {"entrypoint", "user", "ipc", "ulimits", "devices", "runtime", "gpu_ids", "tty"}
+_LATER_FACTS = ("preload", "cgroup", "prelude")
 
 
 def _bring_restored_work(job: Job, fresh: Workspace) -> None:
@@ -151,6 +151,7 @@ class DockerLauncher:
         image_env = creation.variables_of_image(image_config)
         job.env = environment.of_attempt(job, self._config, OUTPUT_FOLDER, image_env)
         await self._limiter.prepare(job, under=image_env, image_has=partial(self._image_files.has, job))
+        await prelude.choose(job, job.facts["progress"], image_env, partial(self._image_files.has, job))
         job.facts["fingerprint"] = self._fingerprint(job, job.facts["image"])
         await opening.open_workspace(job, image_config)
 

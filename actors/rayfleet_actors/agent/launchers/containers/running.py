@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
+from urllib.parse import urlencode
 
 import tenacity
 
@@ -12,8 +13,11 @@ from rayfleet.errors import Unavailable
 from rayfleet.protocol.terminals import Terminal
 from rayfleet.specs.action import ActionSpec
 from rayfleet.specs.units import format_mib
+from rayfleet_actors.agent.errors import LaunchFailed
+from rayfleet_actors.agent.launchers.containers import prelude
 from rayfleet_actors.agent.launchers.containers.addresses import address_of
 from rayfleet_actors.agent.launchers.containers.commands import (
+    NO_DETACHING,
     ContainerCommand,
     ContainerTerminal,
     runs_in,
@@ -26,9 +30,12 @@ from rayfleet_actors.agent.launchers.containers.engine import (
     EngineError,
     upgrade_request,
 )
+from rayfleet_actors.agent.launchers.containers.opening import open_workspace
+from rayfleet_actors.agent.launchers.containers.own_terminal import ContainersOwnTerminal
 from rayfleet_actors.agent.launchers.containers.ownership import make_readable, take_files_back
 from rayfleet_actors.agent.launchers.containers.stopping import tell_in_turn
 from rayfleet_actors.agent.launchers.launcher import Command, Exit, Job
+from rayfleet_actors.agent.launchers.own_terminal import first_size, require_terminals
 from rayfleet_actors.agent.launchers.streams import run_beside
 from rayfleet_actors.agent.supervisor import protocol
 from rayfleet_actors.agent.supervisor.clocks import boot_id
@@ -86,21 +93,52 @@ class RunningContainer:
         self._init: int | None = None  # its first process, if the agent can see that
         self.container: Container | None = Container(self._id)
         self.started_at: float | None = None
+        self.terminal: ContainersOwnTerminal | None = None
+        if job.launch.spec.tty:
+            self.terminal = ContainersOwnTerminal(supervision, job.name, engine, self._id)
 
     async def start_once(self) -> None:
         """Start the container, unless an earlier agent has."""
         facts = await self._inspect()
         self._job.env = variables(facts["Config"]) if facts else {}
         if facts and facts["State"]["StartedAt"] == self._job.facts["started_before"]:
-            await self._attach()
-            try:
-                await self._engine.call("start", self._id)
-            except EngineError:
-                self._supervision.end(self._job.name, 0)
-                with suppress(EngineError):  # it may have started, if only the answer was lost
-                    await self._engine.remove(self._id)
-                raise
+            prelude.make_busy(self._job)
+            await self._start()
+            if self.terminal:
+                await self.terminal.resize(first_size(self._job.launch.spec))
             facts = await self._inspect()
+        self._note(facts)
+
+    async def reopen(self) -> "RunningContainer":
+        """Start the same container again, which its prelude then keeps idle."""
+        job = self._job
+        idle = RunningContainer(job, self._engine, self._supervision, self._log_bytes)
+        facts = await idle._inspect()
+        if facts is None or job.facts["boot"] != boot_id():
+            raise LaunchFailed("its container was removed, or its node has restarted")
+        if "prelude" not in job.facts:
+            raise LaunchFailed("its container can only be started with its own command")
+        if not facts["State"]["Running"]:
+            await open_workspace(job, facts["Config"])  # its files have been given to the node's user
+            prelude.make_idle(job)
+            await idle._start()
+            facts = await idle._inspect()
+        idle._note(facts)
+        return idle
+
+    async def _start(self) -> None:
+        if self.terminal:
+            await require_terminals(self._supervision)
+        await self._attach()
+        try:
+            await self._engine.call("start", self._id)
+        except EngineError:
+            self._supervision.end(self._job.name, 0)
+            with suppress(EngineError):  # it may have started, if only the answer was lost
+                await self._engine.remove(self._id)
+            raise
+
+    def _note(self, facts: dict[str, Any] | None) -> None:
         if facts:
             self.container = Container(self._id, facts["State"]["Pid"] or None)
             self._init = self.container.pid if runs_in(self.container.pid, self._id) else None
@@ -116,12 +154,15 @@ class RunningContainer:
         return self._facts
 
     async def _attach(self) -> None:
+        query = {"stream": "1", "stdout": "1", "stderr": "1"}
+        if self.terminal:
+            query |= {"stdin": "1", "detachKeys": NO_DETACHING}
         self._watch = await self._supervision.begin(
-            "attach",
+            protocol.ATTACH_TO_TERMINAL if self.terminal else "attach",
             self._job.name,
             self._job.on_log,
             socket=self._engine.socket,
-            request=upgrade_request(f"/containers/{self._id}/attach?stream=1&stdout=1&stderr=1"),
+            request=upgrade_request(f"/containers/{self._id}/attach?{urlencode(query)}"),
             secrets=self._job.secret_values,
             log_bytes=self._log_bytes,
         )
@@ -130,8 +171,11 @@ class RunningContainer:
         try:
             facts = await first_of(self._until_stopped(), self._until_stuck())
         finally:
+            if self.terminal:
+                self.terminal.close()
             if self._ender:
                 await cancel_all([self._ender])
+        prelude.make_busy(self._job)
         if self._is_stuck.is_set():
             return self._give_up()
         if image := facts["Image"] if facts else self._job.facts.get("image"):

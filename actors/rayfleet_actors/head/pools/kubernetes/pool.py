@@ -12,7 +12,7 @@ from rayfleet_actors.head.pools.kubernetes.bookmarks import Bookmarks
 from rayfleet_actors.head.pools.kubernetes.jobs import job_name, record_of
 from rayfleet_actors.head.pools.kubernetes.mirror import Mirror
 from rayfleet_actors.head.pools.kubernetes.ownership import JOB_LABEL, Owner, labels_of
-from rayfleet_actors.head.pools.kubernetes.streams import Streams
+from rayfleet_actors.head.pools.kubernetes.streams import NoTerminals, Streams
 from rayfleet_actors.head.runtime import Runtime
 from rayfleet_actors.head.stored import Unreadable
 from rayfleet_actors.protocol.messages import (
@@ -36,7 +36,7 @@ _SAVE_SECONDS = 1
 logger = logging.getLogger(__name__)
 
 
-class Pool:
+class Pool(NoTerminals):
     def __init__(self, runtime: Runtime, api: Api, owner: Owner, settings: KubernetesSettings) -> None:
         self._runtime = runtime
         self._store = runtime.scheduler.store

@@ -6,7 +6,7 @@ import secrets
 import socket
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 from rayfleet.errors import Conflict, FleetError, LimitExceeded, NotFound
 from rayfleet_actors.head.pools.kubernetes.api import Api
@@ -66,6 +66,15 @@ def _read_verdict(verdict: dict[str, Any]) -> tuple[int, bytes]:
         if cause.get("reason") == "ExitCode":
             return int(cause["message"]), b""
     return 127, f"{verdict.get('message')}\n".encode()
+
+
+class NoTerminals:
+    """Refuses the calls of `WithTerminals`."""
+
+    async def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise Conflict("A pod has no agent to give it a terminal; use `kubectl exec -it`, or leave out -it.")
+
+    open_terminal = resize_stream = read_terminal = write_terminal = resize_terminal = _refuse
 
 
 class Streams:

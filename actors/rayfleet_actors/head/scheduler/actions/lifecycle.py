@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from rayfleet_actors.head.scheduler.actions.held_endings import HeldEndings
 from rayfleet_actors.head.scheduler.actions.inputs import Inputs, describe_no_outputs
+from rayfleet_actors.head.scheduler.actions.keeping import kept_by, standing_failure
 from rayfleet_actors.head.scheduler.actions.losses import Losses
 from rayfleet_actors.head.scheduler.actions.owner import Actions
 from rayfleet_actors.head.scheduler.actions.queue import Queue
@@ -75,7 +76,7 @@ class Lifecycle:
         Its group is interrupted with it, or a peer might fail for want of it while it is still saving.
         """
         attempt = action.placed
-        is_news = attempt is not None and _STRENGTH[intent] > _STRENGTH[attempt.intent]
+        is_news = attempt is not None and not attempt.kept and _STRENGTH[intent] > _STRENGTH[attempt.intent]
         self._interrupt_alone(action, intent, reason)
         if is_news and intent in ("stop", "fail"):
             self._stop_group(action, intent == "fail", reason.sentence)
@@ -169,6 +170,17 @@ class Lifecycle:
         if not self._held.hold(action, status):
             self._finish(action, status)
 
+    def keep(self, action: Action, status: AttemptStatus) -> None:
+        """Let a failed attempt stay open, unless another attempt is waiting to follow it."""
+        attempt = action.placed
+        if attempt is None or attempt.kept or attempt.intent:
+            return
+        if self._sequels.would_try_again(action, attempt, reason_of(status)):
+            self._books.orders(attempt.node).stop.append(action.key)  # its agent then tells of the failure
+        else:
+            self._actions.keep(action, kept_by(status))
+            self._dismiss_workers(action, attempt, reason_of(status))
+
     def judge_held_endings(self) -> None:
         self.settle()  # a peer that has just ended for good explains a held failure
         for action, loss in self._held.due():
@@ -186,12 +198,14 @@ class Lifecycle:
         attempt = action.placed
         assert attempt is not None
         intent = None if _ending_stands(action, attempt, reason) else attempt.intent
-        if intent:
+        if kept := standing_failure(attempt):
+            intent = "fail"
+            reason = Reason(kept["code"], kept["reason"])
+            exit_code = kept["exit_code"]
+        elif intent:
             reason = Reason(attempt.reason_code or "unknown", attempt.reason or "")
         self._actions.close_attempt(action, intent, reason.code, reason.sentence, exit_code)
-        if attempt.crew:
-            for worker in self._actions.workers(action.id):
-                self.dismiss(worker, blame_parent(action, reason))
+        self._dismiss_workers(action, attempt, reason)
         trigger, reason = self._sequels.choose(action, attempt, reason)
         if trigger == "requeued":
             self._queue_again(action, trigger, reason)
@@ -200,6 +214,11 @@ class Lifecycle:
             self._end(action, trigger, reason)
             if action.spec.keep_warm and not is_node_to_blame(reason):
                 self.on_keep_warm(attempt.node, action)
+
+    def _dismiss_workers(self, action: Action, attempt: Attempt, reason: Reason) -> None:
+        if attempt.crew:
+            for worker in self._actions.workers(action.id):
+                self.dismiss(worker, blame_parent(action, reason))
 
     def regroup(self, action: Action) -> None:
         """Have the rest of a pending action's group start again with it."""

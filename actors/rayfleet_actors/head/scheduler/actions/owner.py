@@ -11,11 +11,12 @@ from rayfleet.planning.pricing.cost import attempt_cost
 from rayfleet.protocol.views import ENDED_STATES, EndingCode, LossView, ReasonCode, SampleView
 from rayfleet.specs.action import ActionSpec
 from rayfleet_actors.head.scheduler.actions import telling
+from rayfleet_actors.head.scheduler.actions.keeping import describe_keeping
 from rayfleet_actors.head.scheduler.actions.transitions import Trigger, next_state
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.store import families
 from rayfleet_actors.head.store.ray_records import Crew
-from rayfleet_actors.head.store.records import NO_SETBACKS, Action, Attempt, Intent, Setbacks
+from rayfleet_actors.head.store.records import NO_SETBACKS, Action, Attempt, Intent, Kept, Setbacks
 from rayfleet_actors.protocol.messages import AttemptStatus
 
 _MOST_SAMPLES = 240
@@ -189,9 +190,21 @@ class Actions:
     def show_activity(self, action: Action, activity: str | None) -> None:
         """Show what its agent is busy with, such as a pull, unless the action is being stopped."""
         attempt = _present_attempt(action)
-        if attempt.intent is None or attempt.unsaved_until:
+        if not (attempt.intent or attempt.kept) or attempt.unsaved_until:
             self._books.changes.actions.add(action.id)
             _assign(action, reason=activity)
+
+    def keep(self, action: Action, kept: Kept) -> None:
+        """Record that its attempt has failed, and is kept open."""
+        attempt = _present_attempt(action)
+        _assign(attempt, kept=kept, exit_code=kept["exit_code"])
+        _assign(action, reason_code=kept["code"], reason=describe_keeping(action.id, kept))
+        self._save(action)
+        facts = {"until": kept["until"], "reason": kept["reason"], "exit_code": kept["exit_code"]}
+        self._books.announce(
+            "action.kept", action.id, {"attempt": action.number, "node": attempt.node, **facts}
+        )
+        self._books.decisions.note(f"keeping action {action.id} open [{kept['code']}]: {kept['reason']}")
 
     def give_up_outputs(self, action: Action) -> None:
         """Record that its node is not to be kept for outputs that cannot be saved."""
@@ -202,7 +215,7 @@ class Actions:
     def count_loss(self, action: Action) -> None:
         """Record the work that its attempt has done since it last saved its outputs."""
         attempt = _present_attempt(action)
-        if attempt.started_at is None or action.lease:
+        if attempt.started_at is None or action.lease or attempt.kept:
             return
         self._save(action)
         saved = self._books.references.snapshot(action.id)

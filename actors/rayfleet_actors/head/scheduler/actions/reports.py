@@ -119,5 +119,7 @@ class Reports:
             self._lifecycle.finish(action, status)
         else:
             self._actions.show_activity(action, status.reason)
+            if status.kept_until:
+                self._lifecycle.keep(action, status)
             if status.outcome and is_node_to_blame(reason_of(status)):
                 self._lifecycle.excuse_peers(action)

@@ -66,6 +66,11 @@ class Sequels:
         self._losses.note_own_end(action, attempt)
         return self._after_own_end(action, attempt, reason)
 
+    def would_try_again(self, action: Action, attempt: Attempt, reason: Reason) -> bool:
+        """Foretell, with no change, whether another attempt follows a failure of this one's own."""
+        has_retries = action.spec.keep_running or action.retries_used < action.spec.retries
+        return has_retries or self._larger_size(action, attempt, reason) is not None
+
     def _after_fault(self, action: Action, attempt: Attempt, reason: Reason) -> Sequel:
         """Requeue an action that its node could not run. That uses none of its retries."""
         if last_straw := self._losses.note_fault(action, attempt, reason):

@@ -168,7 +168,9 @@ class Nodes:
     def _requeue_actions(self, node: NodeRecord) -> None:
         reason = Reason("node_drained", f"node {node.machine} is {sentence_for(node)}")
         for action in list(self.contact(node).actions.values()):
-            self._lifecycle.interrupt(action, "requeue", reason)
+            # Whoever used its terminal would not want a new one that nobody is attached to.
+            is_a_shell = action.spec.tty and action.spec.on_node_loss == "fail"
+            self._lifecycle.interrupt(action, "fail" if is_a_shell else "requeue", reason)
 
     def delete(self, node: NodeRecord) -> None:
         """End the machine of a node that is not in service."""

@@ -56,6 +56,7 @@ def action_view(action: Action, history: History, now: float, snapshot: Snapshot
         has_outputs=snapshot is not None and bool(snapshot.files or snapshot.size),
         saved=_saved_view(snapshot) if snapshot else None,
         unsaved_until=None,
+        kept_until=None,
         attempts=[_attempt_view(attempt) for attempt in attempts],
         spec=spec,
     )
@@ -68,6 +69,8 @@ def action_view(action: Action, history: History, now: float, snapshot: Snapshot
 
 def describe_state(action: Action, slowed: SlowedView | None) -> str:
     """Say where an action that is not pending stands, and what busy neighbours have to do with it."""
+    if action.placed and action.placed.kept_until and not action.placed.unsaved_until:
+        return f"On node {action.placed.node}, it {action.reason}."
     opening = _OPENINGS.get(action.state, "It is")
     where = f" on node {action.attempt.node}" if action.attempt else ""
     why = f": {action.reason.rstrip('.')}" if action.reason else ""
@@ -109,6 +112,7 @@ def _add_attempt(view: ActionView, action: Action, attempt: Attempt) -> None:
         view["ports"] = attempt.ports
         view["healthy"] = attempt.healthy
         view["unsaved_until"] = attempt.unsaved_until
+        view["kept_until"] = attempt.kept_until
 
 
 def _advice(action: Action, attempt: Attempt, now: float) -> str | None:

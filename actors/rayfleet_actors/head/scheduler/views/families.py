@@ -61,6 +61,7 @@ def _part_view(part: Action, explain: _Explain) -> PartView:
         gpus=attempt.slices if attempt else [],
         usage=part.placed.usage if part.placed else Usage(),
         peak=attempt.peak if attempt else Usage(),
+        kept_until=part.placed.kept_until if part.placed else None,
     )
 
 

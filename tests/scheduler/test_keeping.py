@@ -1,0 +1,142 @@
+"""A failed attempt that its agent keeps open."""
+
+from dataclasses import replace
+
+import pytest
+
+KEPT = {"gpu_memory": "10GiB", "keep_on_failure": "1h"}
+
+
+def fail_and_keep(world, id, code=3, outcome="exited"):
+    """Do as its agent does, and give that agent's machine."""
+    ((vm, key),) = [(vm, key) for vm, key in world.processes() if key.action == id]
+    vm.note(replace(vm.statuses[key], outcome=outcome, exit_code=code, kept_until=world.now + 3600))
+    vm.unkillable.add(key)  # as the model would end it as stopped
+    world.run(2)
+    return vm
+
+
+def end_if_told(world, vm):
+    for key in [key for key in vm.unkillable if key in vm.processes and vm.processes[key].stopping]:
+        vm.end(key, vm.statuses[key].outcome, vm.statuses[key].exit_code)
+    world.run(5)
+
+
+def started(world, *specs):
+    ids = world.submit(*specs)
+    world.run(20)
+    assert set(world.states(*ids)) == {"running"}
+    return ids
+
+
+def ending_of(world, id):
+    view = world.scheduler.action(id)
+    return view["state"], view["attempt"], view["exit_code"], view["reason_code"], view["reason"]
+
+
+FAILED = ("failed", 1, 3, "command_failed", "exited with code 3")
+
+
+def test_it_holds_its_slice_and_says_how_it_failed_also_after_a_restart_of_the_scheduler(world):
+    [id] = started(world, KEPT)
+    vm = fail_and_keep(world, id)
+    [waiting] = world.submit({"gpu_memory": "10GiB", "node": vm.id})
+    world.restart_scheduler()
+    assert world.scheduler.action(id)["kept_until"]
+    world.run(5)
+
+    view = world.scheduler.action(id)
+    assert (view["state"], view["exit_code"], view["reason_code"]) == ("running", 3, "command_failed")
+    assert "it failed: exited with code 3. It is kept, and billed, until" in world.scheduler.why(id)
+    assert world.states(waiting) == ["pending"]
+
+
+def give_spot_notice(world, vm, id):
+    vm.notice = "reclaimed"
+
+
+def preempt(world, vm, id):
+    world.submit({"gpu_memory": "10GiB", "node": vm.id, "priority": 5})
+
+
+@pytest.mark.parametrize(
+    "trouble",
+    [
+        lambda world, vm, id: world.scheduler.stop(id),
+        lambda world, vm, id: world.scheduler.operate_node("drain", vm.id),
+        lambda world, vm, id: world.scheduler.shut_down(),
+        give_spot_notice,
+        preempt,
+    ],
+)
+def test_nothing_waits_for_it_and_it_still_ends_with_its_own_failure(world, trouble):
+    [id] = started(world, KEPT | {"preemptible": True})
+    vm = fail_and_keep(world, id)
+
+    trouble(world, vm, id)
+    world.run(3)
+    end_if_told(world, vm)
+
+    assert ending_of(world, id) == FAILED
+
+
+def test_the_loss_of_its_node_changes_nothing_about_its_failure(world):
+    [id] = started(world, KEPT)
+    world.destroy(fail_and_keep(world, id))
+    world.run(30)
+
+    assert ending_of(world, id) == FAILED
+    assert world.scheduler.action(id)["attempts"][0]["lost"] is None
+
+
+def test_only_the_last_attempt_is_kept(world):
+    [id] = started(world, KEPT | {"retries": 1})
+    end_if_told(world, fail_and_keep(world, id))
+    assert (world.scheduler.state(id), world.scheduler.action(id)["kept_until"]) == (("running", 2), None)
+
+    end_if_told(world, fail_and_keep(world, id))
+    assert world.scheduler.state(id) == ("running", 2)
+    assert world.scheduler.action(id)["kept_until"]
+
+
+def test_one_that_has_outgrown_an_automatic_size_is_given_more_at_once(world):
+    [id] = started(world, KEPT | {"gpu_memory": "auto", "gpu_memory_guess": "2GiB", "name": "train"})
+    end_if_told(world, fail_and_keep(world, id, outcome="gpu_out_of_memory"))
+
+    assert world.scheduler.state(id) == ("running", 2)
+
+
+def test_a_restart_begins_a_new_attempt(world):
+    [id] = started(world, KEPT)
+    vm = fail_and_keep(world, id)
+    world.scheduler.restart(id)
+    world.run(2)
+    end_if_told(world, vm)
+
+    assert world.scheduler.state(id) == ("running", 2)
+
+
+def test_its_group_and_its_dependents_are_left_alone_until_it_ends(world):
+    first, second = started(world, *[KEPT | {"group": "pair", "gpu_memory": "2GiB"}] * 2)
+    [dependent] = world.submit({"after": first})
+    vm = fail_and_keep(world, first)
+    world.run(10)
+    assert world.states(first, second, dependent) == ["running", "running", "pending"]
+
+    world.scheduler.stop(first)
+    world.run(2)
+    end_if_told(world, vm)
+
+    assert world.states(first, second, dependent) == ["failed", "stopped", "stopped"]
+    assert world.scheduler.action(second)["reason_code"] == "group_member_failed"
+
+
+def test_a_failure_that_the_loss_of_a_peer_explains_starts_the_group_again(world):
+    first, second = started(world, *[KEPT | {"group": "pair", "node": "small"}] * 2)
+    vm = fail_and_keep(world, first)
+    world.destroy(world.vms[world.scheduler.action(second)["node"]])
+    world.run(30)
+    end_if_told(world, vm)
+    world.run(30)
+
+    assert [world.scheduler.state(id) for id in (first, second)] == [("running", 2)] * 2
