@@ -25,7 +25,7 @@ def commands(group=root, path=()):
 
 def test_the_manual_names_every_command_and_flag():
     manual = (PROJECT / "docs/reference/cli.md").read_text()
-    flags = set(re.findall(r"--[a-z-]+", manual))
+    flags = set(re.findall(r"--[a-z-]+|(?<=`)-[a-z]{2,}", manual))
     missing = []
     for name, command in commands():
         if f"`{name}" not in manual and not isinstance(command, click.Group):
