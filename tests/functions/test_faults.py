@@ -1,7 +1,9 @@
 """Workers that die or cannot start, and clients, connections and schedulers that go away."""
 
 import concurrent.futures as futures
+import ctypes
 import os
+import resource
 import signal
 from dataclasses import replace
 
@@ -77,6 +79,16 @@ def test_a_call_that_overruns_its_slice_fails_with_that_and_the_pool_goes_on(tmp
 
         assert (greedy.exception().reason_code, behind.result()) == ("overrun", 1)
         assert "2GiB" in str(greedy.exception())
+
+
+def test_a_crash_in_c_code_says_where_it_was(fleet):
+    def read_nowhere():
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        ctypes.string_at(0)
+
+    with fleet.executor(1) as pool:
+        message = str(pool.submit(read_nowhere).exception())
+    assert "exited with code 139" in message and "in read_nowhere" in message
 
 
 def test_retries_repeat_a_call_that_killed_its_worker(fleet, gate):

@@ -12,6 +12,8 @@ _ORDERLY = (
     *("overrun", "gpu_out_of_memory"),  # followed by another attempt only to give `auto` a larger slice
 )
 
+_KILLED = 128 + 9
+
 Blame = Literal["nobody", "place", "call"]
 
 
@@ -25,6 +27,8 @@ class Ending(NamedTuple):
 
     def error(self, losses: int) -> WorkerDied:
         message = f"Worker {self.action} ended during this call: {self.reason.rstrip('.')}."
+        if self.reason_code == "command_failed" and self.exit_code == _KILLED:
+            message += " That is a KILL, as the kernel sends when a node runs out of memory; see `memory`."
         if self.blame == "place":
             message += f" The call has lost its worker {losses} times, so it may be the cause."
         return WorkerDied(self.with_log(message), self.action, self.reason_code, self.exit_code)

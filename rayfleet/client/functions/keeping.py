@@ -45,7 +45,8 @@ class Keeper:
         """Have the head stop it, without waiting for the present poll."""
         self.is_needed = False
         self._is_stopped = True
-        in_background(f"stop-{self.id}", self._ask_to_stop)
+        with suppress(RuntimeError):  # Python 3.12.0 to 3.12.2 start no thread at exit
+            in_background(f"stop-{self.id}", self._ask_to_stop)
 
     def _ask_to_stop(self) -> None:
         with suppress(FleetError):  # `keep` asks again, and a worker that is not kept ends by itself

@@ -120,7 +120,7 @@ def _settle_python(fields: dict[str, Any]) -> None:
             fields["python"] = f"{given},{as_range(OWN_PYTHON)}"
     image = str(fields.get("image", ""))
     found = python_of_image(image)
-    if found and found != OWN_PYTHON and not given:
+    if found and found != OWN_PYTHON:
         raise InvalidInput(
             f"image: {image} has Python {found}, {need}; "
             f"choose an image with {OWN_PYTHON}, or run this program on {found}"

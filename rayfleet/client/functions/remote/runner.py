@@ -1,5 +1,6 @@
 """The process that runs the initializer and the calls, one at a time, on its main thread."""
 
+import faulthandler
 import mmap
 import signal
 import socket
@@ -33,6 +34,7 @@ class Runner:
 
     def serve(self, initializer: Sequence[Part]) -> int:
         """Answer calls until the front has no more, and give the exit code."""
+        faulthandler.enable()  # so that a crash in C code says where it was
         try:
             if initializer:
                 _call(initializer)
