@@ -20,6 +20,7 @@ from rayfleet.specs.requirements import (
     read_line,
     refuse_other_tools,
 )
+from rayfleet.storage.platforms import slashed
 
 _MOST_BYTES = 256 * 1024
 _MOST_DEPTH = 8
@@ -44,8 +45,8 @@ def inline_requirements(given: object, code: Path | None, code_is_remote: bool =
                 lines += lines_for_project(project, code, code_is_remote)
                 continue
             file = _file_of(entry, folders)
-            if file is None:  # a Path may be a package's, and `pkg` alone would be looked up in the index
-                lines.append(os.path.abspath(entry) if isinstance(entry, os.PathLike) else entry)
+            if file is None:
+                lines.append(_as_line(entry))
             elif code_is_remote and not os.path.exists(file):
                 lines.append(entry)
             else:
@@ -53,6 +54,14 @@ def inline_requirements(given: object, code: Path | None, code_is_remote: bool =
     except InvalidInput as error:
         raise InvalidInput(f"requirements: {error}") from None
     return lines
+
+
+def _as_line(entry: object) -> object:
+    """Spell an entry for the node."""
+    if isinstance(entry, os.PathLike):  # a package's `pkg` alone would be looked up in the index
+        return slashed(os.path.abspath(entry))
+    is_one_line = isinstance(entry, str) and "\n" not in entry  # in several, a backslash joins them
+    return slashed(str(entry)) if is_one_line else entry
 
 
 def projects_in(given: object, code: Path | None) -> list[ProjectEntry]:

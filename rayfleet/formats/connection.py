@@ -27,7 +27,7 @@ class SshAccess:
         # As in Ray's own connections, host keys are not checked: clouds hand addresses out again.
         settings = [
             "StrictHostKeyChecking=no",
-            f"UserKnownHostsFile={os.devnull}",
+            "UserKnownHostsFile=/dev/null",  # Windows' OpenSSH knows this name too
             "LogLevel=ERROR",
             "BatchMode=yes",
             "ExitOnForwardFailure=yes",
