@@ -52,9 +52,10 @@ if sys.platform == "win32":
     _KEYS_AS_ESCAPES = 0x0200  # ENABLE_VIRTUAL_TERMINAL_INPUT
     # ENABLE_PROCESSED_OUTPUT, ENABLE_VIRTUAL_TERMINAL_PROCESSING and DISABLE_NEWLINE_AUTO_RETURN
     _OUTPUT_AS_A_TERMINAL = 0x0001 | 0x0004 | 0x0008
+    _ACT_ON_ESCAPES = 0x0004  # the second of those
     _WAIT_TIMEOUT = 0x0102
     _KEY_EVENT = 1
-    _STANDARD_HANDLES = {_STDIN: -10, _STDOUT: -11}
+    _STANDARD_HANDLES = {_STDIN: -10, _STDOUT: -11, _STDERR: -12}
     _utf16 = codecs.getincrementaldecoder("utf-16-le")("replace")  # a character may take two events
 
     class _InputRecord(ctypes.Structure):
@@ -86,6 +87,12 @@ if sys.platform == "win32":
 
     def is_there() -> bool:
         return _mode_of(_STDIN) is not None  # isatty is true of NUL too
+
+    def act_on_escapes() -> None:
+        """Have the console show colours and move its cursor, as other terminals always do."""
+        for descriptor in (_STDOUT, _STDERR):
+            if (mode := _mode_of(descriptor)) is not None:
+                _kernel().SetConsoleMode(_handle(descriptor), mode | _ACT_ON_ESCAPES)
 
     @contextmanager
     def _changed_mode(descriptor: int, on: int, off: int = 0) -> Iterator[None]:

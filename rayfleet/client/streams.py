@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, Self
 from rayfleet.client.session import POLL, Deadline, Session
 from rayfleet.errors import Conflict, FleetError, InvalidInput, Unavailable
 from rayfleet.protocol.terminals import Size
+from rayfleet.storage.platforms import join_interruptibly
 
 _log = logging.getLogger("rayfleet")
 _PART_BYTES = 2**18
@@ -133,7 +134,7 @@ class PortForward:
 
     def wait(self) -> None:
         """Block until it is closed, or until Ctrl-C."""
-        self._thread.join()
+        join_interruptibly(self._thread)
 
     def close(self) -> None:
         for each in [self._listener, *self._connections]:

@@ -3,10 +3,11 @@
 import logging
 import signal
 import threading
+from functools import lru_cache
 
 from rayfleet_actors.agent.launchers.launcher import Job
 from rayfleet_actors.agent.leases import members
-from rayfleet_actors.agent.leases.register import Register
+from rayfleet_actors.agent.leases.register import MOST_ENDED, Register
 from rayfleet_actors.agent.supervisor.family import signal_all
 from rayfleet_actors.agent.supervisor.folders import attempt_name
 from rayfleet_actors.agent.supervisor.supervision import Supervision
@@ -24,8 +25,9 @@ class Keeper:
         self._claims = members.Claims(node_id)
         self._live: dict[str, Job] = {}  # by id
         self._scanning = threading.Lock()
+        self.tag_of = lru_cache(2 * MOST_ENDED)(self._tag_of)  # each look asks for those of all ended leases
 
-    def tag_of(self, id: str) -> int:
+    def _tag_of(self, id: str) -> int:
         return self._supervision.tag_of(attempt_name(id, 1))  # a lease has one attempt
 
     def add(self, job: Job) -> None:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import psutil
 
-from rayfleet_actors.agent.supervisor.family import TAG_LIMIT
+from rayfleet_actors.agent.supervisor.family import TAG_LIMIT, birth_of
 
 _YOUNG_SECONDS = 60.0  # a worker of Ray's gets its variables by an `exec`, some time after its start
 # Only CUDA opens these: on most machines, on a Jetson, and in WSL. NVML does without them.
@@ -23,7 +23,7 @@ _CUDA_DEVICES = ("/dev/nvidia-uvm", "/dev/nvmap", "/dev/dxg")
 
 class _Seen(NamedTuple):
     inode: int  # of its folder in /proc, which changes when its id is reused
-    first_at: float
+    born_at: float  # in seconds since the boot
     action: str | None
 
 
@@ -44,7 +44,7 @@ class Claims:
 
     def scan(self) -> dict[int, str]:
         """Look at every process. An old one's variables are not read again."""
-        now = time.monotonic()
+        now = time.clock_gettime(time.CLOCK_BOOTTIME)
         seen = {}
         with os.scandir("/proc") as entries:
             for entry in entries:
@@ -56,8 +56,9 @@ class Claims:
     def _look(self, pid: int, inode: int, now: float) -> _Seen:
         earlier = self._seen.get(pid)
         if earlier is None or earlier.inode != inode:
-            return _Seen(inode, now, self.of(pid))
-        if earlier.action is None and now - earlier.first_at < _YOUNG_SECONDS:
+            born_at = (birth_of(pid) or 0) / os.sysconf("SC_CLK_TCK")
+            return _Seen(inode, born_at, self.of(pid))
+        if earlier.action is None and now - earlier.born_at < _YOUNG_SECONDS:
             return earlier._replace(action=self.of(pid))
         return earlier
 
