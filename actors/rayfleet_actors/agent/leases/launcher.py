@@ -65,6 +65,7 @@ class _Lease:
     """Implements `Running`. It lasts until it is told to end, whether or not anything runs in it."""
 
     container: Container | None = None
+    terminal = None
 
     def __init__(self, job: Job, keeper: Keeper, supervision: Supervision, started_at: float | None) -> None:
         self._job = job
@@ -136,6 +137,9 @@ class _Lease:
         self, command: list[str], terminal: Terminal | None = None, env: Mapping[str, str] | None = None
     ) -> Command:
         raise Conflict(f"{self._id} is a lease, which runs no command.")
+
+    async def reopen(self) -> Running:
+        raise Conflict(f"{self._id} is a lease, which leaves nothing to look at.")
 
     async def address(self, port: int) -> tuple[str, int]:
         raise Conflict(f"{self._id} is a lease, which has no ports.")
