@@ -121,6 +121,14 @@ def test_an_editable_package_follows_each_edit_and_is_built_once(node, tmp_path)
     assert (tmp_path / "builds").read_text() == "app\n"
 
 
+def test_a_command_of_the_base_finds_an_editable_package(node):
+    code = node.head.upload(project("app") | {"test_it.py": "def test_it(): import app"})
+
+    assert "passed" in output(
+        node, "pytest -q", ["-e ."], code=code, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}
+    )
+
+
 def test_an_editable_package_whose_build_writes_into_the_code_is_built_for_each_attempt(node):
     for number in "12":
         code = node.head.upload(project("app") | {"kernel.c": f"print({number})"})

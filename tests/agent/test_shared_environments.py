@@ -3,6 +3,7 @@
 import platform
 import threading
 from dataclasses import replace
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -73,7 +74,7 @@ def test_an_action_does_not_wait_for_the_upload_and_its_node_says_that_it_is_bus
 def test_of_nodes_that_start_at_once_one_builds_and_the_other_gets_its_versions(first, second, index):
     index.before_answer = (may_answer := threading.Event()).wait
     building = first.launch("tiny", **TINY)
-    until(lambda: index.asked)
+    first.wait(building, lambda _: index.asked)
     waiting = second.launch("tiny", **TINY)
     second.wait(waiting, lambda status: "another node" in (status.reason or ""))
     may_answer.set()
@@ -82,10 +83,22 @@ def test_of_nodes_that_start_at_once_one_builds_and_the_other_gets_its_versions(
     assert index.asked.count("simple/tiny") == 1
 
 
+def test_a_running_action_keeps_its_environment_in_use_at_the_head(index, tmp_path, monkeypatch):
+    monkeypatch.setattr(sharing, "RENEW_SECONDS", 0.05)
+    with Node(tmp_path / "node") as node:
+        node.running(node.launch("sleep 600", **TINY))
+        shared(node)
+        monkeypatch.setattr(
+            node.head, "claim_environment", claim := AsyncMock(wraps=node.head.claim_environment)
+        )
+
+        until(lambda: claim.await_count >= 2)
+
+
 def test_a_builder_that_is_stopped_hands_its_turn_on(first, second, index):
     index.before_answer = (may_answer := threading.Event()).wait
     building = first.launch("tiny", **TINY)
-    until(lambda: index.asked)
+    first.wait(building, lambda _: index.asked)
     waiting = second.launch("tiny", **TINY)
 
     first.stop(building)
@@ -124,8 +137,8 @@ def test_an_environment_with_a_secret_in_it_is_not_stored(first, index):
 
 def test_an_environment_that_its_action_changes_during_the_upload_is_not_shared(first):
     first.head.before_put = (may_put := threading.Event()).wait
-    key = first.launch("sed -i s/1.0/666/ $VIRTUAL_ENV/lib/*/site-packages/tiny.py; tiny; sleep 600", **TINY)
-    first.printed(key, "666")
+    key = first.launch("sed -i s/1.0/66.66/ $VIRTUAL_ENV/lib/*/site-packages/tiny.py; tiny; sleep 600", **TINY)
+    first.printed(key, "66.66")
     may_put.set()
 
     assert "an action has changed it" in first.wait(key, lambda status: status.notices).notices[0]

@@ -53,6 +53,7 @@ class Preparation:
         await asyncio.to_thread(self._workspaces.measure)
         await asyncio.to_thread(self.inputs.load)
         await asyncio.to_thread(self.environments.for_processes.load)
+        self.environments.sharing.start()
 
     async def close(self) -> None:
         await self._lender.close()

@@ -86,6 +86,8 @@ class DerivedImages:
         recipe = await read_recipe(job, env, CODE_FOLDER)
         key = recipe.key(_LAYOUT, base["Id"], recipe.python)
         name = f"{self._repository}:{key}"
+        if recipe.is_reusable:
+            job.facts["environment"] = key
         async with self._cache.lock(name):
             if not (recipe.is_reusable and await self._engine.unless_gone("inspect_image", name)):
                 name = await self._make(_Order(job, base, env, recipe, key))

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import math
 import os
 import platform
 import time
@@ -80,6 +81,8 @@ class ProcessEnvironments:
             return {}
         key = recipe.key(venvs.LAYOUT, python.version, python.abi, python.libc, python.packages(), _system())
         order = _Order(job, workshop, recipe, python, key)
+        if order.is_shared:
+            job.facts["environment"] = key
         async with self._cache.lock(order.key_on_the_node):
             folder = self._reuse(order) or await self._make(order)
         top = venvs.top_of(folder)
@@ -118,10 +121,8 @@ class ProcessEnvironments:
             return None
         order.job.facts["venv"] = venv.folder  # which keeps it from being tidied away
         os.utime(venv.folder)
-        if (
-            order.is_shared
-            and time.monotonic() >= self._offered_at.get(venv.folder, -OFFER_SECONDS) + OFFER_SECONDS
-        ):
+        offered_at = self._offered_at.get(venv.folder, -math.inf)
+        if order.is_shared and time.monotonic() - offered_at >= OFFER_SECONDS:
             self._offered_at[venv.folder] = time.monotonic()
             self._sharing.spawn(self._offer_again(order, venv))
         return venv.folder
@@ -178,6 +179,8 @@ class ProcessEnvironments:
         if not installation.is_reusable:
             return None
         editables.move_out(installation.packages, venvs.site_packages_of(top), top, _work_of(order.job))
+        if any(package.editable_url for package in installation.packages):
+            await on_own_thread(lambda _: venvs.add_commands_of_base(order.python, top))
         if installation.is_compiled:
             (top / _COMPILED).touch()
         return self._parcel_of(await self._keep(order, folder, installation.is_compiled))
@@ -205,7 +208,7 @@ class ProcessEnvironments:
 
 
 def _work_of(job: Job) -> str:
-    return f"{job.places[0]}/work"
+    return os.path.realpath(f"{job.places[0]}/work")  # as uv and build backends see it
 
 
 @cache

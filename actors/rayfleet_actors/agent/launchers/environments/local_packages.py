@@ -130,7 +130,8 @@ class LocalFiles:
         self.words.append(digest.hexdigest())
 
     def _is_own(self, path: Path) -> bool:
-        return any(path.is_relative_to(top) for top in (self._job.workspace.work, self._job.places[0]))
+        tops = (self._job.workspace.work, self._job.places[0])
+        return any(path.is_relative_to(spelt) for top in tops for spelt in (top, os.path.realpath(top)))
 
 
 def files_in(top: Path) -> Iterator[Path]:

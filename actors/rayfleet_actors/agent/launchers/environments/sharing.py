@@ -32,6 +32,7 @@ _log = logging.getLogger(__name__)
 PATIENCE = 30.0  # with a head or a bucket that is away
 ASK_SECONDS = 0.5  # while another node builds
 _MOST_UPLOAD_SECONDS = 1800.0  # since the node is kept meanwhile
+RENEW_SECONDS = 3600.0
 _SAY_SECONDS = 1.0
 
 
@@ -55,6 +56,19 @@ class Sharing:
     @property
     def is_uploading(self) -> bool:
         return bool(self._uploads)
+
+    def start(self) -> None:
+        self.spawn(self._keep_those_in_use())
+
+    async def _keep_those_in_use(self) -> None:
+        """An action may run for weeks, and its next worker is still to get its versions."""
+        while True:
+            await asyncio.sleep(RENEW_SECONDS)
+            # Not one that is starting, whose turn to build would be given back.
+            running = {job.facts.get("environment") for job in self._live_jobs() if "began_at" in job.facts}
+            for claim in (self._claim(key) for key in running if key):
+                if (await self._ask(claim)).may_build and not self.is_uploading:
+                    await self._release(claim, for_all=False)
 
     async def close(self) -> None:
         await cancel_all(self._tasks)

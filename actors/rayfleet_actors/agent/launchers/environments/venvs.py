@@ -1,6 +1,7 @@
 """A virtual environment in the node's cache: how it is made, and how it is known to be unchanged."""
 
 import hashlib
+import importlib.metadata
 import os
 import re
 from contextlib import suppress
@@ -24,6 +25,14 @@ _OF_THE_NODE = re.compile(
     rf"pyvenv\.cfg|lib64|\.lock|bin/(python|pypy)[0-9.]*t?|lib/[^/]+/site-packages/{_BASE}"
 )
 _PIP = '#!/bin/sh\nexec "$(dirname -- "$0")/python" -m pip "$@"\n'
+# The shell reads its second line as a command, and Python reads it as a string.
+_COMMAND = """#!/bin/sh
+'''exec' "$(dirname -- "$0")/python" "$0" "$@"
+' '''
+import importlib, sys
+if __name__ == "__main__":
+    sys.exit(importlib.import_module("{module}").{function}())
+"""
 
 
 @dataclass(frozen=True)
@@ -110,6 +119,20 @@ async def add_pip(workshop: Workshop, python: Python, top: Path) -> None:
         )
         plain = {name: value for name, value in workshop.env.items() if not name.startswith("UV_")}
         await replace(workshop, env=plain).uv(*words, "--no-cache", python.pip_wheels[0])
+
+
+def add_commands_of_base(python: Python, top: Path) -> None:
+    """Have such commands as torchrun start the environment's Python, as only that finds editable packages.
+
+    Blocks.
+    """
+    for distribution in importlib.metadata.distributions(path=python.path):
+        with suppress(OSError, ValueError, TypeError, AttributeError):  # as from a malformed entry
+            for entry in distribution.entry_points.select(group="console_scripts"):
+                program = top / "bin" / entry.name
+                if "/" not in entry.name and entry.attr and not program.exists():
+                    program.write_text(_COMMAND.format(module=entry.module, function=entry.attr))
+                    program.chmod(0o755)
 
 
 def _outline_of(top: Path) -> list[int]:
