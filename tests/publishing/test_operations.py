@@ -58,6 +58,16 @@ def test_an_operation_sent_twice_under_one_id_acts_once_and_another_clusters_not
     assert len(events(world, "operation.result")) == 1
 
 
+def test_an_action_with_nodes_makes_one_group_however_often_it_is_sent():
+    world = World()
+    for _ in range(2):
+        carry_out(
+            world.scheduler, message(operation="submit", action={"command": "x", "id": "a", "nodes": 2})
+        )
+
+    assert [view["role"] for view in world.scheduler.actions()] == ["rank 0", "rank 1"]
+
+
 def test_an_operation_that_comes_during_a_shutdown_is_left_for_the_next_head():
     world = World()
     submit = message(operation="submit", action={"command": "x"})

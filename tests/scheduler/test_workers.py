@@ -3,8 +3,9 @@
 import pytest
 
 from rayfleet.errors import ActionTooLarge, Conflict, InvalidInput, LimitExceeded, Unavailable
+from rayfleet.protocol.wire import has_reached
 from rayfleet_actors.head.scheduler.actions.worker_failures import MOST_FAILURES
-from rayfleet_actors.head.store.families import ENDED_WORKERS_KEPT
+from rayfleet_actors.head.store.families import ENDED_WORKERS_KEPT, members_of
 from rayfleet_actors.protocol.messages import AttemptKey, Submitter
 from rayfleet_actors.protocol.workers import WantedWorker, WorkerOf, WorkersWish
 from rigs.catalog import HEAD, worker_type
@@ -340,6 +341,26 @@ def test_workers_leave_the_history_with_their_parent_and_push_no_other_action_ou
     world.now += 10**8
     world.scheduler.prune()
     assert world.scheduler.actions() == []
+
+
+def test_the_log_of_a_cluster_is_that_of_its_head_and_its_workers(world):
+    workers = running(world, 1, 7)
+
+    for id in ("tune", *workers):
+        assert [member.role for member in members_of(world.store, id)] == ["head", "worker 1", "worker 7"]
+
+
+def test_a_wait_for_the_parent_lasts_until_its_workers_have_ended(world):
+    (worker,) = running(world, 1)
+    vm = vm_of(world, worker)
+    vm.unkillable.add(AttemptKey(worker, 1))
+
+    world.finish("tune")
+    assert not has_reached(world.scheduler.action("tune"), "ended")
+
+    vm.unkillable.clear()
+    world.run(2)
+    assert has_reached(world.scheduler.action("tune"), "ended")
 
 
 def test_a_worker_cannot_be_restarted(world):
