@@ -136,6 +136,9 @@ def ssh_proxy(
     """Carry OpenSSH's connection to an action. Users' settings name this command, so its options stay."""
     if sys.stdin.isatty():
         raise InvalidInput("OpenSSH starts this command itself. Use `rayfleet ssh` or `rayfleet ssh-config`.")
+    if sys.platform != "win32":
+        # ssh sends this as it exits. The end of the input follows, after which the stream is closed in order.
+        signal.signal(signal.SIGHUP, lambda *_: None)
     if home:
         os.environ["RAYFLEET_HOME"] = home
     os.chdir(os.sep)  # where no file can be mistaken for the cluster of its name

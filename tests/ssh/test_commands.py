@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shlex
 import subprocess
 import sys
 
@@ -14,7 +15,9 @@ from rayfleet.errors import Conflict, InvalidInput
 from rayfleet.formats.connection import Connection
 from rayfleet_actors.head.pools.kubernetes.streams import Streams
 from rayfleet_actors.protocol.messages import StreamTarget
+from rigs import other_systems
 from rigs.openssh import OpenSsh
+from rigs.waiting import until
 
 slow = pytest.mark.slow
 
@@ -26,6 +29,17 @@ def test_rayfleet_ssh_keeps_words_apart_and_exits_with_the_commands_code(process
     done = process.client.rayfleet("ssh", process.action.id[:8], "--", *words, input="given\n", code=3)
 
     assert (done.stdout, done.stderr) == ("given\na  b; $HOME\n", "")
+
+
+@slow
+def test_the_command_and_the_proxy_use_nothing_that_windows_lacks(process):
+    id = process.action.id
+    as_on_windows = [sys.executable, "-P", other_systems.__file__, "win32", "-m", "rayfleet"]
+    proxy = f"ProxyCommand={shlex.join([*as_on_windows, 'ssh-proxy', id])}"
+
+    done = process.client.run([*as_on_windows, "ssh", id, "-o", proxy, "--", "cat; exit 3"], 3, "given")
+
+    assert done.stdout == "given"
 
 
 @slow
@@ -56,7 +70,9 @@ def test_the_settings_work_from_odd_paths_with_no_variable_set_and_hold_no_token
 @slow
 def test_only_its_owner_enters_an_action_and_a_token_may_come_from_a_file(rig, process, tmp_path):
     client = OpenSsh(tmp_path, rig.environment)
-    (tmp_path / "token").write_text(client.rayfleet("token", "create", "guest").stdout)
+    (tmp_path / "token").write_text(
+        client.rayfleet("token", "create", "guest").stdout, "utf-16", newline="\r\n"
+    )
     client.config.write_text(client.rayfleet("ssh-config", "--token-file", "token").stdout)
 
     assert "only they or an admin" in client("ssh", process.host, "true", code=255).stderr
@@ -78,6 +94,18 @@ def test_a_connection_ends_with_its_action_and_says_so(fleet, client):
 
         assert b"no longer running" in master.stderr.readline()
         assert master.wait() == 255
+
+
+@slow
+def test_a_client_that_exits_leaves_no_stream_to_count_against_the_limit(rig, process):
+    streams = rig.agents[process.action.node].real._streams._open
+    before = set(streams)
+
+    # Not through a pipe, whose end would wait for the proxy's.
+    with process.client.started("-S", "none", process.host, "true", stderr=subprocess.DEVNULL) as session:
+        assert session.wait() == 0
+
+    until(lambda: set(streams) <= before, "the stream's end", timeout=30)
 
 
 @slow

@@ -74,6 +74,16 @@ def test_a_lost_client_costs_a_session_its_pipes_and_leaves_its_background_serve
     either.ssh(f"kill {server}")
 
 
+def test_a_lost_client_hangs_its_terminal_up_and_leaves_what_ignores_that(either):
+    script = "trap '' HUP; sleep 600 & trap - HUP; echo $! $$; sleep 600; exit"
+    with either.client.started("-tt", "-S", "none", either.host, script, text=True) as session:
+        server, shell = session.stdout.readline().split()
+
+    until(lambda: not is_alive(either, shell))
+    assert is_alive(either, server)
+    either.ssh(f"kill {server}")
+
+
 def test_a_command_is_held_up_while_its_client_reads_nothing(process):
     flood = "head -c 200000000 /dev/zero; touch flooded"
     with process.client.started(process.host, flood) as session:

@@ -49,14 +49,14 @@ def _request(name: str, arguments: Sequence[Argument]) -> bytes:
         else:
             kinds[index] = _Kind.ANSWER
     if len(given) > BUFFER_BYTES:
-        raise _error(errno.ENAMETOOLONG)
+        raise os_error(errno.ENAMETOOLONG)
     try:
         return _REQUEST.pack(name.encode(), *values, kinds, len(given)) + given
     except struct.error:  # a client's offset or size
-        raise _error(errno.EOVERFLOW) from None
+        raise os_error(errno.EOVERFLOW) from None
 
 
-def _error(number: int) -> OSError:
+def os_error(number: int) -> OSError:
     return OSError(number, os.strerror(number))
 
 
@@ -77,14 +77,14 @@ class SystemCalls:
         await self.close()
 
     async def close(self) -> None:
-        self._broken = _error(errno.EPIPE)
+        self._broken = os_error(errno.EPIPE)
         await self._deputy.close()
 
     async def call(self, name: str, *arguments: Argument) -> Reply:
         """Make one call, and raise OSError if it fails."""
         [reply] = await self.call_for_each(name, [arguments])
         if reply.result < 0:
-            raise _error(-reply.result)
+            raise os_error(-reply.result)
         return reply
 
     async def call_for_each(self, name: str, cases: Sequence[Sequence[Argument]]) -> list[Reply]:
@@ -103,5 +103,5 @@ class SystemCalls:
     async def _reply(self) -> Reply:
         result, size = _REPLY.unpack(await self._deputy.read_exactly(_REPLY.size))
         if size > BUFFER_BYTES:  # the action can write to the deputy's output too
-            raise _error(errno.EPROTO)
+            raise os_error(errno.EPROTO)
         return Reply(result, await self._deputy.read_exactly(size))

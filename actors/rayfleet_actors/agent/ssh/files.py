@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
-from rayfleet_actors.agent.ssh.calls import BUFFER_BYTES, Answer, SystemCalls
+from rayfleet_actors.agent.ssh.calls import BUFFER_BYTES, Answer, SystemCalls, os_error
 
 PIECE_BYTES = BUFFER_BYTES // 2
 # Linux has the same numbers for these on every architecture.
@@ -18,6 +18,7 @@ _REMOVE_FOLDER = 0x200
 _EMPTY_PATH = 0x1000
 _LONGEST_PATH = 4096
 _LISTING_BYTES = 8192  # of names at a time
+_MOST_ENTRIES = 250_000  # of one folder, whose list is in the agent's memory
 _FILE_STATUS = struct.Struct("=7q")
 _DISK_STATUS = struct.Struct("=7QQ3Q")
 _ENTRY = struct.Struct("=QqHB")  # its name follows
@@ -107,7 +108,7 @@ class Files:
             piece = data[written : written + PIECE_BYTES]
             size = (await self._call("pwrite64", file, piece, len(piece), offset + written)).result
             if not size:
-                raise OSError(errno.EIO, os.strerror(errno.EIO))
+                raise os_error(errno.EIO)
             written += size
 
     async def sync(self, file: int) -> None:
@@ -133,14 +134,19 @@ class Files:
         found = []
         async with self.opened(path, os.O_RDONLY | os.O_DIRECTORY) as folder:
             while listing := (await self._call("getdents64", folder, Answer, _LISTING_BYTES)).answer:
-                names = list(_names_in(listing))
-                cases = [(folder, name, Answer, _NO_FOLLOW) for name in names]
-                replies = await self._calls.call_for_each("newfstatat", cases)
-                for name, reply in zip(names, replies, strict=True):
-                    if reply.result == 0:
-                        found.append((name, Status(*_FILE_STATUS.unpack(reply.answer))))
-                    elif reply.result != -errno.ENOENT:  # only what has just been removed may be left out
-                        raise OSError(-reply.result, os.strerror(-reply.result))
+                found += await self._with_statuses(folder, list(_names_in(listing)))
+                if len(found) > _MOST_ENTRIES:
+                    raise OSError(errno.E2BIG, f"The folder has over {_MOST_ENTRIES:,} entries; use rsync")
+        return found
+
+    async def _with_statuses(self, folder: int, names: list[bytes]) -> list[tuple[bytes, Status]]:
+        cases = [(folder, name, Answer, _NO_FOLLOW) for name in names]
+        found = []
+        for name, reply in zip(names, await self._calls.call_for_each("newfstatat", cases), strict=True):
+            if reply.result == 0:
+                found.append((name, Status(*_FILE_STATUS.unpack(reply.answer))))
+            elif reply.result != -errno.ENOENT:  # only what has just been removed may be left out
+                raise os_error(-reply.result)
         return found
 
     async def set_size(self, target: Target, size: int) -> None:

@@ -12,6 +12,7 @@ from typing import TypeVar
 import asyncssh
 
 from rayfleet.errors import FleetError
+from rayfleet_actors.agent.ssh.calls import os_error
 from rayfleet_actors.agent.ssh.channels import PIECE_BYTES, Reader, Writer, both_ways, pieces_from, send
 from rayfleet_actors.agent.ssh.inside import Inside, Program
 
@@ -54,7 +55,7 @@ async def addresses_of_port(host: str, port: int) -> list[bytes]:
 async def addresses_of_socket(path: str) -> list[bytes]:
     name = os.fsencode(path)
     if len(name) > _LONGEST_SOCKET_PATH:
-        raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
+        raise os_error(errno.ENAMETOOLONG)
     return [struct.pack("=H", socket.AF_UNIX) + name]
 
 
@@ -82,7 +83,7 @@ async def _connect(inside: Inside, addresses: list[bytes]) -> Program:
             if not (error := await _number_from(deputy)):
                 return deputy
             errors.append(error)
-        raise OSError(errors[0], os.strerror(errors[0]))
+        raise os_error(errors[0])
     except BaseException:
         await deputy.close()
         raise

@@ -12,7 +12,7 @@ import shlex
 import stat
 from typing import NamedTuple
 
-from rayfleet_actors.agent.ssh.calls import SystemCalls
+from rayfleet_actors.agent.ssh.calls import SystemCalls, os_error
 from rayfleet_actors.agent.ssh.channels import Reader, Writer, send
 from rayfleet_actors.agent.ssh.files import PIECE_BYTES, Files, Status
 from rayfleet_actors.agent.ssh.inside import Inside
@@ -78,10 +78,6 @@ def _split(paths: str) -> list[bytes]:
         return []
 
 
-def _error(number: int) -> OSError:
-    return OSError(number, os.strerror(number))
-
-
 class _Copy:
     def __init__(self, flags: str, files: Files, reader: Reader, writer: Writer) -> None:
         self._flags = flags
@@ -145,7 +141,7 @@ class _Sender(_Copy):
 
     async def _send_folder(self, path: bytes, status: Status, depth: int) -> None:
         if depth >= _MOST_DEPTH:
-            raise _error(errno.ELOOP)
+            raise os_error(errno.ELOOP)
         entries = await self._files.entries(path)
         if not await self._announce(b"D", path, status, 0):
             return
@@ -201,7 +197,7 @@ class _Receiver(_Copy):
             return
         is_folder = found is not None and stat.S_ISDIR(found.mode)
         if "d" in self._flags and not is_folder:
-            self._report(target, _error(errno.ENOTDIR))
+            self._report(target, os_error(errno.ENOTDIR))
             return
         await self._receive_into(target, is_folder, depth=0)
 
@@ -240,12 +236,12 @@ class _Receiver(_Copy):
 
     async def _receive_folder(self, entry: _Entry, depth: int) -> None:
         if depth >= _MOST_DEPTH:
-            raise _error(errno.ELOOP)
+            raise os_error(errno.ELOOP)
         found = await self._files.status_if_there(entry.path)
         if found is None:
             await self._files.make_folder(entry.path, entry.mode | stat.S_IRWXU)
         elif not stat.S_ISDIR(found.mode):
-            raise _error(errno.ENOTDIR)
+            raise os_error(errno.ENOTDIR)
         await self._receive_into(entry.path, is_folder=True, depth=depth + 1)
 
     async def _receive_file(self, entry: _Entry) -> None:

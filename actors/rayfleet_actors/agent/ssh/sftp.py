@@ -12,6 +12,7 @@ import asyncssh
 from asyncssh import SFTPAttrs, SFTPName, SFTPVFSAttrs
 from asyncssh.sftp import run_sftp_server
 
+from rayfleet_actors.agent.ssh.calls import os_error
 from rayfleet_actors.agent.ssh.channels import Reader, Writer
 from rayfleet_actors.agent.ssh.files import DiskStatus, Files, Status, Target
 
@@ -161,7 +162,7 @@ class SftpServer(asyncssh.SFTPServer):
 
     async def rename(self, oldpath: bytes, newpath: bytes) -> None:
         if await self._files.status_if_there(newpath, follow=False):  # the protocol's never replaces
-            raise OSError(errno.EEXIST, os.strerror(errno.EEXIST))
+            raise os_error(errno.EEXIST)
         await self._files.rename(oldpath, newpath)
 
     async def posix_rename(self, oldpath: bytes, newpath: bytes) -> None:
