@@ -3,11 +3,12 @@
 import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 
 from rayfleet.client.action import Action
 from rayfleet.client.older_heads import WITH_TERMINALS, require_newer_head
 from rayfleet.client.streams import Stream
-from rayfleet.errors import Conflict, Unavailable
+from rayfleet.errors import Conflict, InvalidInput, NotFound, Unavailable
 from rayfleet.protocol.views import ENDED_STATES
 
 _MOST_AHEAD_BYTES = 2**21
@@ -31,12 +32,27 @@ def carry_ssh(
     action: Action, source: int, write: Callable[[bytes], object], say: Callable[[bytes], object]
 ) -> int:
     """Pass on what is read from a descriptor, until either side ends. `say` gets why the far side did."""
-    stream = Stream(action._session, action._path, {"ssh": True})
+    stream = _open(action)
     stream.feed(_ReadAhead(source).take)
-    code = stream.receive(write, say)
+    code = None
+    with suppress(NotFound, Unavailable):
+        code = stream.receive(write, say)
     if code is None:
-        raise Unavailable(f"The connection to {action.id} was cut off; connect again.")
+        raise Unavailable(
+            f"The connection to {action.id} was cut off, by the network or by a restart of the scheduler "
+            "or the node's agent. Connect again."
+        )
     return code
+
+
+def _open(action: Action) -> Stream:
+    try:
+        return Stream(action._session, action._path, {"ssh": True})
+    except InvalidInput:  # an older agent passes over the field, and then misses a command or a port
+        raise Conflict(
+            f"The node of {action.id} runs a rayfleet that is too old for SSH. Use `rayfleet exec`, "
+            f"or move the action to a newer node with: rayfleet restart {action.id}"
+        ) from None
 
 
 class _ReadAhead:

@@ -32,19 +32,19 @@ class Entered:
         return self.client("sftp", "-b", "-", self.host, input="\n".join(lines), **options)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def rig(tmp_path_factory):
     with InProcessFleet(tmp_path_factory.mktemp("fleet"), fleet={"linger": "10m"}) as rig:
         yield rig
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def fleet(rig):
     with rayfleet.connect(rig.url, token=rig.token) as fleet:
         yield fleet
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def client(rig, tmp_path_factory):
     return OpenSsh(tmp_path_factory.mktemp("laptop"), rig.environment)
 
@@ -60,12 +60,12 @@ def _entered(rig, fleet, folder, **fields):
     action.stop()
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def process(rig, fleet, tmp_path_factory):
     yield from _entered(rig, fleet, tmp_path_factory.mktemp("process"))
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def container(rig, fleet, tmp_path_factory):
     """Its image has busybox and rsync, and no scp, sftp-server or Python."""
     with images.image(programs=["rsync"], files={"/etc/motd": "of the image"}) as image:

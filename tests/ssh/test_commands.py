@@ -5,6 +5,7 @@ import os
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -128,6 +129,28 @@ def test_an_older_head_is_named_as_the_cause():
 
     with pytest.raises(InvalidInput, match="too old for SSH; upgrade the head"):
         check_open_to_ssh(Action(OlderHead(), "train"))
+
+
+@slow
+def test_an_older_agent_is_named_as_the_cause(rig, process, monkeypatch):
+    agent = rig.agents[process.action.node].real
+    open_stream = agent.open_stream
+    monkeypatch.setattr(
+        agent, "open_stream", lambda key, target: open_stream(key, replace(target, ssh=False))
+    )
+
+    done = process.client("ssh", "-S", "none", process.host, "true", code=255)
+
+    assert "too old for SSH. Use `rayfleet exec`" in done.stderr
+
+
+@slow
+def test_a_failure_that_is_kept_open_can_be_entered(fleet, client):
+    action = fleet.submit("exit 1", keep_on_failure="10m", env={"CLUE": "here"})
+    until(lambda: action.view["kept_until"])
+
+    assert client("ssh", f"{action.id}.rayfleet", "echo $CLUE").stdout == "here\n"
+    action.stop()
 
 
 def test_a_pod_is_refused_with_what_works_instead():

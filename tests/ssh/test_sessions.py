@@ -128,10 +128,10 @@ def test_a_signal_from_the_client_reaches_the_command_after_its_input_has_ended(
         ]
         options = {"known_hosts": None, "config": None, "client_keys": None, "agent_path": None}
         async with asyncssh.connect("action", proxy_command=["env", *variables, *proxy], **options) as line:
-            command = await line.create_process("trap 'exit 5' USR1; cat; echo ready; sleep 600; exit 1")
+            script = "trap 'exit 5' USR1; cat; echo ready; while :; do sleep 0.05; done"
+            command = await line.create_process(script)
             command.stdin.write_eof()
             await command.stdout.readline()
-            await asyncio.to_thread(until, lambda: "sleep 600" in either.out("ps -o args -A | grep '^sleep'"))
             command.send_signal("USR1")
             return (await command.wait()).exit_status
 
@@ -149,9 +149,9 @@ def test_one_connection_carries_many_sessions_at_once(process):
 
 
 def test_a_connection_lives_through_keep_alives_and_new_keys(process):
-    options = ("-v", "-S", "none", "-o", "ServerAliveInterval=1", "-o", "RekeyLimit=256K")
+    options = ("-S", "none", "-o", "ServerAliveInterval=1", "-o", "RekeyLimit=256K")
 
-    done = process.client("ssh", *options, "-vv", process.host, "sleep 1.5; head -c 2000000 /dev/zero")
+    done = process.client("ssh", *options, "-vvv", process.host, "sleep 1.5; head -c 2000000 /dev/zero")
 
     assert len(done.stdout) == 2000000
     assert "receive packet: type 82" in done.stderr or "receive packet: type 81" in done.stderr
