@@ -59,8 +59,11 @@ def test_its_slice_is_given_to_another_only_once_its_agent_has_freed_it(world):
     assert world.states(id, waiting) == ["stopped", "running"]
 
 
-def test_an_overrun_fails_it_with_the_reason_and_its_peak(world):
+@pytest.mark.parametrize("is_released", [False, True], ids=["alone", "as its owner leaves the block"])
+def test_an_overrun_fails_it_with_the_reason_and_its_peak(world, is_released):
     id, vm, key = granted(world)
+    if is_released:
+        world.scheduler.stop(id, "released by its owner")
     vm.end(key, "overrun", None, reason="used too much", peak={"card_memory_mib": 6000})
     world.run(2)
 

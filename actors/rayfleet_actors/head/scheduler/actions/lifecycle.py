@@ -289,5 +289,7 @@ def _ending_stands(action: Action, attempt: Attempt, reason: Reason) -> bool:
         return not (
             attempt.intent == "restart" or action.group_id or action.worker or action.spec.keep_running
         )
+    if action.lease:  # its owner releases it on seeing a worker die, which may be before the node says why
+        return reason.code in ("overrun", "out_of_memory", "gpu_lost")
     # A member's loss may be reported after the failures that it has caused.
     return attempt.reason_code == "group_restarted" and is_node_to_blame(reason)
