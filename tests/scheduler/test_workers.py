@@ -57,6 +57,7 @@ def test_a_worker_has_its_parents_program_and_none_of_its_duties():
         "inputs": {"corpus": "https://example.com/corpus.txt"},
         "requirements": ["ray[tune]"],
         "image": "trainer",
+        "network": "host",
         "shm_size": "1GiB",
         "env": {"SEED": "1"},
         "gpu_ids": "index",
