@@ -137,7 +137,9 @@ def test_an_environment_with_a_secret_in_it_is_not_stored(first, index):
 
 def test_an_environment_that_its_action_changes_during_the_upload_is_not_shared(first):
     first.head.before_put = (may_put := threading.Event()).wait
-    key = first.launch("sed -i s/1.0/66.66/ $VIRTUAL_ENV/lib/*/site-packages/tiny.py; tiny; sleep 600", **TINY)
+    key = first.launch(
+        "sed -i s/1.0/66.66/ $VIRTUAL_ENV/lib/*/site-packages/tiny.py; tiny; sleep 600", **TINY
+    )
     first.printed(key, "66.66")
     may_put.set()
 

@@ -1,4 +1,4 @@
-"""The life of an action's Ray cluster, with a real Ray on stand-in cards. The tests share it, in order."""
+"""The life of an action's Ray cluster, with a real Ray on stand-in cards. The last test ends it."""
 
 import glob
 import ipaddress
@@ -72,9 +72,9 @@ class Cluster:
         while_it_runs(self.action, answer.exists, expression)
         return json.loads(answer.read_text())
 
-    def new_actor(self, name):
-        """Make an actor that takes a GPU, and give the id of its worker."""
-        self.ask(f"kept.update({name}=OnSlice.remote())")
+    def worker_of(self, name):
+        """Give the id of the worker that has this actor, which is made if need be, and takes a GPU."""
+        self.ask(f"{name!r} in kept or kept.update({name}=OnSlice.remote())")
         return self.variable(name, "RAYFLEET_ACTION_ID")
 
     def variable(self, actor, name):
@@ -134,7 +134,7 @@ def test_its_dashboard_is_one_port_forward_away_and_takes_only_its_own_token(clu
 
 
 def test_a_task_has_the_slices_card_under_its_limit_and_is_measured_as_its_worker(cluster):
-    worker = cluster.rig.fleet.action(cluster.new_actor("first"))
+    worker = cluster.rig.fleet.action(cluster.worker_of("first"))
 
     assert cluster.variable("first", "CUDA_VISIBLE_DEVICES") == worker.view["gpus"][0]["uuid"]
     fills = cluster.cuda.command("fill=100", "hold")
@@ -144,6 +144,7 @@ def test_a_task_has_the_slices_card_under_its_limit_and_is_measured_as_its_worke
 
 
 def test_it_listens_only_on_loopback_and_on_no_port_that_another_ray_would_want(cluster):
+    cluster.worker_of("first")
     sockets = [each for process in cluster.processes() for each in process.net_connections()]
     listening = [each.laddr for each in sockets if each.status == psutil.CONN_LISTEN]
     given = {port["port"] for port in cluster.action.view["ports"]}
@@ -160,23 +161,23 @@ def test_it_listens_only_on_loopback_and_on_no_port_that_another_ray_would_want(
 
 
 def test_a_lost_worker_is_replaced_also_after_restarts_of_the_agent_and_the_scheduler(cluster):
-    lost = cluster.variable("first", "RAYFLEET_ACTION_ID")
+    lost = cluster.worker_of("first")
     cluster.rig.restart_agent("head-0")
     cluster.rig.restart_scheduler()
-    assert cluster.variable("first", "RAYFLEET_ACTION_ID") == lost
+    assert cluster.worker_of("first") == lost
 
     (raylet,) = [each for each in cluster.processes(lost) if each.name() == "raylet"]
     raylet.kill()
     printed(cluster.action, f"({lost}) is lost")
 
-    replacement = cluster.variable("first", "RAYFLEET_ACTION_ID")
+    replacement = cluster.worker_of("first")
     assert replacement != lost
     cluster.has_workers([replacement])
     assert "raylet ended with signal 9" in log_of(cluster.rig.fleet.action(lost))
 
 
 def test_an_idle_worker_leaves_but_not_one_that_has_the_only_copy_of_an_object(cluster):
-    busy = cluster.variable("first", "RAYFLEET_ACTION_ID")
+    busy = cluster.worker_of("first")
     cluster.ask("kept.update(array=large_array.remote())")
     cluster.ask("ray.wait([kept['array']], fetch_local=False)")
     (holder,) = {worker["id"] for worker in live_workers(cluster.action)} - {busy}
@@ -202,7 +203,7 @@ def test_a_command_beside_it_finds_its_ray(cluster):
 
 
 def test_a_stop_leaves_the_program_its_ray_until_it_has_saved_and_then_nothing_remains(cluster):
-    worker = cluster.new_actor("last")
+    worker = cluster.worker_of("last")
     temps = {json.loads(each.info["environ"]["RAYFLEET_RAY"])["temp"] for each in cluster.processes()}
     folders = [*temps, *map(os.path.realpath, temps)]
     assert all(glob.glob(f"{folder}/session_latest") for folder in folders)

@@ -24,7 +24,7 @@ def fleet_with_two_cards(folder, *, simulated=True, **settings):
 
 
 def log_of(action):
-    return "".join(action.logs())
+    return "\n".join(action.logs())
 
 
 def while_it_runs(action, condition, what):
