@@ -21,7 +21,7 @@ from rayfleet.specs.spelling import is_remote, respelt
 OWN_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 LABEL = "executor"
 _PROGRAM_VARIABLE = "RAYFLEET_WORKER_PROGRAM"
-_RUN_PROGRAM = f"import os; exec(os.environ.pop('{_PROGRAM_VARIABLE}'), dict(__name__='rayfleet_bootstrap'))"
+_RUN_PROGRAM = f'import os; exec(os.environ.pop("{_PROGRAM_VARIABLE}"), dict(__name__="rayfleet_bootstrap"))'
 # As in python:3.12-slim, uv:python3.12-bookworm, ray:2.9.0-py310 and pytorch:rocm6.2_ubuntu22.04_py3.10.
 _PYTHON_OF_IMAGE = re.compile(r"(?:(?:^|/)python:|:(?:.*[-_.])?py(?:thon)?[-_]?)3\.?(\d\d?)(?!\d)[^/]*$")
 _REFUSED = {
