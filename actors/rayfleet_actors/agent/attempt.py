@@ -4,74 +4,40 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 from rayfleet.errors import FleetError
-from rayfleet.protocol.views import Usage
 from rayfleet.specs.action import ActionSpec
 from rayfleet_actors.agent import records
+from rayfleet_actors.agent.account import Account
 from rayfleet_actors.agent.endings import explain
-from rayfleet_actors.agent.fitness import Fitness
 from rayfleet_actors.agent.guards import guards_of
 from rayfleet_actors.agent.keeping import Keeper
 from rayfleet_actors.agent.launchers.launcher import Exit, Job, Launcher, Running
-from rayfleet_actors.agent.launchers.ports import Ports
-from rayfleet_actors.agent.node_launchers import NodeLaunchers
-from rayfleet_actors.agent.preparation import Preparation
 from rayfleet_actors.agent.records import AttemptRecord, Ending
 from rayfleet_actors.agent.saving.at_the_end import Saved
 from rayfleet_actors.agent.saving.saver import Saver
-from rayfleet_actors.agent.saving.sending import Uplink
 from rayfleet_actors.agent.stopper import Stopper
 from rayfleet_actors.agent.supervisor.clocks import Stamp
-from rayfleet_actors.agent.supervisor.folders import NodeFolder, add_to_record, attempt_name
+from rayfleet_actors.agent.supervisor.folders import add_to_record
 from rayfleet_actors.agent.supervisor.logs import log_size
-from rayfleet_actors.agent.workspace.workspaces import Workspace, Workspaces
+from rayfleet_actors.agent.surroundings import Surroundings
+from rayfleet_actors.agent.workspace.workspaces import Workspace
 from rayfleet_actors.protocol.masking import masked
 from rayfleet_actors.protocol.messages import (
     KNOWN_EARLY,
-    AgentConfig,
     AttemptKey,
-    AttemptStatus,
-    Head,
     Launch,
     Outcome,
 )
 
 _log = logging.getLogger(__name__)
-_MOST_NOTICES = 20
-_LONGEST_REASON = 2000
 
 
-@dataclass(frozen=True)
-class Surroundings:
-    """What the attempts of a node share."""
-
-    config: AgentConfig
-    head: Head
-    folder: NodeFolder
-    workspaces: Workspaces
-    preparation: Preparation
-    ports: Ports
-    launchers: NodeLaunchers
-    fitness: Fitness
-    live_jobs: Callable[[], list[Job]]
-    own_env: Callable[[str], dict[str, str]]
-    containers_in_use: Callable[[], set[str]]
-    changed: Callable[["Attempt", bool], None]  # and whether its status did, or only its log
-    uplink: Uplink
-
-
-class Attempt:
+class Attempt(Account):
     def __init__(self, key: AttemptKey, node: Surroundings) -> None:
-        self.key = key
-        self.name = attempt_name(*key)
+        super().__init__(key, node.folder, node.changed)
         self._node = node
-        self.folder = node.folder.attempt(self.name)
-        self.status = AttemptStatus(key, "starting")
-        self.log_size = 0
-        self.job: Job | None = None
         self.running: Running | None = None  # after a failure, what keeps it open
         self.command_has_ended = False
         self.task: asyncio.Task[None] | None = None
@@ -84,30 +50,6 @@ class Attempt:
         self._limit_notice: str | None = None
         self._guards: list[asyncio.Task[None]] = []  # they last while its processes do
 
-    @property
-    def keepsake(self) -> str | None:
-        return self.job.launch.keepsake if self.job else None
-
-    def update(self, **changes: Any) -> None:
-        self.status = replace(self.status, **changes)
-        self._node.changed(self, True)
-
-    def notice(self, text: str) -> None:
-        text = self._masked(text)  # it may name the attempt's files
-        if text not in self.status.notices:
-            self.update(notices=[*self.status.notices, text][-_MOST_NOTICES:])
-
-    def replace_notice(self, old: str | None, new: str | None) -> None:
-        if old == new:
-            return
-        withdrawn = old and self._masked(old)
-        self.update(notices=[text for text in self.status.notices if text != withdrawn])
-        if new:
-            self.notice(new)
-
-    def _masked(self, text: str) -> str:
-        return masked(text, self.job.secret_values if self.job else ())
-
     async def checkpoint(self) -> None:
         """Save its outputs now. Raises a FleetError with the cause if that cannot be done."""
         await self._saving.checkpoint()
@@ -116,9 +58,6 @@ class Attempt:
         """Have it end even if its last outputs cannot be saved."""
         if self._saver:
             self._saver.release(by)
-
-    def remember_figures(self, peak: Usage) -> None:
-        records.save_figures(self.folder, records.Figures(peak, self.status.progress))
 
     def note_limit(self) -> None:
         """Report what holds it to its slice, which is known for sure only once it uses its card."""
@@ -187,7 +126,7 @@ class Attempt:
 
     def _foretell(self, outcome: Outcome, reason: str | None) -> None:
         if outcome in KNOWN_EARLY:
-            self.update(outcome=outcome, reason=reason and self._masked(reason)[:_LONGEST_REASON])
+            self.update(outcome=outcome, reason=self._shown(reason))
 
     def _begin_ending(self, running: Running) -> None:
         if self._saving.may_be_writing and not self._stopper.was_signalled:
@@ -211,11 +150,6 @@ class Attempt:
     def _saving(self) -> Saver:
         assert self._saver  # it has one as soon as it has a job
         return self._saver
-
-    def _on_log(self, size: int) -> None:
-        if size > self.log_size:
-            self.log_size = size
-            self._node.changed(self, False)
 
     async def _live(self, begin: Callable[[], Awaitable[Running | None]], may_have_run: bool) -> None:
         assert self.job
@@ -293,7 +227,7 @@ class Attempt:
         self.update(
             phase="ended",
             outcome=end.outcome,
-            reason=end.reason and self._masked(end.reason)[:_LONGEST_REASON],
+            reason=self._shown(end.reason),
             exit_code=end.code,
             wanted_mib=end.wanted_mib,
             ended_at=end.at or time.time(),

@@ -1,6 +1,7 @@
 """Keeps a failed attempt open to `exec`, for as long as its `keep_on_failure` says."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
@@ -14,6 +15,7 @@ from rayfleet_actors.protocol.masking import masked
 from rayfleet_actors.protocol.messages import AttemptStatus, Outcome
 from rayfleet_actors.waiting import cancel_all, first_of, happened
 
+_log = logging.getLogger(__name__)
 # Not `timeout`, which bounds what an action costs, nor what its node is to blame for.
 _WORTH_A_LOOK: tuple[Outcome, ...] = ("exited", "gpu_out_of_memory", "out_of_memory", "overrun", "unhealthy")
 
@@ -71,27 +73,31 @@ class Keeper:
         """Return once the time is up or it is released, and all that was started in it is gone."""
         assert self.kept
         try:
-            idle = await reopen()
-        except (FleetError, OSError) as error:
+            await self._hold(await reopen(), self.kept)
+        except Exception as error:  # whatever it is, the failure must still be told
+            if not isinstance(error, FleetError | OSError):
+                _log.exception("An attempt could not be kept open")
             self._attempt.notice(f"it could not be kept open: {error}")
-            return
+
+    async def _hold(self, idle: Running, kept: Kept) -> None:
         self._attempt.running = idle
         self._attempt.update(
-            kept_until=self.kept.until,
-            outcome=self.kept.outcome,
-            reason=self.kept.reason,
-            exit_code=self.kept.code,
-            wanted_mib=self.kept.wanted_mib,
+            kept_until=kept.until,
+            outcome=kept.outcome,
+            reason=kept.reason,
+            exit_code=kept.code,
+            wanted_mib=kept.wanted_mib,
             container=idle.container and idle.container.id,
             healthy=None,
         )
         ending = asyncio.create_task(idle.wait())
         try:
-            left = monotonic_of(self.kept.until, self.kept.until_stamp) - time.monotonic()
+            left = monotonic_of(kept.until, kept.until_stamp) - time.monotonic()
             await first_of(happened(self._released, max(left, 0)), asyncio.wait([ending]))
             if ending.done():
                 self._attempt.notice("it was not kept to the end, as the process that held it open has ended")
-            idle.end(0)
+            else:
+                idle.end(0)
             await ending
         finally:
             self._attempt.running = None

@@ -99,6 +99,7 @@ class Monitor:
     async def sample(self) -> None:
         children = await self._children() if self._attempts else {}
         watches = [_watch_of(attempt, children) for attempt in self._attempts.values() if attempt.running]
+        sampled = {key: attempt.running for key, attempt in self._attempts.items()}
         self._announce_sample()
         self._sampling_since = time.monotonic()
         try:
@@ -113,7 +114,8 @@ class Monitor:
         self._progressed = set()
         for key, reading in sample.attempts.items():
             attempt = self._attempts.get(key)
-            if not (attempt and attempt.job and attempt.running):
+            # One that has failed meanwhile, and is kept, must not be judged by what it held before.
+            if not (attempt and attempt.job and attempt.running and attempt.running is sampled.get(key)):
                 continue
             if reading.peak != attempt.status.peak or attempt in progressed:
                 attempt.remember_figures(reading.peak)
@@ -147,7 +149,7 @@ class Monitor:
 
     def _free_memory(self, watches: list[Watch], sample: Sample) -> None:
         """Stop one attempt at a time, as what it frees may be enough."""
-        if self._evicted and self._evicted.running:
+        if self._evicted and self._evicted.running and not self._evicted.command_has_ended:
             return
         held = {key: reading.held_mib or 0 for key, reading in sample.attempts.items()}
         if choice := memory.furthest_over(watches, held, sample.shortfall_mib):

@@ -13,7 +13,7 @@ from typing import Any
 from rayfleet.errors import Conflict, InvalidInput
 from rayfleet.protocol.terminals import Size, Terminal
 from rayfleet_actors.agent import records
-from rayfleet_actors.agent.attempt import Attempt, Surroundings
+from rayfleet_actors.agent.attempt import Attempt
 from rayfleet_actors.agent.attempt_terminals import AttemptTerminals
 from rayfleet_actors.agent.cleanup import Cleaner
 from rayfleet_actors.agent.fitness import Fitness
@@ -33,6 +33,7 @@ from rayfleet_actors.agent.ssh.opening import open_ssh
 from rayfleet_actors.agent.supervisor.folders import NodeFolder, attempt_name, idle_name
 from rayfleet_actors.agent.supervisor.processes import set_oom_score
 from rayfleet_actors.agent.supervisor.supervision import Supervision
+from rayfleet_actors.agent.surroundings import Surroundings
 from rayfleet_actors.agent.survey import Surveyor
 from rayfleet_actors.agent.tracker import Tracker
 from rayfleet_actors.agent.workspace.cache import Cache

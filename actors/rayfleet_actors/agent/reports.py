@@ -4,7 +4,7 @@ import asyncio
 import time
 from dataclasses import replace
 
-from rayfleet_actors.agent.attempt import Attempt
+from rayfleet_actors.agent.account import Account
 from rayfleet_actors.agent.supervisor.logs import read_log
 from rayfleet_actors.protocol.messages import (
     CHUNK_BYTES,
@@ -28,8 +28,8 @@ _LONGEST_SILENCE = 10.0  # samples make a scheduler that is there poll every sec
 class Reports:
     def __init__(self) -> None:
         self._session: str | None = None
-        self._statuses: dict[AttemptKey, Attempt] = {}
-        self._logs: dict[AttemptKey, Attempt] = {}
+        self._statuses: dict[AttemptKey, Account] = {}
+        self._logs: dict[AttemptKey, Account] = {}
         self._unended: set[AttemptKey] = set()  # of the attempts with news
         self._offsets: dict[AttemptKey, int] = {}
         self._node: NodeStatus | None = None
@@ -57,7 +57,7 @@ class Reports:
         self._news.set()  # a poll of the older session must leave
         self._news = asyncio.Event()
 
-    def changed(self, attempt: Attempt, status: bool = True) -> None:
+    def changed(self, attempt: Account, status: bool = True) -> None:
         if status:
             self._statuses[attempt.key] = attempt
         if attempt.log_size > self._offsets.get(attempt.key, 0):

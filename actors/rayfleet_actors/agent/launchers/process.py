@@ -16,6 +16,7 @@ from rayfleet_actors.agent.errors import LaunchFailed, is_of_the_node
 from rayfleet_actors.agent.launchers import environment
 from rayfleet_actors.agent.launchers.command import command_of
 from rayfleet_actors.agent.launchers.environments.node_environments import Environments
+from rayfleet_actors.agent.launchers.joining import joining
 from rayfleet_actors.agent.launchers.launcher import Command, Exit, Job, Limits, Running
 from rayfleet_actors.agent.launchers.own_terminal import (
     OwnTerminal,
@@ -29,7 +30,7 @@ from rayfleet_actors.agent.launchers.streams import CommandStream
 from rayfleet_actors.agent.launchers.terminals import TerminalCommand
 from rayfleet_actors.agent.supervisor import protocol
 from rayfleet_actors.agent.supervisor.clocks import Stamp
-from rayfleet_actors.agent.supervisor.family import TAG_LIMIT, signal_all
+from rayfleet_actors.agent.supervisor.family import signal_all
 from rayfleet_actors.agent.supervisor.folders import idle_name, read_record
 from rayfleet_actors.agent.supervisor.supervision import Supervision
 from rayfleet_actors.agent.supervisor.watches import Watch
@@ -41,24 +42,6 @@ from rayfleet_actors.protocol.messages import AgentConfig, Launch
 _LEFTOVER_GRACE = 5.0  # the most that processes get after the command that started them has exited
 _IDLE = [sys.executable, "-I", "-S", "-c", "import signal; signal.pause()"]
 _IDLE_LOG_BYTES = 4096
-_JOIN_ATTEMPT = f"""
-import os, resource, signal, sys
-tag, cgroup, *command = sys.argv[1:]
-resource.setrlimit({TAG_LIMIT}, (int(tag), resource.getrlimit({TAG_LIMIT})[1]))
-if cgroup:
-    with open(cgroup + "/cgroup.procs", "w") as members:
-        members.write("0")
-signal.pthread_sigmask(signal.SIG_SETMASK, ())
-for number in signal.valid_signals() - {{signal.SIGKILL, signal.SIGSTOP}}:
-    signal.signal(number, signal.SIG_DFL)
-if os.isatty(0):
-    os.close(os.open(os.ttyname(0), os.O_RDWR))  # a session's leader comes to control what it opens
-try:
-    os.execvp(command[0], command)
-except OSError as error:
-    print(f"{{command[0]}}: {{error.strerror}}", file=sys.stderr)
-    sys.exit(127 if error.errno == {errno.ENOENT} else 126)
-"""
 
 
 def words(command: str | Sequence[str]) -> list[str]:
@@ -270,9 +253,7 @@ class _Process:
         return await CommandStream.start(self.joining(command), env, _or_root(workdir))
 
     def joining(self, command: list[str]) -> list[str]:
-        """Wrap a command so that it first takes the attempt's tag, and enters its cgroup if it has one."""
-        cgroup = self._job.facts.get("cgroup", "")
-        return [sys.executable, "-I", "-S", "-c", _JOIN_ATTEMPT, str(self.tag), cgroup, *command]
+        return joining(command, self.tag, self._job.facts.get("cgroup", ""))
 
     async def reopen(self) -> Running:
         """Have the supervisor keep the attempt's variables, and end all that bears its tag afterwards."""
