@@ -1,10 +1,9 @@
 """What `shell`, `run -it` and `attach` do with an action's terminal, and how they wait for its end."""
 
 import time
-from contextlib import suppress
 from typing import Any
 
-from rayfleet import Action, Fleet, WaitTimeout
+from rayfleet import Action, Fleet, Result
 from rayfleet.cli.following import await_actions
 from rayfleet.cli.output import duration, say
 from rayfleet.cli.progress import Progress
@@ -16,7 +15,6 @@ from rayfleet.protocol.views import ActionView
 from rayfleet.protocol.wire import kept_failure_of
 
 SHELL_TIMEOUT = "8h"
-_LOOK_SECONDS = 0.5
 
 
 def as_a_shell(fields: dict[str, Any]) -> dict[str, Any]:
@@ -24,7 +22,7 @@ def as_a_shell(fields: dict[str, Any]) -> dict[str, Any]:
     shell: dict[str, Any] = {"name": "shell", "timeout": SHELL_TIMEOUT, "on_node_loss": "fail"}
     if not fields.keys() & {"command", "script"}:
         shell["command"] = USERS_SHELL
-        if fields.keys() & {"image", "kind"}:
+        if "image" in fields:
             shell["entrypoint"] = ""  # or the shell would be the arguments of the image's own program
     return shell | fields | {"tty": True}
 
@@ -54,7 +52,7 @@ def use_terminal(
         if not terminals.attach(fleet._session, action._path, attempt, from_its_start=from_its_start):
             _say_detached(view)
             return None
-        view = await_end_or_keeping(action, attempt)
+        view = await_end_or_keeping(fleet, action, attempt)
         if view["attempt"] == attempt:
             return view
         why = next((each["reason"] for each in view["attempts"] if each["attempt"] == attempt), None)
@@ -63,16 +61,27 @@ def use_terminal(
         from_its_start = True
 
 
-def await_end_or_keeping(action: Action, attempt: int | None = None) -> ActionView:
+class _Settled(Exception):
+    """Ends a wait early."""
+
+    def __init__(self, view: ActionView) -> None:
+        self.view = view
+
+
+def await_end_or_keeping(fleet: Fleet, action: Action, attempt: int | None = None) -> ActionView:
     """Wait until an action has ended or is kept after a failure, or until it is past this attempt."""
-    with Progress() as progress:
-        while True:
-            with suppress(WaitTimeout):
-                return action.wait(_LOOK_SECONDS).view
-            view = action.view
-            if kept_failure_of(view) or attempt not in (None, view["attempt"]):
-                return view
-            progress.update(standing([view]))
+
+    def look(seen: list[Result]) -> None:
+        view = seen[0].view
+        if kept_failure_of(view) or attempt not in (None, view["attempt"]):
+            raise _Settled(view)
+        progress.update(standing([view]))
+
+    try:
+        with Progress() as progress:
+            return fleet.wait([action], progress=look)[0].view
+    except _Settled as settled:
+        return settled.view
 
 
 def _bound_of(view: ActionView) -> str | None:

@@ -235,7 +235,7 @@ def _follow(fleet: Fleet, action: Action) -> ActionView | None:
         return by_hand.use_terminal(fleet, action, view, from_its_start=True)
     with noting_requeues(action):
         print_log(action.log_bytes(follow=True, group=view["role"] is not None))
-    return by_hand.await_end_or_keeping(action)
+    return by_hand.await_end_or_keeping(fleet, action)
 
 
 def _summarize(view: ActionView) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from rayfleet.cli.output import UNKNOWN, dollars, duration, moment, size, state, table
 from rayfleet.cli.parts import summary_of
+from rayfleet.protocol.terminals import USERS_SHELL
 from rayfleet.protocol.views import ENDED_STATES, ActionView, LossView, SavedView
 from rayfleet.specs.units import counted, format_bytes, format_seconds, parse_seconds
 
@@ -70,6 +71,8 @@ def shortened(text: str | None, most: int) -> str | None:
 
 def command_of(view: ActionView) -> str | None:
     command = view["spec"].get("command") or view["spec"].get("script")
+    if command == USERS_SHELL:
+        return "(a shell)"
     return shlex.join(command) if isinstance(command, list) else command
 
 

@@ -125,3 +125,13 @@ def test_nobody_within_their_reservation_is_ever_chosen():
             chosen += 1
         assert memory.shortfall(1000, available, 1) == 0
     assert chosen
+
+
+def test_one_that_is_kept_after_it_had_to_go_does_not_shield_the_next(node, machine):
+    first = holder(node, holding(90), memory="16MiB", keep_on_failure="1h")
+    second = holder(node, holding(70), memory="16MiB")
+
+    machine.available = 10 * MIB
+
+    assert node.ended(second).outcome == "out_of_memory"
+    assert node.wait(first, lambda status: status.kept_until).outcome == "out_of_memory"

@@ -116,7 +116,7 @@ def test_a_shell_outlives_its_line_the_scheduler_and_the_agent_with_nothing_lost
 
 
 @pytest.mark.slow
-def test_a_detached_shell_says_that_it_is_billed_and_is_attached_again(window, where, rig):
+def test_a_detached_shell_says_that_it_is_billed_and_is_attached_again(window, where, rig, cli):
     shell = window("shell", *where, "--timeout", "2h", "--stop-grace", "10m")
     id = at_the_prompt(shell)
     shell.type(r"WORD=kept; printf '\e[6nsaid %s\n' before" + "\r")
@@ -125,6 +125,7 @@ def test_a_detached_shell_says_that_it_is_billed_and_is_attached_again(window, w
 
     assert shell.exit_code() == 0
     assert "runs on, and is billed" in shell.text
+    assert "(a shell)" in cli.out("ps", id)
     assert f"rayfleet attach {id}" in shell.text
 
     again = window("attach", id, columns=70, rows=25)
