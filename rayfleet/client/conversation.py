@@ -9,10 +9,11 @@ from contextlib import suppress
 from typing import Protocol
 
 from rayfleet.client import local_terminal
-from rayfleet.protocol.terminals import MOST_KEYS, Size
+from rayfleet.protocol.terminals import Size
 
 LEAVING_KEYS = "Ctrl-] then d"
 _PREFIX = b"\x1d"
+_MOST_KEYS = 2**16  # in one request, as a terminal takes no more at once
 _LOOK_SECONDS = 0.05  # for a new size, since Windows has no signal for that
 _LAST_KEYS_SECONDS = 1.0
 _REDRAW_SECONDS = 0.1  # so that a program takes the two changes of size for two
@@ -163,7 +164,7 @@ class Conversation:
             self._is_sending = True
             message = self._outbox.popleft()
             while self._outbox and isinstance(message, bytes) and isinstance(more := self._outbox[0], bytes):
-                if len(message) + len(more) > MOST_KEYS:
+                if len(message) + len(more) > _MOST_KEYS:
                     break
                 message += more
                 self._outbox.popleft()

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 MOST_CELLS = 10_000  # in a row, or in a column
-MOST_KEYS = 2**16  # bytes that one request types
 DEFAULT_TERM = "xterm-256color"
 SIZE_VARIABLES = ("COLUMNS", "LINES")  # in the `env` of an action with `tty`, they give its first size
 

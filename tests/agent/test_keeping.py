@@ -125,3 +125,13 @@ def test_a_container_keeps_a_variable_that_sh_might_drop_and_says_that_it_cannot
 
     assert "discovery.type=single\n" in containers.log(key)
     assert "keep_on_failure does not apply" in ended.notices[0]
+
+
+@pytest.mark.slow
+def test_a_kept_containers_user_can_still_write_and_its_ports_can_be_reached(containers):
+    key = launch_failure(containers, 'echo 7 > "$RAYFLEET_OUTPUT_DIR/step"; exit 3', user="1000")
+    kept(containers, key)
+    serve = 'cd "$RAYFLEET_OUTPUT_DIR"; echo 8 > step; busybox httpd -p 8080 >/dev/null 2>&1'
+
+    assert containers.talk(key, command=["sh", "-c", serve]) == (b"", b"", 0)
+    assert containers.talk(key, b"GET /step HTTP/1.0\r\n\r\n", port=8080)[0].endswith(b"\r\n\r\n8\n")

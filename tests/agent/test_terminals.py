@@ -1,10 +1,12 @@
-"""Commands on a terminal beside processes and containers."""
+"""Terminals of processes and containers: their own, and those of commands beside them."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
 from rayfleet.protocol.terminals import USERS_SHELL, Size, Terminal
+from rayfleet_actors.agent.launchers.containers import commands
 from rigs.agent import pids_of, unique_sleep
 from rigs.waiting import until
 
@@ -122,3 +124,52 @@ def test_a_missing_command_says_so_on_the_terminal(either, key):
         assert it.exit_code() == 127
 
     assert "no-such-program" in it.screen
+
+
+@pytest.mark.slow
+def test_an_agent_that_may_not_signal_a_containers_process_hangs_it_up_from_inside(containers, monkeypatch):
+    def refuse(pid, number):
+        raise PermissionError
+
+    monkeypatch.setattr(commands, "os", SimpleNamespace(kill=refuse))
+    sleep = unique_sleep()
+    with Beside(containers, containers.launch(["sleep", "600"]), ["/bin/env", *f"/bin/{sleep}".split()]):
+        until(lambda: pids_of(f"/bin/{sleep}"))
+
+    until(lambda: not pids_of(f"/bin/{sleep}"))
+
+
+def test_keys_wait_for_a_program_that_does_not_read_and_none_is_lost(either):
+    gate = 'until [ -e "$RAYFLEET_OUTPUT_DIR/go" ]; do sleep 0.02; done'
+    key = either.launch(f"stty raw -echo; echo go; {gate}; head -c 300000 | wc -c", tty=True)
+    either.printed(key, "go")
+    keys = b"x" * 300_000
+
+    def type_from(offset):
+        return either.call(either.agent.write_terminal(key, "ann", offset, keys[offset:]))
+
+    offset = type_from(0)
+    either.talk(key, command=["sh", "-c", 'touch "$RAYFLEET_OUTPUT_DIR/go"'])
+    while offset < len(keys):
+        offset = type_from(offset)
+
+    assert either.ended(key).exit_code == 0
+    assert either.log(key).split() == ["go", "300000"]
+
+
+def test_a_program_that_closes_its_terminal_is_not_hung_up(node):
+    line = "exec </dev/null >/dev/null 2>&1; sleep 0.2; exit 4"
+
+    assert node.run(line, tty=True).exit_code == 4
+
+
+def test_a_program_in_a_shell_gets_its_grace_before_the_shell_is_hung_up(either):
+    save = 'sleep 0.2; echo 7 > "$RAYFLEET_OUTPUT_DIR/step"; exit'
+    train = """sh -c 'trap "$SAVE" TERM; echo up $((1 + 1)); while :; do sleep 0.05; done'\r"""
+    key = either.launch(USERS_SHELL, tty=True, env={"SAVE": save}, stop_grace="10m")
+    either.running(key)
+    either.call(either.agent.write_terminal(key, "ann", 0, train.encode()))
+    either.printed(key, "up 2")
+
+    assert either.stop(key).outcome == "stopped"
+    assert either.head.files_of(key.action) == {"step": b"7\n"}

@@ -386,3 +386,24 @@ def test_run_returns_when_a_further_rank_fails_and_is_kept(rig, cli):
 
     assert "it broke" in run.stdout
     assert "failed: exited with code 7. It is kept" in run.stderr
+
+
+@pytest.mark.slow
+def test_the_routes_refuse_what_is_no_terminal_with_the_cause(rig):
+    plain, own = rig.fleet.submit_many([{"command": "sleep 600"}, {"command": "cat", "tty": True}])
+    rig.fleet.wait([plain, own], 60, until="running")
+    size = {"columns": 80, "rows": 24}
+    streams = f"/v1/actions/{plain.id}/streams"
+    terminal = f"/v1/actions/{own.id}/terminal"
+    refusals = {
+        "is for a command": rig.http.post(streams, json={"port": 80, "terminal": size}),
+        "term": rig.http.post(streams, json={"command": "sh", "terminal": size | {"term": "a b"}}),
+        "rows": rig.http.put(f"{terminal}/size?attempt=1", json=size | {"rows": 10**6}),
+        "cursor": rig.http.get(f"{terminal}?attempt=1&cursor=-1"),
+        "no attempt 2": rig.http.get(f"{terminal}?attempt=2"),
+        "has no terminal": rig.http.get(f"/v1/actions/{plain.id}/terminal?attempt=1"),
+        "1 MiB": rig.http.post(f"{terminal}?attempt=1&typist=a&offset=0", content=bytes(2**20 + 1)),
+    }
+
+    for cause, answer in refusals.items():
+        assert 400 <= answer.status_code < 500 and cause in answer.text, answer.text

@@ -4,6 +4,9 @@ from dataclasses import replace
 
 import pytest
 
+from rayfleet_actors.protocol.messages import AttemptKey
+from rayfleet_actors.protocol.workers import WantedWorker, WorkersWish
+
 KEPT = {"gpu_memory": "10GiB", "keep_on_failure": "1h"}
 
 
@@ -140,3 +143,16 @@ def test_a_failure_that_the_loss_of_a_peer_explains_starts_the_group_again(world
     world.run(30)
 
     assert [world.scheduler.state(id) for id in (first, second)] == [("running", 2)] * 2
+
+
+def test_the_workers_of_its_ray_cluster_are_stopped_at_the_failure(world):
+    [id] = started(world, KEPT | {"ray": {"workers": "0-1", "gpu_memory": "1GiB"}})
+    wish = WorkersWish("10.0.0.5:6380", [WantedWorker(1, apart=False)])
+    [worker] = world.scheduler.set_workers(AttemptKey(id, 1), wish)
+    world.run(20)
+    assert world.states(worker.action) == ["running"]
+
+    fail_and_keep(world, id)
+    world.run(5)
+
+    assert world.states(id, worker.action) == ["running", "stopped"]

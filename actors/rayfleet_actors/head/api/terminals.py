@@ -11,8 +11,8 @@ from fastapi import Query, Request, Response
 from typing_extensions import TypedDict
 
 from rayfleet.errors import Conflict
-from rayfleet.protocol.terminals import MOST_KEYS
 from rayfleet.protocol.views import ENDED_STATES, ActionView
+from rayfleet.specs.units import MIB
 from rayfleet_actors.head.api.bodies import limited_body
 from rayfleet_actors.head.api.context import (
     BYTES,
@@ -81,7 +81,7 @@ async def write_terminal(
     The answer is the offset to go on from, as a terminal whose program does not read may take only a part.
     """
     key = AttemptKey(_own_with_terminal(request, id, attempt)["id"], attempt)
-    keys = b"".join([part async for part in limited_body(request, MOST_KEYS)])
+    keys = b"".join([part async for part in limited_body(request, MIB)])
     if agent := _agent_unless_over(runtime_of(request), key):
         return reply(Typed(offset=await ask_agent(agent.write_terminal(key, typist, offset, keys))))
     return reply(Typed(offset=offset + len(keys)))
