@@ -1,5 +1,7 @@
 """The workers of an action's own Ray cluster are actions that are part of its attempt."""
 
+from dataclasses import replace
+
 import pytest
 
 from rayfleet.errors import ActionTooLarge, Conflict, InvalidInput, LimitExceeded, Unavailable
@@ -127,6 +129,19 @@ def test_nothing_is_rented_for_an_attempt_that_is_being_stopped(world):
     wish(world, 1)
 
     assert world.scheduler.action("tune")["parts"] == []
+
+
+def test_nothing_is_rented_for_a_failed_attempt_that_is_kept_open(world):
+    (first,) = running(world, 1)
+    vm = vm_of(world, "tune")
+    status = vm.statuses[AttemptKey("tune", 1)]
+    vm.note(replace(status, outcome="exited", exit_code=1, kept_until=world.now + 3600))
+    world.run(3)
+
+    wish(world, 2)
+
+    assert [part["id"] for part in world.scheduler.action("tune")["parts"]] == [first]
+    assert ending(world, first) == ("stopped", "parent_ended")
 
 
 def test_the_token_is_one_attempts_alone_and_outlives_the_scheduler(world):

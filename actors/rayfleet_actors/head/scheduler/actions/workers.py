@@ -66,9 +66,9 @@ class Workers:
             self._add(parent, Worker(cluster, wanted.number, wish.address, wanted.apart, crew.round))
 
     def _lacking(self, parent: Action, wish: WorkersWish) -> list[WantedWorker]:
-        """List those that are to be made. Nothing is rented for an attempt that is being stopped."""
+        """List those that are to be made. Nothing is rented for an attempt that is stopping or has failed."""
         assert parent.placed
-        if parent.placed.intent:
+        if parent.placed.intent or parent.placed.kept:
             return []
         return [one for one in wish.workers if self._actions.find(worker_id(parent, one.number)) is None]
 
