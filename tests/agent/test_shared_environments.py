@@ -9,6 +9,7 @@ import pytest
 
 from rayfleet_actors.agent.launchers.environments import for_processes, sharing
 from rigs.agent import SIMULATED, Node
+from rigs.disks import small_disk
 from rigs.images import docker, image
 from rigs.packages import ON_THIS_PYTHON, Index, lock, project, python_for_an_image
 from rigs.repository import write_files
@@ -163,6 +164,24 @@ def test_a_node_builds_for_itself_whatever_is_wrong_with_storage(first, second, 
         first.head.down = True
 
     assert second.output("tiny", **TINY) == "2.0\n"
+
+
+def test_an_environment_that_fills_a_disk_fails_its_action_and_is_tidied_away(
+    first, index, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("rayfleet_actors.agent.node.TIDY_SECONDS", 0.05)
+    index.add("tiny", "2.0", text="#" * 6 * 2**20)
+    first.output("tiny", **TINY)
+    shared(first)
+
+    with small_disk(tmp_path / "disk", 4 * 2**20) as disk, first.beside(disk / "node") as cramped:
+        status = cramped.run("tiny", **TINY)
+        cramped.apply(forget=[status.key])
+        until(lambda: not list(disk.glob("node/agent/cache/environment-*")))
+
+        assert status.outcome == "launch_failed" and "No space left" in status.reason
+        assert cramped.output("echo well") == "well\n"
+    assert len(first.head.environments) == 1
 
 
 def test_a_node_stores_again_what_the_fleet_lost_and_gives_way_to_another_build(

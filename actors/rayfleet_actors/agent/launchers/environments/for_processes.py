@@ -28,6 +28,8 @@ from rayfleet_actors.agent.workspace.workspaces import remove
 from rayfleet_actors.protocol.environments import environment_name
 
 CHECK_SECONDS = 2.0  # after an attempt's end, so that a sweep's short attempts share one look at every file
+_REST_FOR_WORK = 30  # so that those looks take a small share of the agent's time
+_LONGEST_REST = 60.0
 OFFER_SECONDS = 600.0  # between two comparisons of an environment with the fleet's
 _COMPILED = "rayfleet-compiled"  # a mark that travels with it
 _NO_CACHE = {"UV_NO_CACHE": "1"}
@@ -59,6 +61,7 @@ class ProcessEnvironments:
         self._venvs: dict[str, Venv] = {}  # by their keys on the node
         self._offered_at: dict[str, float] = {}  # by folder, on the monotonic clock
         self._unchecked: set[str] = set()
+        self._resting_until = 0.0
 
     def load(self) -> None:
         """Find what earlier agents have built. Blocks."""
@@ -101,10 +104,13 @@ class ProcessEnvironments:
             self._sharing.spawn(self._check(venv))
 
     async def _check(self, venv: Venv) -> None:
-        await asyncio.sleep(CHECK_SECONDS)
+        await asyncio.sleep(max(CHECK_SECONDS, self._resting_until - time.monotonic()))
         self._unchecked.discard(venv.folder)
+        began = time.monotonic()
         if not await on_own_thread(lambda _: venv.is_intact()):
             self._retire(venv)
+        ended = time.monotonic()
+        self._resting_until = ended + min(_REST_FOR_WORK * (ended - began), _LONGEST_REST)
 
     def _retire(self, venv: Venv) -> None:
         if (present := self._venvs.get(venv.key)) and present.folder == venv.folder:
