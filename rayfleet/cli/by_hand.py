@@ -56,7 +56,7 @@ def use_terminal(
         if view["attempt"] == attempt:
             return view
         why = next((each["reason"] for each in view["attempts"] if each["attempt"] == attempt), None)
-        say(f"\nAttempt {attempt} has ended ({why}). It starts again, on a new terminal.")
+        say(f"Attempt {attempt} has ended ({why}). It starts again, on a new terminal.")
         [view] = await_actions(fleet, [action.id], until="running")
         from_its_start = True
 
@@ -95,6 +95,6 @@ def _say_detached(view: ActionView) -> None:
     """Say it from what is known, as the cluster may be out of reach."""
     id = view["id"]
     bound = _bound_of(view) or "It has no timeout."
-    say(f"\nDetached. {id} runs on, and is billed, until it ends. {bound}")
+    say(f"Detached. {id} runs on, and is billed, until it ends. {bound}")
     say(f"  Attach again: rayfleet attach {id}")
     say(f"  End it now:   rayfleet stop {id}")

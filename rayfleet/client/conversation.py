@@ -18,6 +18,7 @@ _LOOK_SECONDS = 0.05  # for a new size, since Windows has no signal for that
 _LAST_KEYS_SECONDS = 1.0
 _REDRAW_SECONDS = 0.1  # so that a program takes the two changes of size for two
 _SWITCH_OF_SCREENS = re.compile(rb"\x1b\[\?(?:[0-9]+;)*(?:47|1047|1049)(?:;[0-9]+)*([hl])")
+_ESCAPES = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 _LONGEST_ESCAPE = 64
 _USUAL_SCREEN = b"\x1b[?1049l"
 # Plain letters, a cursor, ordinary keys, and no reports of the mouse, of focus or of pasting.
@@ -75,7 +76,8 @@ class Traces:
 
     def undoing(self) -> bytes:
         screen = _USUAL_SCREEN if self._is_on_other_screen else b""  # elsewhere it would move the cursor
-        return screen + (_USUAL_MODES if self._has_escapes else b"")
+        is_within_a_line = _ESCAPES.sub(b"", self._last)[-1:] not in b"\r\n"
+        return screen + (_USUAL_MODES if self._has_escapes else b"") + (b"\r\n" if is_within_a_line else b"")
 
 
 class Conversation:

@@ -30,7 +30,13 @@ def undoing(*outputs):
 
 
 def test_the_other_screen_is_left_only_if_it_is_shown_and_plain_text_needs_no_undoing():
-    assert undoing(b"plain") == b""
+    assert undoing(b"plain\r\n") == b""
     assert undoing(b"\x1b[?10", b"49h", b"x" * 100).startswith(b"\x1b[?1049l")
     assert b"1049" not in undoing(b"\x1b[?1049h", b"\x1b[?1049l")
     assert b"\x1b[?25h" in undoing(b"\x1b[?25l")
+
+
+def test_what_is_said_next_begins_on_a_line_of_its_own():
+    assert undoing(b"done\r\n$ ") == b"\r\n"
+    assert not undoing(b"done\r\n\x1b[0m").endswith(b"\n")
+    assert undoing() == b""
