@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Dict, NamedTuple  # noqa: UP035
+from typing import NamedTuple
 
-Bundle = Dict[str, float]  # noqa: UP006
+Bundle = dict[str, float]
 _GIB = 2**30
 _FIXES = {
     "GPU": "A worker has one GPU if `ray` has a gpu_memory, and never more; size that instead.",
