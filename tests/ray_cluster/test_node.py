@@ -15,6 +15,7 @@ from rayfleet_actors.protocol.workers import WantedWorker, WorkerOf, WorkerStatu
 from rigs.agent import Node
 from rigs.repository import write_files
 from rigs.sdk import fleet_without_capacity
+from rigs.waiting import until
 
 RAY = {"workers": "0-2"}
 # In place of Ray's start: a head goes on to its command, and a worker stays.
@@ -145,3 +146,20 @@ def test_the_heads_paths_lead_to_a_worker_while_any_is_left_and_yield_to_the_hea
     assert again.notices == []
     node.stop(workers[2])
     assert not os.path.lexists(place)
+
+
+def test_a_node_that_is_torn_down_leaves_no_link_to_rays_folder(tmp_path):
+    # Its Ray never finishes starting.
+    packages = {
+        "ray/__init__.py": "import time; time.sleep(600)",
+        "ray-2.50.dist-info/METADATA": "Version: 2.50\n",
+    }
+    search_path = {"PYTHONPATH": str(write_files(tmp_path / "packages", packages))}
+    with Node(tmp_path / "node") as node:
+        key = node.launch([sys.executable, "-c", ""], ray=RAY, env=search_path)
+        node.running(key)
+        settings, _, _ = node.talk(key, command=["printenv", "RAYFLEET_RAY"])
+        link = json.loads(settings)["temp"]
+        until(lambda: os.path.islink(link), "the link")
+
+    assert not os.path.lexists(link)

@@ -45,8 +45,11 @@ def teardown(state: Path) -> list[str]:
         from rayfleet_actors.agent.limiter.driver import lift_all  # slow to import
 
         lift_all(folder.mark)
-    from rayfleet_actors.agent.workspace.workspaces import leave_machine  # the watchdog need not load it
+    # The watchdog need not load these.
+    from rayfleet_actors.agent.ray_cluster.temp import remove_links
+    from rayfleet_actors.agent.workspace.workspaces import leave_machine
 
+    remove_links(folder)
     leave_machine(folder)
     return problems
 

@@ -2,7 +2,6 @@
 
 import importlib.resources
 import os
-import secrets
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +12,7 @@ from rayfleet_actors.agent.errors import LaunchFailed
 from rayfleet_actors.agent.launchers.launcher import Job, Mount
 from rayfleet_actors.agent.launchers.ports import LOOPBACK
 from rayfleet_actors.agent.limiter.python_hook import PythonHook
-from rayfleet_actors.agent.ray_cluster import paths, sizes
+from rayfleet_actors.agent.ray_cluster import paths, sizes, temp
 from rayfleet_actors.agent.ray_cluster.in_job.settings import HEAD_NAME, VARIABLE, Head, Settings, worker_name
 from rayfleet_actors.agent.supervisor.folders import NodeFolder
 from rayfleet_actors.agent.supervisor.stopping import TOLD_LAST
@@ -95,18 +94,18 @@ class RayClusters:
         paths.pass_on(job, self._live_jobs())
         with suppress(OSError):
             os.unlink(job.facts["ray"]["temp"])
-        await remove(_storage_of(job))
+        await remove(temp.storage_of(job.workspace))
 
     def _settings_of(self, job: Job) -> Settings:
         launch = job.launch
         spec = launch.spec
         host = self._config.private_ip or LOOPBACK
-        temp = f"/tmp/rayfleet.ray.{secrets.token_hex(4)}"
-        storage = None if spec.image else _storage_of(job)
+        short = temp.new_path()
+        storage = None if spec.image else temp.storage_of(job.workspace)
         if launch.worker_of:
             resources = sizes.of_worker(spec.cpus or 0, bool(launch.slices), spec.memory, spec.shm_size)
             name = worker_name(launch.worker_of.number)
-            return Settings(launch.worker_of.address, host, name, resources, temp, storage, head=None)
+            return Settings(launch.worker_of.address, host, name, resources, short, storage, head=None)
         assert spec.ray
         head = Head(
             dashboard_port=job.ports[-1].port,
@@ -118,7 +117,7 @@ class RayClusters:
             places=[] if spec.image else job.places,
         )
         resources = sizes.of_head(spec, len(launch.slices))
-        return Settings(address_of(job), host, HEAD_NAME, resources, temp, storage, head)
+        return Settings(address_of(job), host, HEAD_NAME, resources, short, storage, head)
 
     def _wrapper_of(self, job: Job) -> list[str]:
         if not self._is_copied:
@@ -157,11 +156,6 @@ def address_of(head: Job) -> str:
     """Say where a cluster's workers join it."""
     binding = head.ports[-2]
     return f"{binding.address}:{binding.port}"
-
-
-def _storage_of(job: Job) -> str:
-    """Ray's logs and spilled objects lie beside the workspace, which is on the disk with most room."""
-    return f"{job.workspace.path}.ray"
 
 
 def _variables_of_image(job: Job) -> Mapping[str, str]:
