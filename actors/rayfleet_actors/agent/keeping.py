@@ -18,6 +18,7 @@ from rayfleet_actors.waiting import cancel_all, first_of, happened
 _log = logging.getLogger(__name__)
 # Not `timeout`, which bounds what an action costs, nor what its node is to blame for.
 _WORTH_A_LOOK: tuple[Outcome, ...] = ("exited", "gpu_out_of_memory", "out_of_memory", "overrun", "unhealthy")
+_Look = Callable[[Running], Awaitable[None]]  # at what is being written, just before KILL
 
 
 class Keepable(Protocol):
@@ -69,17 +70,17 @@ class Keeper:
         assert self.kept
         return Exit(self.kept.code, self.kept.outcome, self.kept.reason, wanted_mib=self.kept.wanted_mib)
 
-    async def hold(self, reopen: Callable[[], Awaitable[Running]]) -> None:
+    async def hold(self, reopen: Callable[[], Awaitable[Running]], last_look: _Look) -> None:
         """Return once the time is up or it is released, and all that was started in it is gone."""
         assert self.kept
         try:
-            await self._hold(await reopen(), self.kept)
+            await self._hold(await reopen(), self.kept, last_look)
         except Exception as error:  # whatever it is, the failure must still be told
             if not isinstance(error, FleetError | OSError):
                 _log.exception("An attempt could not be kept open")
             self._attempt.notice(f"it could not be kept open: {error}")
 
-    async def _hold(self, idle: Running, kept: Kept) -> None:
+    async def _hold(self, idle: Running, kept: Kept, last_look: _Look) -> None:
         self._attempt.running = idle
         self._attempt.update(
             kept_until=kept.until,
@@ -97,6 +98,7 @@ class Keeper:
             if ending.done():
                 self._attempt.notice("it was not kept to the end, as the process that held it open has ended")
             else:
+                await last_look(idle)
                 idle.end(0)
             await ending
         finally:

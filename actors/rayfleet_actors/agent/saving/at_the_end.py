@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from typing import NamedTuple
 
 from rayfleet.errors import Conflict, FleetError, NoRoom
@@ -193,18 +194,23 @@ class AtTheEnd:
             work, made = unasked.made_since(sender.folders, began_at)
             has_kept_some = verdict.torn or any(map(_is_a_result, listed.found))
             if made and not has_kept_some:
-                rescued, notice = unasked.rescue(work, made)
+                rescued, notice = unasked.rescue(work, made, sender.state.rescued_at)
                 notices.append(notice)
                 if rescued.found:
                     links = only(listed, (found.path for found in listed.found if found.kind == "link"))
                     rescued = joined([links, rescued])
                     return _Plan(Draft(rescued, taken_at, self._earlier_unasked, True, unasked=True), notices)
+            elif made and sender.state.rescued_at:
+                spared, notice = unasked.spare(made, sender.state.rescued_at)
+                notices.append(notice)
+                verdict = replace(verdict, aside=[*verdict.aside, *spared])
             elif left := unasked.left_behind(made):
                 notices.append(left)
         if verdict.torn:
             return self._without_torn(verdict, taken_at, notices)._replace(was_torn=True)
         is_nothing = not sender.has_earlier and sender.is_saved(listed)
-        return _Plan(None if is_nothing else Draft(verdict.kept, taken_at, final=True), notices)
+        kept = joined([verdict.kept, Scan(interrupted.moved_aside(verdict.aside))])
+        return _Plan(None if is_nothing else Draft(kept, taken_at, final=True), notices)
 
     def _earlier_unasked(self, repository: Repository) -> Manifest:
         """An earlier attempt's files were not restored, so this one's must not simply take their place."""

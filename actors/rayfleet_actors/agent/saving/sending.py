@@ -150,8 +150,16 @@ class Sender:
         is_known = self._is_confirmed and self.saved and self.saved.manifest.tree == manifest.tree
         if draft.final or not is_known:
             await self._announce(manifest, draft)
-        if not draft.final:
+        if self.state.unsaved_until is not None:
+            self.note(unsaved_until=None, unsaved_stamp=None, unsaved_reason=None)
+        if draft.unasked:
+            self.note(rescued_at=self.state.rescued_at or time.time())
+        if self._may_be_followed(draft):
             await on_own_thread(lambda _: self.remember(manifest, draft.listed))
+
+    def _may_be_followed(self, draft: Draft) -> bool:
+        """Whether a later save may build on this one, as that at the end of `keep_on_failure` does."""
+        return not draft.final or (bool(self.job.launch.spec.keep_on_failure) and draft.over is None)
 
     def _upload(
         self,
@@ -208,7 +216,7 @@ class Sender:
             await patiently(partial(self.uplink.head.save_snapshot, key, snapshot), PATIENCE)
         except NotFound as error:
             raise GivenUp(str(error)) from None
-        if not draft.final:
+        if self._may_be_followed(draft):
             self.note(taken_at=draft.taken_at)
 
     @contextmanager

@@ -25,6 +25,7 @@ class State:
     restored: bool = False  # it began with an earlier attempt's outputs
     sequence: int = 0  # of the last snapshot that it offered
     taken_at: float = 0  # of the last that the head is known to have
+    rescued_at: float = 0  # when files were first saved unasked, as a kept failure is saved again
     writers: Writers | None = None  # just before it was told to end
     unsaved_until: float | None = None
     unsaved_stamp: Stamp | None = None  # of the same moment

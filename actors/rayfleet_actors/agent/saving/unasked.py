@@ -9,7 +9,7 @@ from rayfleet.specs.units import MIB, counted, format_bytes
 from rayfleet.storage.scanning import Found, Scan
 from rayfleet_actors.agent.saving.contents import is_named_as_weights
 from rayfleet_actors.agent.saving.listing import Folders, inner, list_working_folder, only, written_at
-from rayfleet_actors.agent.workspace.patterns import Patterns
+from rayfleet_actors.agent.workspace.patterns import SET_ASIDE, Patterns
 
 MOST_BYTES = 1024 * MIB
 MOST_FILES = 10_000
@@ -50,17 +50,27 @@ def _is_cache(found: Found) -> bool:
     return name.endswith(_CACHES) or any(map(os.path.lexists, marks))
 
 
-def rescue(listed: Scan, made: list[Found]) -> Rescue:
-    """Choose what to keep for an action that kept nothing itself: the newest files that fit."""
+def _share_room(made: list[Found], rescued_at: float) -> tuple[list[Found], list[Found]]:
+    """Give the newest files that fit, and the rest. Those that an earlier rescue has seen come first."""
+
+    def precedence(found: Found) -> tuple[bool, float]:
+        return written_at(found) <= rescued_at, written_at(found)
+
     kept: list[Found] = []
     left: list[Found] = []
     room = MOST_BYTES
-    for found in sorted(made, key=written_at, reverse=True):
+    for found in sorted(made, key=precedence, reverse=True):
         if found.size <= room and len(kept) < MOST_FILES:
             room -= found.size
             kept.append(found)
         else:
             left.append(found)
+    return kept, left
+
+
+def rescue(listed: Scan, made: list[Found], rescued_at: float) -> Rescue:
+    """Choose what to keep for an action that kept nothing itself."""
+    kept, left = _share_room(made, rescued_at)
     sentences = ["it kept no outputs"]
     if kept:
         sentences[0] += f", so what it wrote to its working folder was saved: {_summary(kept)}"
@@ -69,6 +79,13 @@ def rescue(listed: Scan, made: list[Found]) -> Rescue:
         sentences.append(f"Beyond the limit of {limit}, this was not saved: {_summary(left)}")
     sentences.append(_advice(made))
     return Rescue(only(listed, (found.path for found in kept)), ". ".join(sentences))
+
+
+def spare(made: list[Found], rescued_at: float) -> tuple[list[Found], str]:
+    """Choose what to set aside, with a notice, when outputs have come only after a rescue."""
+    kept, _ = _share_room(made, rescued_at)
+    notice = f"it was given outputs while it was kept, so its other files went to {inner(SET_ASIDE)}/"
+    return kept, f"{notice}: {_summary(kept)}"
 
 
 def left_behind(made: list[Found]) -> str | None:
