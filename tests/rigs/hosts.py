@@ -20,6 +20,7 @@ import venv
 from pathlib import Path
 
 import psutil
+import uv
 
 from rigs.needs import need
 from rigs.waiting import until
@@ -218,6 +219,7 @@ def python_without_rayfleet(folder):
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
         if "rayfleet" not in entry.name:
             (packages / entry.name).symlink_to(entry)
+    (folder / "bin" / "uv").symlink_to(uv.find_uv_bin())  # as a real installation of that package has
 
 
 def _empty_root():
