@@ -69,7 +69,8 @@ def _start_in_the_background(own: settings.Settings) -> bool:
 
 def _welcome(head: settings.Head, version: str) -> None:
     action = os.environ["RAYFLEET_ACTION_ID"]
-    say(f"Ray {version} is up, with {head.least_workers} to {head.most_workers} workers.")
+    bounds = " to ".join(map(str, sorted({head.least_workers, head.most_workers})))
+    say(f"Ray {version} is up. Its workers: {bounds}.")
     has_token = _release(version) >= _FIRST_WITH_A_TOKEN
     if util.find_spec("aiohttp_cors"):  # which only ray[default] brings
         say(f"For its dashboard, run: rayfleet port-forward {action} 8265:{head.dashboard_port}")
