@@ -122,9 +122,13 @@ class Takeover:
         self._books.decisions.note("took over the workers of an earlier head")
 
     def _mend_group(self, action: Action) -> None:
-        """Do not leave a member waiting for others whose launch was lost with the old head."""
+        """Do not leave a member waiting for others that ended, or whose launch was lost, meanwhile."""
         size = int(action.placed.env.get("RAYFLEET_GROUP_SIZE", 0)) if action.placed else 0
-        if len(self._actions.members(action)) < size:
+        members = self._actions.members(action)
+        culprit = next((member for member in members if member.state in ("failed", "stopped")), None)
+        if culprit and action.placed and action.placed.intent is None:
+            self._lifecycle.end_group_of(culprit)
+        elif len(members) < size:
             sentence = "the rest of its group was lost with the old head; submit the group again"
             self._lifecycle.interrupt(action, "fail", Reason("group_member_failed", sentence))
         elif action.state == "pending":

@@ -39,8 +39,9 @@ class HeldEndings:
             return False
         reason = reason_of(status)
         speaks_for_all = reason.code == "completed" and action.rank == 0 and not action.spec.keep_running
-        may_be_excused = reason.code in ("command_failed", "unhealthy")
-        if not (speaks_for_all or may_be_excused) or not self._has_placed_peers(action):
+        is_too_early = speaks_for_all and not self._have_the_others_succeeded(action)
+        may_be_excused = reason.code in ("command_failed", "unhealthy") and self._has_placed_peers(action)
+        if not (is_too_early or may_be_excused):
             return False
         self._held[action.id] = _Held(action, status, self._books.clock.steady(), speaks_for_all)
         self._actions.show_activity(action, f"{reason.sentence}; waiting to hear from the rest of its group")
@@ -48,6 +49,11 @@ class HeldEndings:
 
     def _has_placed_peers(self, action: Action) -> bool:
         return any(member.placed and member is not action for member in self._actions.members(action))
+
+    def _have_the_others_succeeded(self, action: Action) -> bool:
+        if "taking_over" in self._books.pauses:  # it may have yet to hear of some
+            return False
+        return all(one.state == "succeeded" for one in self._actions.members(action) if one is not action)
 
     def release(self, action: Action) -> AttemptStatus | None:
         """Give up an action's held ending, if it has one, and let its agent forget that."""
@@ -68,7 +74,7 @@ class HeldEndings:
         for held in self._held.values():
             if not held.has_succeeded:
                 firsts.setdefault(held.action.group_id, held)
-            elif not self._has_placed_peers(held.action):
+            elif self._have_the_others_succeeded(held.action):
                 due.append((held.action, None))
         patience = self._books.config.settings.lost_node_timeout
         for held in firsts.values():

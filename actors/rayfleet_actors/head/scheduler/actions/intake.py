@@ -109,8 +109,8 @@ class Intake:
         if count > MOST_BATCH:
             raise LimitExceeded(f"A batch takes at most {MOST_BATCH} actions, and each of `nodes` is one.")
         self._check_room(count)
-        linked, namesakes = yield from link(list(new.values()), self._books.history, self._new_id)
-        entries = yield from self._with_ranks(linked)
+        with_ranks = yield from self._with_ranks(list(new.values()))
+        entries, namesakes = yield from link(with_ranks, self._books.history, self._new_id)
         starting_data = yield from self._starting_data(entries, ids, unsent)
         for members in units_of(entries).values():
             rules.check_group_size(members)
@@ -186,10 +186,10 @@ class Intake:
         if action.rank:
             action = members[0]
         rules.check_restartable(action, changes, same_container)
+        rules.check_all_ranks_are_known(members)
         spec = self._changed(action, changes) if changes else self._refreshed(action.spec)
         self._check_means(spec, uploaded=True)
-        alike = (one for one in members if one.id == action.id or one.rank)
-        specs = {one.id: spec_of_rank(action.id, spec, one.rank or 0) for one in alike}
+        specs = {one.id: spec_of_rank(action.id, spec, one.rank or 0) for one in self._actions.ranks(action)}
         entries = [Entry(one, specs.get(one.id) or one.spec) for one in members]
         data = {
             entry.action.id: StartingData(self._inputs.check_restart(entry.action, entry.spec))

@@ -123,10 +123,11 @@ class Lifecycle:
             self._interrupt_alone(action, "stop", reason)
 
     def give_up_outputs(self, action: Action) -> None:
-        """Let a placed action end even if its outputs cannot be saved."""
-        if action.placed:
-            self._actions.give_up_outputs(action)
-            self._books.orders(action.placed.node).discard.append(action.key)
+        """Let a placed action end even if its outputs cannot be saved. Rank 0 stands for all ranks."""
+        for rank in [action] if action.rank else self._actions.ranks(action):
+            if rank.placed:
+                self._actions.give_up_outputs(rank)
+                self._books.orders(rank.placed.node).discard.append(rank.key)
 
     def restart(self, action: Action) -> None:
         """Start it and its group afresh, whatever state each is in."""
@@ -257,7 +258,7 @@ class Lifecycle:
             for dependent in self._queue.after_end(ended):
                 self.interrupt(dependent, "stop", blame_dependency(ended))
             if ended.state != "succeeded" and ended.group_id:
-                self._stop_group(ended, ended.state == "failed", ended.reason or "")
+                self.end_group_of(ended)
             if ended.worker:
                 self._count_worker(ended)
 
@@ -272,6 +273,9 @@ class Lifecycle:
         """Fail at once, before a node is rented for them, those whose input has turned out not to exist."""
         for reader in self._inputs.left_without(source, self._queue.dependents_of(source)):
             self.interrupt(reader, "fail", Reason("input_gone", describe_no_outputs(source.id)))
+
+    def end_group_of(self, ended: Action) -> None:
+        self._stop_group(ended, ended.state == "failed", ended.reason or "")
 
     def _stop_group(self, culprit: Action, has_failed: bool, cause: str) -> None:
         """End the rest of its group. Rank 0 of an action with `nodes` speaks for all, so it fails with it."""

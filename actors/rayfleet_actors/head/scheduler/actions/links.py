@@ -40,7 +40,7 @@ def link(
     for entry in entries:
         spec = entry.spec
         if spec.group or spec.after or spec.inputs:
-            group_id = group_ids[spec.group] if spec.group else None
+            group_id = group_ids[spec.group] if spec.group else entry.action.group_id
             entry = _linked(entry, group_id, references)
             yield
         linked.append(entry)
@@ -54,10 +54,10 @@ def _linked(entry: Entry, group_id: str | None, references: "_References") -> En
     after = [references.as_one(references.meant(reference, ("after",))) for reference in spec.after]
     sources = {}
     for name, reference in source_actions(spec.inputs).items():
-        ids = references.meant(reference, ("inputs", name), but=action.id)
+        ids = references.meant(reference, ("inputs", name), but=action.parent or action.id)
         check_input_count(len(ids))
         sources[name] = ids
-        after += ids if reference == spec.name else [references.as_one(ids)]
+        after += [references.as_one(ids)] if references.names_just(reference, ids) else ids
     return Entry(replace(action, group_id=group_id, after=tuple(dict.fromkeys(after))), spec, sources)
 
 
@@ -80,7 +80,8 @@ class _References:
         self._history = history
         self._user = entries[0].action.user if entries else None
         self._submitted_at = entries[0].action.submitted_at if entries else 0.0
-        self._ids = {entry.action.id for entry in entries}
+        # By id: the action that was submitted, which for a further rank is rank 0.
+        self._submitted = {action.id: action.parent or action.id for action, _, _ in entries}
         self._named: dict[str | None, list[str]] = defaultdict(list)
         for entry in entries:
             self._named[entry.spec.name].append(entry.action.id)
@@ -96,13 +97,17 @@ class _References:
             self.namesakes[self._tokens[ids[0]]] = ids
         return self._tokens[ids[0]]
 
+    def names_just(self, reference: str, ids: list[str]) -> bool:
+        """Say whether these, which a word was found to mean, are all the batch's actions of that name."""
+        return len(ids) == len(self._named.get(reference, ()))
+
     def meant(self, reference: str, field: FieldPath, but: str | None = None) -> list[str]:
-        """Give the ids that a word means. Leaving one out lets an action read its namesake's earlier run."""
-        if reference in self._ids:
+        """Give the ids that a word means. Leaving an action's ranks out lets it read its earlier run."""
+        if reference in self._submitted:
             return [reference]
         named = self._named.get(reference, [])
-        if but and but in named:
-            named = [id for id in named if id != but]
+        if but:
+            named = [id for id in named if self._submitted[id] != but]
         if named:
             return named
         try:

@@ -46,6 +46,10 @@ class Actions:
         # A restored head stores the ranks in the order in which it hears of them.
         return sorted(filter(None, found), key=lambda member: member.rank or 0)
 
+    def ranks(self, action: Action) -> list[Action]:
+        """List all that `nodes` has made of one submission, or itself alone."""
+        return [action] if action.rank is None else self.members(action)
+
     def workers(self, parent: str | None = None) -> list[Action]:
         """List the live workers of one action's Ray clusters, or of all."""
         ids = families.live_workers(self._books.store, parent)

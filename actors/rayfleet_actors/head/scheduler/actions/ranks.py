@@ -29,12 +29,12 @@ def spec_of_rank(first: str, spec: ActionSpec, rank: int) -> ActionSpec:
 
 
 def ranks_of(entry: Entry, group_id: str) -> list[Entry]:
-    """Make the whole group. Each member waits for, and reads, what the action does."""
+    """Make the whole group. Each member has the action's spec, so it waits for and reads the same."""
     first = replace(entry.action, group_id=group_id, rank=0)
     ranks = [entry._replace(action=first)]
     for rank in range(1, entry.spec.nodes):
         spec = spec_of_rank(first.id, entry.spec, rank)
         id = rank_id(first.id, rank)
         action = replace(first, id=id, spec_json=stored_form(spec), parent=first.id, rank=rank)
-        ranks.append(Entry(action, spec, entry.sources))
+        ranks.append(Entry(action, spec))
     return ranks

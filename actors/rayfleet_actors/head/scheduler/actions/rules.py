@@ -76,6 +76,15 @@ def check_restartable(action: Action, changes: Mapping[str, Any], same_container
         raise Conflict("Only an unchanged action with an image can restart in the same container.")
 
 
+def check_all_ranks_are_known(members: Sequence[Action]) -> None:
+    first = members[0]
+    if first.rank is not None and len(members) < first.spec.nodes:
+        raise Conflict(
+            f"{first.id} cannot be restarted, as only {len(members)} of its {first.spec.nodes} ranks "
+            "were found after the loss of the head; submit it again, under a new id."
+        )
+
+
 def check_fit(
     planner: Planner,
     queue: Queue,

@@ -68,8 +68,12 @@ class Sequels:
 
     def would_try_again(self, action: Action, attempt: Attempt, reason: Reason) -> bool:
         """Foretell, with no change, whether another attempt follows a failure of this one's own."""
-        has_retries = action.spec.keep_running or action.retries_used < action.spec.retries
+        has_retries = action.spec.keep_running or self._has_retries(action)
         return has_retries or self._larger_size(action, attempt, reason) is not None
+
+    def _has_retries(self, action: Action) -> bool:
+        """Ranks share their retries, as it is chance which of them is the first to fail."""
+        return sum(rank.retries_used for rank in self._actions.ranks(action)) < action.spec.retries
 
     def _after_fault(self, action: Action, attempt: Attempt, reason: Reason) -> Sequel:
         """Requeue an action that its node could not run. That uses none of its retries."""
@@ -96,7 +100,8 @@ class Sequels:
         """Choose what follows an attempt that ended by itself, or for a fault of its own."""
         spec = action.spec
         if larger := self._larger_size(action, attempt, reason):
-            self._actions.grow(action, larger)
+            for rank in self._actions.ranks(action):  # or each would find that out in an attempt of its own
+                self._actions.grow(rank, larger)
             sentence = f"{reason.sentence}; retrying with {format_mib(larger)}"
             return Sequel("requeued", Reason(reason.code, sentence))
         if spec.keep_running and reason.code not in ("launch_failed", "outputs_not_saved", "timeout"):
@@ -107,7 +112,7 @@ class Sequels:
             if spec.sizing_profile and peak_mib:
                 self._queue.learn_peak(spec.sizing_profile, peak_mib)
             return Sequel("completed", reason)
-        if action.retries_used < spec.retries:
+        if self._has_retries(action):
             self._actions.use_retry(action)
             self._pause_if_quick(action, attempt)
             return Sequel("requeued", reason)
