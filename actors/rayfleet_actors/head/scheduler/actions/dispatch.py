@@ -50,6 +50,7 @@ class Dispatch:
         self._lifecycle.settle()
         if self._books.pauses:
             return
+        self._queue.let_clusters_pass()
         self._rule_out_the_impossible()
         round = self._books.planner.place(self._books.clock.steady())
         self._queue.touched.update(placement.id for placement in round.placements)

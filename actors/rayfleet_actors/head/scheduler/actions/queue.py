@@ -8,6 +8,7 @@ from rayfleet.planning.needs import need_of, resized
 from rayfleet.protocol.views import ReasonCode
 from rayfleet.specs.action import DEFAULT_PROJECT, ActionSpec
 from rayfleet.specs.units import format_seconds
+from rayfleet_actors.head.scheduler.actions.cluster_line import ClusterLine, LineNotes, cluster_of
 from rayfleet_actors.head.scheduler.actions.dependencies import Dependencies, DependencyNotes
 from rayfleet_actors.head.scheduler.actions.inputs import Inputs, StartingData
 from rayfleet_actors.head.scheduler.actions.owner import Actions
@@ -31,6 +32,7 @@ class QueueNotes:
     leases: set[str] = field(default_factory=set)
     dependencies: DependencyNotes = field(default_factory=DependencyNotes)
     sweeps: SweepNotes = field(default_factory=SweepNotes)
+    clusters: LineNotes = field(default_factory=LineNotes)
 
 
 class Queue:
@@ -40,6 +42,7 @@ class Queue:
         self._inputs = inputs
         self._dependencies = Dependencies(books, actions, notes.dependencies)
         self._sweeps = Sweeps(books, notes.sweeps)
+        self._clusters = ClusterLine(books, notes.clusters)
         self.notes = notes
         self.planned = notes.planned
         self.pinned = notes.pinned
@@ -84,6 +87,7 @@ class Queue:
         notes = self.notes
         self._unplan(id)
         self._dependencies.forget(id)
+        self._clusters.leave(id)
         notes.admitted.discard(id)
         notes.leases.discard(id)
         notes.for_pools.pop(id, None)
@@ -123,6 +127,14 @@ class Queue:
             self.touched.add(id)
             del self.notes.resting[id]
             self._offer(self._actions.live[id])
+        self._clusters.look_at_the_placed()
+
+    def let_clusters_pass(self) -> None:
+        """Hand to the planner the actions with `ray` for whose workers there is room."""
+        passed = self._clusters.let_pass()
+        self.touched.update(passed)
+        for action in self._live(passed):
+            self._books.planner.enqueue(self._plan(action))
 
     def explain(self, action: Action) -> tuple[ReasonCode, str]:
         """Say what a pending action waits for, as a code and a sentence."""
@@ -132,6 +144,8 @@ class Queue:
         if action.id in self.planned:
             waiting = self._books.planner.explain(action.id, now)
             return waiting.code, waiting.sentence
+        if self._clusters.is_waiting(action.id):
+            return "no_room", self._clusters.explain()
         if self._dependencies.is_blocked(action.id):
             named, count = self._dependencies.awaited(action.id, _MOST_NAMED)
             more = f" and {count - len(named)} more" if count > len(named) else ""
@@ -209,8 +223,11 @@ class Queue:
         members = self._actions.members(action)
         if not all(map(self._is_ready, members)):
             return
-        if action.spec.pool:
+        spec = action.spec
+        if spec.pool:
             self.for_pools[action.id] = action
+        elif spec.ray and (cluster := cluster_of(action, self.trial(action, spec, None))):
+            self._clusters.join(action, cluster)
         else:
             self._books.planner.enqueue(*map(self._plan, members))
 
