@@ -156,3 +156,25 @@ def test_the_workers_of_its_ray_cluster_are_stopped_at_the_failure(world):
     world.run(5)
 
     assert world.states(id, worker.action) == ["running", "stopped"]
+
+
+@pytest.mark.parametrize(
+    "end", [lambda scheduler, id: scheduler.stop(id), lambda scheduler, id: scheduler.shut_down()]
+)
+@pytest.mark.parametrize("is_the_first_to_end", [False, True])
+def test_an_action_fails_with_a_rank_that_was_kept_however_it_is_stopped(world, end, is_the_first_to_end):
+    [id] = started(world, KEPT | {"nodes": 2})
+    rank = world.scheduler.id_of(f"{id}-rank-1")
+    vm = fail_and_keep(world, rank)
+    assert "Its rank 1 failed: exited with code 3. It is kept" in world.scheduler.why(id)
+
+    end(world.scheduler, id)
+    if is_the_first_to_end:
+        vm.end(AttemptKey(rank, 1), exit_code=3)
+        world.listen(vm.id)
+    world.run(2)
+    end_if_told(world, vm)
+
+    state, _, _, code, reason = ending_of(world, id)
+    assert (state, code) == ("failed", "group_member_failed")
+    assert reason == f"rank 1 ({rank}) failed: exited with code 3"

@@ -141,6 +141,9 @@ class Reading(Transactions):
         sentence = describe_state(action, self._slowed(action))
         if action.placed and action.placed.crew:
             sentence += f" {describe_workers(self._parts.actions.workers(action.id), queue)}"
+        for rank in self._parts.actions.ranks(action):
+            if rank is not action and rank.placed and rank.placed.kept_until:
+                return f"{sentence} Its rank {rank.rank} {rank.reason}."
         return sentence
 
     def samples(self, id: str) -> list[SampleView]:

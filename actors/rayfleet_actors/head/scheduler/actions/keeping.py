@@ -4,9 +4,10 @@ The action stays `running`, as it holds its slice. Any interruption ends the kee
 """
 
 import time
+from collections.abc import Iterable
 
-from rayfleet_actors.head.scheduler.actions.reasons import reason_of
-from rayfleet_actors.head.store.records import Attempt, Kept
+from rayfleet_actors.head.scheduler.actions.reasons import Reason, blame_member, reason_of
+from rayfleet_actors.head.store.records import Action, Attempt, Kept
 from rayfleet_actors.protocol.messages import AttemptStatus
 
 _LATEST_TIME = 2**35  # that can be written as a date
@@ -33,3 +34,11 @@ def standing_failure(attempt: Attempt) -> Kept | None:
     """
     is_restarted = attempt.intent == "restart" or attempt.reason_code == "group_restarted"
     return None if is_restarted else attempt.kept
+
+
+def failure_among(ranks: Iterable[Action]) -> Reason | None:
+    """Blame the first of these ranks whose failure is, or was, kept open."""
+    for rank in ranks:
+        if kept := rank.attempt and standing_failure(rank.attempt):
+            return blame_member(rank, has_failed=True, cause=kept["reason"])
+    return None

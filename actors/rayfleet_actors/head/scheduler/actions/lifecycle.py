@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from rayfleet_actors.head.scheduler.actions.held_endings import HeldEndings
 from rayfleet_actors.head.scheduler.actions.inputs import Inputs, describe_no_outputs
-from rayfleet_actors.head.scheduler.actions.keeping import kept_by, standing_failure
+from rayfleet_actors.head.scheduler.actions.keeping import kept_by
 from rayfleet_actors.head.scheduler.actions.losses import Losses
 from rayfleet_actors.head.scheduler.actions.owner import Actions
 from rayfleet_actors.head.scheduler.actions.queue import Queue
@@ -20,6 +20,7 @@ from rayfleet_actors.head.scheduler.actions.reasons import (
 )
 from rayfleet_actors.head.scheduler.actions.sequels import Sequels
 from rayfleet_actors.head.scheduler.actions.transitions import Trigger
+from rayfleet_actors.head.scheduler.actions.verdicts import verdict_on
 from rayfleet_actors.head.scheduler.actions.worker_failures import WorkerFailures, head_of
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.store.records import Action, Attempt, Intent
@@ -198,13 +199,7 @@ class Lifecycle:
     def _close(self, action: Action, reason: Reason, exit_code: int | None) -> None:
         attempt = action.placed
         assert attempt is not None
-        intent = None if _ending_stands(action, attempt, reason) else attempt.intent
-        if kept := standing_failure(attempt):
-            intent = "fail"
-            reason = Reason(kept["code"], kept["reason"])
-            exit_code = kept["exit_code"]
-        elif intent:
-            reason = Reason(attempt.reason_code or "unknown", attempt.reason or "")
+        intent, reason, exit_code = verdict_on(self._actions, action, reason, exit_code)
         self._actions.close_attempt(action, intent, reason.code, reason.sentence, exit_code)
         self._dismiss_workers(action, attempt, reason)
         trigger, reason = self._sequels.choose(action, attempt, reason)
@@ -285,15 +280,3 @@ class Lifecycle:
             if member is not culprit and earlier not in ("stop", "fail"):
                 fails_too = has_failed and member.rank == 0 and earlier != "restart"
                 self._interrupt_alone(member, "fail" if fails_too else "stop", reason)
-
-
-def _ending_stands(action: Action, attempt: Attempt, reason: Reason) -> bool:
-    """Whether an attempt's own ending counts, although the scheduler meant to interrupt it."""
-    if reason.code == "completed":
-        return not (
-            attempt.intent == "restart" or action.group_id or action.worker or action.spec.keep_running
-        )
-    if action.lease:  # its owner releases it on seeing a worker die, which may be before the node says why
-        return reason.code in ("overrun", "out_of_memory", "gpu_lost")
-    # A member's loss may be reported after the failures that it has caused.
-    return attempt.reason_code == "group_restarted" and is_node_to_blame(reason)
