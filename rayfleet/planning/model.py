@@ -74,6 +74,7 @@ class Request:
     sweep: Hashable = None  # `Planner.resize` changes all queued requests of one sweep at once
     profile: str | None = None  # those of one profile are taken to keep a card as busy as each other
     returns: bool = True  # it is queued again after a preemption, so it can be moved
+    in_cluster: bool = False  # a Ray cluster's head or worker, which may end only once more workers have room
 
 
 @dataclass(frozen=True, slots=True)

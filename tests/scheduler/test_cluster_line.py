@@ -120,3 +120,34 @@ def test_one_that_waits_can_be_stopped_or_made_smaller():
     world.run(3)
 
     assert world.states(stopped, smaller) == ["stopped", "running"]
+
+
+def no_other_node():
+    return one_node(), {"cpus": 4}
+
+
+def no_more_quota():
+    return one_node(2, quotas={"default": "16GiB"}), {"gpu_memory": "16GiB"}
+
+
+def no_place_under_max_workers():
+    types = (HEAD, worker_type("small", [16], cpus=4), worker_type("large", [80], price=5))
+    return World(types, max_workers=1), {"gpu_memory": "40GiB"}
+
+
+@pytest.mark.parametrize("tight_fleet", [no_other_node, no_more_quota, no_place_under_max_workers])
+def test_a_large_action_that_waits_for_a_clusters_end_keeps_no_room_from_its_workers(tight_fleet):
+    world, needs_all = tight_fleet()
+    (head,) = world.submit(ELASTIC | {"gpu_memory": "1GiB"})
+    world.run()
+    (large,) = world.submit(needs_all)
+    workers_of(world, head, 1)
+    world.run(30)
+
+    workers = workers_of(world, head, 2)
+    world.run(5)
+    assert running(world, workers) == workers
+
+    world.finish(head)
+    world.run(40)
+    assert world.states(large) == ["running"]

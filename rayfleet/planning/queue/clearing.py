@@ -33,6 +33,11 @@ def may_preempt(state: State, lane: Lane, booking: Booking) -> bool:
     return all(mate.request.preemptible and mate.request.priority < lane.priority for mate in mates)
 
 
+def ends_by_itself(booking: Booking) -> bool:
+    """Say whether room may be kept until its end. A Ray cluster might wait for that very room for ever."""
+    return booking.leaving or not booking.request.in_cluster
+
+
 def preempt(state: State, lane: Lane, hosts: Iterable[Host], now: float) -> list[Preemption] | None:
     """Make and keep room for the lane's first ticket, at the cost of the lowest priorities and least work.
 
@@ -78,7 +83,7 @@ def soonest_room(state: State, lane: Lane, now: float) -> Clearing | None:
         for host in state.open_hosts()
         if all(promise.request.priority < lane.priority for promise in host.promises)
     ]
-    return _Search(state, lane, hosts, lambda _: True, lambda booking: (now - booking.since,)).run(now)
+    return _Search(state, lane, hosts, ends_by_itself, lambda booking: (now - booking.since,)).run(now)
 
 
 def hosts_to_replace(state: State, lane: Lane, removable: Callable[[Booking], bool]) -> list[Host] | None:

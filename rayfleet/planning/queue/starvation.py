@@ -12,7 +12,7 @@ from rayfleet.planning.lanes import Lane, Ticket, rank
 from rayfleet.planning.model import Preemption
 from rayfleet.planning.placement.ledger import Booking, Host
 from rayfleet.planning.pricing.market import Stock
-from rayfleet.planning.queue.clearing import hosts_to_replace, may_preempt, soonest_room, stop
+from rayfleet.planning.queue.clearing import ends_by_itself, hosts_to_replace, may_preempt, soonest_room, stop
 from rayfleet.planning.state import KeptRoom, State
 
 PATIENCE = 20.0  # seconds from first being overtaken
@@ -85,17 +85,27 @@ class Guard:
         state = self._state
         kept = KeptRoom(now, quota_mib=state.least_mib(lane), review_at=now + PATIENCE)
         if state.exceeds_quota(lane):
-            state.keep_room(lane, kept)
+            if self._has_quota_beside_clusters(lane):
+                state.keep_room(lane, kept)
         elif clearing := soonest_room(state, lane, now):
             kept.promises = clearing.promises
             kept.quota_mib = sum(promise.gpu_mib for promise in clearing.promises)
             state.keep_room(lane, kept)
         elif not self._any_replacing():
-            drains = hosts_to_replace(state, lane, lambda _: True)
+            drains = hosts_to_replace(state, lane, ends_by_itself)
             if drains is not None:
                 kept.drains = drains
                 kept.replacing = True
                 state.keep_room(lane, kept)
+
+    def _has_quota_beside_clusters(self, lane: Lane) -> bool:
+        state = self._state
+        held_mib = sum(
+            booking.gpu_mib
+            for booking in state.ledger.bookings.values()
+            if booking.request.project == lane.project and not ends_by_itself(booking)
+        )
+        return held_mib + state.least_mib(lane) <= state.settings.quotas[lane.project]
 
     def _reconsider(self, lane: Lane, kept: KeptRoom, now: float) -> None:
         state = self._state

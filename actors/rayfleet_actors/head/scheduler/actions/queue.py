@@ -174,6 +174,7 @@ class Queue:
             order=action.seq,
             profile=spec.sizing_profile,
             returns=action.worker is None,
+            in_cluster=bool(action.worker or spec.ray),
         )
 
     def trial(self, action: Action, spec: ActionSpec, data: StartingData | None) -> Request:
