@@ -43,8 +43,8 @@ class Packer:
 
     def _parts(self, value: object, pickler: "_CallPickler") -> list[Part]:
         try:
-            # The classes are noted while the value is pickled, which is before their own turn.
-            parts = pickler.parts_of((value, pickler.classes), MOST_BYTES)
+            # The two dictionaries are filled while the value is pickled, which is before their own turn.
+            parts = pickler.parts_of((value, pickler.classes, pickler.definitions), MOST_BYTES)
         except pickling.TooLarge as error:
             raise LimitExceeded(
                 f"The function and its arguments take {error.args[0] // MIB} MiB, and the limit is "
@@ -61,6 +61,7 @@ class _CallPickler(pickling.Pickler):
     ) -> None:
         super().__init__("copied")
         self.classes: dict[int, type] = {}
+        self.definitions: dict[str, object] = {}  # the script's functions and classes, by their names there
         self.stateful_globals: set[tuple[str, str]] = set()  # each as its module's name and its own
         self._workers_globals = workers_globals
         self._workers_classes = workers_classes
@@ -70,15 +71,25 @@ class _CallPickler(pickling.Pickler):
         if id(value) in self._workers_classes:
             return CallOver(AT_THE_WORKER, "class_numbered", id(value)).__reduce__()
         if type(value) is _CACHED_FUNCTION and value.__module__ == "__main__":
+            self._note_definition(value)
             return _reduce_cached(value)
         reduced = super().reducer_override(value)
         if reduced is NotImplemented:
             return reduced
         if isinstance(value, type):
+            self._note_definition(value)
             self.classes[id(value)] = value
         elif isinstance(value, FunctionType):
+            self._note_definition(value)
             return self._in_shared_namespace(value, reduced)
         return reduced
+
+    def _note_definition(self, value: Any) -> None:
+        """Have it found by its name in the worker too, so that a call can pickle it again."""
+        name = value.__qualname__
+        is_the_scripts = vars(sys.modules["__main__"]).get(name) is value
+        if is_the_scripts and ("__main__", name) not in self._workers_globals:
+            self.definitions[name] = value
 
     def _in_shared_namespace(self, function: FunctionType, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
         module = str(function.__globals__.get("__name__"))

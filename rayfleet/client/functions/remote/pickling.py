@@ -1,11 +1,13 @@
 """Turns values into the parts of a message, and back. It adds to cloudpickle what both ends need."""
 
+import enum
 import functools
 import importlib
 import io
 import marshal
 import operator
 import pickle
+import sys
 import weakref
 from collections.abc import Sequence
 from types import CodeType
@@ -54,7 +56,17 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> Any:
         if type(value) is CodeType:  # cloudpickle would drop the name of its file, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented:
+            _keep_slots(value, reduced[1])
+        return reduced
+
+
+def _keep_slots(original: type, arguments: tuple[Any, ...]) -> None:
+    """Have a class's copy made with its slots, or the original could not take the copy's instances back."""
+    if "__slots__" in vars(original) and not issubclass(original, enum.Enum):
+        for members in (each for each in arguments if isinstance(each, dict)):
+            members["__slots__"] = vars(original)["__slots__"]
 
 
 def _set_apart(parts: list[Part], buffers: Buffers, buffer: pickle.PickleBuffer) -> bool:
@@ -94,6 +106,8 @@ def class_numbered(number: int) -> type:
 
 def namespace(name: str, package: str | None) -> dict[str, Any]:
     """Give the globals that all functions share which the client has sent by value from one module."""
+    if name == "__main__":  # the real one, where pickle and multiprocessing look a script's names up
+        return vars(sys.modules[name])
     return _namespaces.setdefault(name, {"__name__": name, "__package__": package})
 
 
@@ -102,7 +116,8 @@ def cache(parameters: dict[str, Any]) -> Any:
 
 
 def load_from_client(parts: Sequence[Part]) -> Any:
-    value, new_classes = load(parts)
+    value, new_classes, definitions = load(parts)
+    namespace("__main__", None).update(definitions)
     for number, sent_class in new_classes.items():
         classes[number] = sent_class
         _sent_classes[id(sent_class)] = number, sent_class

@@ -2,6 +2,7 @@
 
 import faulthandler
 import mmap
+import os
 import signal
 import socket
 import struct
@@ -31,6 +32,7 @@ class Runner:
         self._most_bytes = most_bytes
         self._function: Sequence[Part] = ()
         self._running: int | None = None
+        self._pid = os.getpid()
 
     def serve(self, initializer: Sequence[Part]) -> int:
         """Answer calls until the front has no more, and give the exit code."""
@@ -39,9 +41,11 @@ class Runner:
             if initializer:
                 _call(initializer)
         except BaseException as error:
+            self._exit_if_forked(error)
             traceback.print_exc()
             self._send(Message(Kind.ERROR, 0, describe(error)))
             return 1
+        self._exit_if_forked()
         self._take_interrupts()
         self._send(Message(Kind.READY))
         for message in self._messages():
@@ -50,6 +54,7 @@ class Runner:
             else:
                 self._send(self._answer(message))
             del message  # or its arguments would be held while the worker idles
+        self._wire.detach()
         return 0
 
     def _messages(self) -> Iterator[Message]:
@@ -71,13 +76,20 @@ class Runner:
             kind = Kind.RESULT
             parts = self._interruptibly(call.number, lambda: self._pickled(work(call.parts)))
         except BaseException as error:
+            self._exit_if_forked(error)
             kind = Kind.ERROR
             parts = describe(error)
+        self._exit_if_forked()
         self._take_interrupts()
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):  # a call may have put anything there
                 stream.flush()
         return Message(kind, call.number, parts, time.perf_counter() - began)
+
+    def _exit_if_forked(self, error: BaseException | None = None) -> None:
+        """End a process that the user's code has forked, as a program would, or it would answer calls too."""
+        if os.getpid() != self._pid:
+            raise error or SystemExit(0)
 
     def _interruptibly(self, number: int, work: Callable[[], list[Part]]) -> list[Part]:
         try:

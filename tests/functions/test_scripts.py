@@ -1,0 +1,99 @@
+"""A script's own classes and functions, in calls that pickle them again or start processes."""
+
+import pytest
+
+from rigs.functions import output_of
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_call_can_pickle_what_the_script_defines_and_give_it_to_processes(program):
+    process = program("""
+        import dataclasses, functools, multiprocessing, pickle
+
+        @dataclasses.dataclass
+        class Settings:
+            rate: float
+
+        def square(number):
+            return number**2
+
+        @functools.cache
+        def cube(number):
+            return number**3
+
+        def in_processes(function):
+            with multiprocessing.get_context("fork").Pool(1) as processes:
+                return processes.map(function, [2, 3])
+
+        with fleet.executor(1) as pool:
+            print(pickle.loads(pool.submit(pickle.dumps, Settings(0.1)).result()))
+            print(pool.submit(lambda: in_processes(square)).result())
+            print(*pool.map(in_processes, [square, cube]))
+    """)
+
+    assert output_of(process).splitlines() == ["Settings(rate=0.1)", "[4, 9]", "[4, 9] [8, 27]"]
+
+
+def test_a_name_stays_with_its_latest_definition_or_with_the_initializer(program):
+    process = program("""
+        class Model:
+            version = 1
+
+        old = Model()
+
+        class Model:
+            version = 2
+
+        def predict():
+            return "placeholder"
+
+        def load():
+            global predict
+            predict = lambda: "loaded"
+
+        with fleet.executor(1, initializer=load) as pool:
+            print(*pool.submit(lambda given: (given.version, Model.version), old).result())
+            print(pool.submit(predict).result(), pool.submit(lambda: predict()).result())
+    """)
+
+    assert output_of(process).splitlines() == ["1 2", "placeholder loaded"]
+
+
+def test_an_instance_with_slots_travels_both_ways(program):
+    process = program("""
+        import dataclasses
+
+        @dataclasses.dataclass(slots=True)
+        class Score:
+            value: float
+
+        def make_its_own():
+            class Local:
+                __slots__ = ("value",)
+            local = Local()
+            local.value = 3
+            return local
+
+        with fleet.executor(1) as pool:
+            print(pool.submit(lambda given: Score(given.value + 1), Score(1)).result())
+            print(pool.submit(make_its_own).result().value)
+    """)
+
+    assert output_of(process).splitlines() == ["Score(value=2)", "3"]
+
+
+def test_a_forked_child_that_leaves_the_call_does_not_answer_for_it(program):
+    process = program("""
+        import os, sys
+
+        def fork(end):
+            if os.fork() == 0:
+                return end()
+            return os.waitstatus_to_exitcode(os.wait()[1])
+
+        with fleet.executor(1) as pool:
+            print(*pool.map(fork, [lambda: sys.exit(3), lambda: "the child's", lambda: 1 / 0]))
+    """)
+
+    assert output_of(process) == "3 0 1\n"
