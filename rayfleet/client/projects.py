@@ -23,27 +23,47 @@ _FOR_UV = {
 def lines_for_project(entry: ProjectEntry, code: Path | None, code_is_remote: bool) -> list[str]:
     """Give a plain project's dependencies, which need no `code`. Any other is left for the node to read."""
     file = Path(entry.path)
-    is_sent = code is not None and file.is_relative_to(os.path.abspath(code))
     if code_is_remote and not file.is_absolute():
         return [str(entry)]
     if entry.is_lock:
-        lock = Lock.read(file)
-        lock.check_fresh()
+        lock = _read_lock(file)
         project = Project.read(file.parent)
         paths = [package.path for package in lock.local_packages]
     else:
         project = Project.read(file.parent)
         paths = [path for path, _ in project.local_sources()]
     _check_extras(project, entry)
-    settings = project.table("tool", "uv")
-    if not (
-        entry.is_lock or entry.extras or settings.get("sources") or (is_sent and _FOR_UV & settings.keys())
-    ):
+    workspace = project.workspace()
+    needed_workspace = workspace if workspace and project.needs(workspace) else None
+    has_sources = needed_workspace or any(project.sources())
+    has_settings = any(_sends_settings(each, code) for each in (project, workspace) if each)
+    if not (entry.is_lock or entry.extras or has_sources or has_settings):
         return _dependencies(project)
     if code is None:  # it is in the archive, or in the submitter's folder on the local cloud
         return [str(entry._replace(path=Path(os.path.relpath(file)).as_posix()))]
     _check_within(code, file, paths)
+    if needed_workspace and not _is_sent(needed_workspace.file, code):
+        raise InvalidInput(f"{file} needs its workspace; send {needed_workspace.file.parent} as code")
     return [str(entry)]
+
+
+def _read_lock(file: Path) -> Lock:
+    if not os.path.exists(file) and os.path.isfile(file.with_name(PYPROJECT)):
+        if workspace := Project.read(file.parent).workspace():
+            shared = workspace.file.with_name(file.name)
+            raise InvalidInput(f"there is no {file}, as a workspace has one lock for all; give {shared}")
+        raise InvalidInput(f"there is no {file} yet; run `uv lock`")
+    lock = Lock.read(file)
+    lock.check_fresh()
+    return lock
+
+
+def _sends_settings(project: Project, code: Path | None) -> bool:
+    return _is_sent(project.file, code) and not _FOR_UV.isdisjoint(project.table("tool", "uv"))
+
+
+def _is_sent(file: Path, code: Path | None) -> bool:
+    return code is not None and file.is_relative_to(os.path.abspath(code))
 
 
 def follow_project(

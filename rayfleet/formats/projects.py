@@ -4,6 +4,7 @@ import os
 import re
 import tomllib
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ PYPROJECT = "pyproject.toml"
 MOST_LOCK_BYTES = 16 * 2**20
 _MOST_BYTES = 256 * 1024
 _PINNED = re.compile(r"(?:c?python[@-]?)?(3\.[0-9]+(?:\.[0-9]+)?)(?:-linux-.*)?")
+_NAME = re.compile(r"[\w.-]+")
 _LOCAL_KINDS = ("editable", "virtual", "directory", "path")
 _LOCAL_SOURCE = re.compile(rf"^source = \{{ (?:{'|'.join(_LOCAL_KINDS)}) = ", re.MULTILINE)
 _PACKAGE = "[[package]]"
@@ -54,12 +56,37 @@ class Project(NamedTuple):
     def dependencies(self) -> list[str]:
         return _texts(self.table("project").get("dependencies"))
 
-    def local_sources(self) -> Iterator[tuple[str, bool]]:
-        """Yield each path in `[tool.uv.sources]`, and whether it is installed as editable."""
-        for given in self.table("tool", "uv", "sources").values():
+    @property
+    def all_dependencies(self) -> list[str]:
+        """With those of its extras."""
+        return [*self.dependencies, *(line for lines in self.extras.values() for line in lines)]
+
+    def sources(self) -> Iterator[tuple[str, Table]]:
+        """Yield each entry of `[tool.uv.sources]`, with its package's name."""
+        for name, given in self.table("tool", "uv", "sources").items():
             for source in given if isinstance(given, list) else [given]:
-                if isinstance(source, dict) and "path" in source:
-                    yield str(source["path"]), source.get("editable") is True
+                yield canonicalize_name(name), _table(source)
+
+    def local_sources(self) -> Iterator[tuple[str, bool]]:
+        """Yield each path among its sources, and whether it is installed as editable."""
+        for _, source in self.sources():
+            if "path" in source:
+                yield str(source["path"]), source.get("editable") is True
+
+    def workspace(self) -> "Project | None":
+        """Find the root of the workspace that it is a member of. Its sources apply to every member."""
+        folder = Path(os.path.abspath(self.file.parent))
+        for above in folder.parents:
+            with suppress(InvalidInput):  # most folders have no project
+                root = Project.read(above)
+                return root if folder in root.members() else None
+        return None
+
+    def needs(self, workspace: "Project") -> bool:
+        """Say whether it takes one of its dependencies from its workspace, or from a source named there."""
+        names = {canonicalize_name(name[0]) for line in self.all_dependencies if (name := _NAME.search(line))}
+        is_inherited = any(name in names for name, _ in workspace.sources())
+        return is_inherited or any(source.get("workspace") for _, source in self.sources())
 
     def members(self) -> list[Path]:
         """List the folders of its workspace's members."""
@@ -170,9 +197,9 @@ def _changed_dependency(project: Project, metadata: Table) -> str | None:
     dynamic = _texts(project.table("project").get("dynamic"))
     if not project.table("project") or {"dependencies", "optional-dependencies"} & set(dynamic):
         return None
-    lines = [*project.dependencies, *(line for lines in project.extras.values() for line in lines)]
     try:
-        declared = {(str(canonicalize_name(each.name)), each.specifier) for each in map(Requirement, lines)}
+        required = map(Requirement, project.all_dependencies)
+        declared = {(str(canonicalize_name(each.name)), each.specifier) for each in required}
         entries = metadata.get("requires-dist", [])
         locked = {(each["name"], SpecifierSet(each.get("specifier", ""))) for each in entries}
     except (InvalidRequirement, InvalidSpecifier, LookupError, TypeError):

@@ -38,6 +38,7 @@ _WITH_A_LETTER = {
     "--find-links": "-f",
 }
 _WITH_A_PATH = ("requirement", "constraint", "editable", "find_links")
+_OF_ONE_PACKAGE = ("editable", "config-settings")
 
 _COMMENT = re.compile(r"(^|\s)#.*")
 _HASH = re.compile(r"--hash[= ]\w+:\w+")
@@ -158,8 +159,13 @@ def read_line(line: str) -> tuple[Local, ...]:
 def split_line(line: str) -> Line:
     """Part a line's package from its options. Raises InvalidInput if pip would refuse those."""
     package, *rest = re.split(r"(?:^| )(?=-)", line, maxsplit=1)
-    options = rest[0] if rest else ""
-    return Line(package.strip(), _HASH.findall(options), _read_options(options) if options else {})
+    text = rest[0] if rest else ""
+    options = _read_options(text) if text else {}
+    hashes = [*_HASH.findall(text), *(f"--hash={quoted}" for quoted in options.pop("hash", ()))]
+    if package or "editable" in options:
+        # As in `torch --index-url …`, pip ignores an option of the whole list on a package's line.
+        options = {name: values for name, values in options.items() if name in _OF_ONE_PACKAGE}
+    return Line(package.strip(), hashes, options)
 
 
 def _read_package(text: str) -> str | None:

@@ -122,6 +122,35 @@ def test_a_projects_mistake_is_refused_at_once(cli, rig, files, line, words):
     assert words in cli.error("submit", "--code", "app", *line.split(), "true")
 
 
+def write_workspace(sources):
+    more = f'[tool.uv.workspace]\nmembers = ["libs/*"]\n[tool.uv.sources]\n{sources}'
+    members = project("app", ["Our_Lib>=1"], folder="libs/app") | project("our-lib", folder="libs/lib")
+    write_files(Path("repo"), project("root", more=more) | members)
+
+
+def test_a_member_gets_its_workspaces_package_and_not_an_indexs_of_that_name(cli, submitted):
+    write_workspace("our-lib.workspace = true")
+    entry = ("-r", "repo/libs/app/pyproject.toml")
+
+    assert submitted("--code", "repo", *entry, "true")["requirements"] == ["./libs/app/pyproject.toml"]
+    assert "repo as code" in cli.error("submit", "--code", "repo/libs/app", *entry, "true")
+
+
+def test_a_member_that_needs_nothing_of_its_workspace_is_a_plain_project(submitted):
+    write_workspace("app.workspace = true")
+
+    spec = submitted("--code", "repo/libs/app", "-r", "pyproject.toml", "true")
+
+    assert spec["requirements"] == ["Our_Lib>=1"]
+
+
+def test_a_missing_lock_says_how_to_get_one(cli, rig):
+    write_workspace("")
+
+    assert "run `uv lock`" in cli.error("submit", "--code", "repo", "-r", "repo/uv.lock", "true")
+    assert "repo/uv.lock" in cli.error("submit", "--code", "repo", "-r", "repo/libs/app/uv.lock", "true")
+
+
 def test_a_lock_without_its_code_is_refused(cli, rig):
     write_files(Path(), project("app", ["tiny>=1,<2"]) | {"uv.lock": LOCK})
 

@@ -112,8 +112,11 @@ class LocalFiles:
         self.projects.append(project)
         for source, is_editable in project.local_sources():
             self.add(posixpath.join(path, source), "editable" if is_editable else "package")
-        for member in project.members():
-            self.add(posixpath.join(path, os.path.relpath(member, folder)), "editable")
+        relatives = project.members()
+        if workspace := project.workspace():  # which leads to the other members
+            relatives.append(workspace.file.parent)
+        for relative in relatives:
+            self.add(posixpath.join(path, os.path.relpath(relative, folder)), "editable")
 
     def _add_content(self, path: str, top: Path) -> None:
         if PurePosixPath(self._folder).is_relative_to(path):

@@ -5,6 +5,7 @@ import posixpath
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from urllib.parse import quote
 
 from rayfleet.specs.requirements import path_of
 
@@ -104,7 +105,13 @@ def link_variables(settings: Settings, folder: str, absent: list[str]) -> dict[s
     local = local_links(settings, folder)
     links = [local.get(link, link) for link in settings.get("find-links", ())]
     present = [link for link in links if link not in absent]
-    return {"UV_FIND_LINKS": ",".join(present)} if present else {}
+    return {"UV_FIND_LINKS": ",".join(map(_without_commas, present))} if present else {}
+
+
+def _without_commas(link: str) -> str:
+    if "," not in link:
+        return link
+    return f"file://{quote(link)}" if link.startswith("/") else link.replace(",", "%2C")
 
 
 def build_options(settings: Settings) -> list[str]:
