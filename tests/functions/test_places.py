@@ -132,3 +132,13 @@ def test_the_optuna_study_learns_on_workers_that_share_a_card(program, fleet):
 def test_a_ray_job_and_its_task_on_another_node_have_executors(shared_cluster, tmp_path):
     (tmp_path / "job.py").write_text(JOB)
     assert "squares: [0, 1, 4] [0, 1, 4]" in shared_cluster.job("python", "job.py", working_dir=tmp_path)
+
+
+def test_a_kind_cannot_give_workers_what_an_executor_refuses(tmp_path):
+    kind = {"nodes": 2, "tty": True, "keep_on_failure": "1h", "keep_running": True, "env": {"OURS": "yes"}}
+    with one_node_fleet(tmp_path, kinds={"ours": kind}) as rig, rig.fleet.executor(1, kind="ours") as pool:
+        assert pool.submit(os.getenv, "OURS").result() == "yes"
+
+        spec = pool.workers[0].view["spec"]
+        assert spec["nodes"] == 1
+        assert not any(map(spec.get, ("tty", "keep_on_failure", "keep_running")))

@@ -35,6 +35,7 @@ _REFUSED = {
     "keep_running": "workers are started as calls need them; give a longer idle instead",
     "keep_on_failure": "a call that fails raises its exception, and its worker stays; remove it",
 }
+_OVER_A_KINDS = {"nodes": 1, "tty": False, "keep_running": False, "keep_on_failure": 0}
 
 
 class Launcher:
@@ -89,7 +90,7 @@ class Launcher:
         }
 
     def _completed(self, fields: dict[str, Any]) -> dict[str, Any]:
-        defaults = {"name": self.name, "keep_running": False}  # also over a kind's
+        defaults = {"name": self.name, **_OVER_A_KINDS}
         may_have_image = fields.get("image") or fields.get("kind")
         if not may_have_image:
             defaults["python"] = OWN_PYTHON
