@@ -136,6 +136,18 @@ def test_an_environment_with_a_secret_in_it_is_not_stored(first, index):
     assert first.head.repository.objects == {}
 
 
+def test_nor_is_it_stored_by_a_later_action_that_does_not_know_the_secret(first, index, monkeypatch):
+    monkeypatch.setattr(for_processes, "OFFER_SECONDS", 0)
+    index.add("tiny", "2.0", text="KEY = 'hunter22'")
+    its_sharing = first.agent._shared.preparation.environments.sharing
+
+    for secrets in ({"KEY": "hunter22"}, {}, {"KEY": "since rotated"}):
+        assert first.output("tiny", secrets=secrets, **TINY) == "2.0\n"
+        until(lambda: not its_sharing.is_uploading)
+
+    assert first.head.repository.objects == {}
+
+
 def test_an_environment_that_its_action_changes_during_the_upload_is_not_shared(first):
     first.head.before_put = (may_put := threading.Event()).wait
     key = first.launch(

@@ -18,6 +18,7 @@ from rayfleet_actors.agent.launchers.environments import editables, venvs
 from rayfleet_actors.agent.launchers.environments.installing import Installation, install
 from rayfleet_actors.agent.launchers.environments.pythons import Python, Pythons, is_on_the_path
 from rayfleet_actors.agent.launchers.environments.recipe import Recipe, read_recipe
+from rayfleet_actors.agent.launchers.environments.secrets import forms_of_secrets
 from rayfleet_actors.agent.launchers.environments.sharing import Parcel, Sharing
 from rayfleet_actors.agent.launchers.environments.venvs import Venv
 from rayfleet_actors.agent.launchers.environments.workshop import Run, StepFailed, Workshop, uv_of_the_node
@@ -135,7 +136,8 @@ class ProcessEnvironments:
 
     async def _offer_again(self, order: _Order, venv: Venv) -> None:
         """Keep the fleet's copy alive, and give way to it if it is another build with its own versions."""
-        tree = await self._sharing.offer_again(order.job, order.key, self._parcel_of(venv))
+        parcel = None if venv.may_have_secrets else self._parcel_of(venv)
+        tree = await self._sharing.offer_again(order.job, order.key, parcel)
         if tree and tree != self._venvs.get(venv.key, venv).tree:
             self._retire(venv)
 
@@ -194,7 +196,8 @@ class ProcessEnvironments:
     async def _keep(self, order: _Order, folder: str, is_compiled: bool, tree: str | None = None) -> Venv:
         name = environment_name(order.job.launch.spec, order.job.launch.user)
         sealed = await on_own_thread(lambda _: Venv.seal(folder, order.key_on_the_node, name))
-        venv = replace(sealed, is_compiled=is_compiled, tree=tree)
+        has_secrets = bool(forms_of_secrets(order.job))
+        venv = replace(sealed, is_compiled=is_compiled, tree=tree, was_built_with_secrets=has_secrets)
         venv.save()
         self._venvs[venv.key] = venv
         return venv

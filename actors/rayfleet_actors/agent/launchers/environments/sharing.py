@@ -114,12 +114,12 @@ class Sharing:
             raise
         self._begin_upload(job, claim, parcel, holding)
 
-    async def offer_again(self, job: Job, key: str, parcel: Parcel) -> str | None:
+    async def offer_again(self, job: Job, key: str, parcel: Parcel | None) -> str | None:
         """Store an environment that the node has, if the fleet has none. Gives the fleet's tree."""
         claim = self._claim(key)
         with suppress(FleetError):
             offer = await self._head.claim_environment(claim)
-            if offer.may_build:
+            if offer.may_build:  # without a parcel, that gives the turn back
                 self._begin_upload(job, claim, parcel, self.spawn(self._hold(claim)))
             return offer.tree
         return None

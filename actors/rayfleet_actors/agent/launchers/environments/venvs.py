@@ -46,6 +46,12 @@ class Venv:
     fingerprint: str
     is_compiled: bool = False
     tree: str | None = None  # as which it is stored
+    was_built_with_secrets: bool = False
+
+    @property
+    def may_have_secrets(self) -> bool:
+        """Only the attempt that built it knew them, and it was stored only if they were not in it."""
+        return self.was_built_with_secrets and self.tree is None
 
     @classmethod
     def load(cls, folder: str) -> "Venv | None":
