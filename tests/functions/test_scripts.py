@@ -1,8 +1,14 @@
 """A script's own classes and functions, in calls that pickle them again or start processes."""
 
+import os
+import subprocess
+import sys
+import textwrap
+
 import pytest
 
 from rigs.functions import output_of
+from rigs.repository import write_files
 
 pytestmark = pytest.mark.slow
 
@@ -97,3 +103,26 @@ def test_a_forked_child_that_leaves_the_call_does_not_answer_for_it(program):
     """)
 
     assert output_of(process) == "3 0 1\n"
+
+
+def test_a_script_in_a_package_imports_relatively_and_is_not_run_again_by_spawn(rig, tmp_path):
+    script = """
+        import multiprocessing, rayfleet
+        from concurrent.futures import ProcessPoolExecutor
+
+        def work():
+            from .maths import square
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as processes:
+                return processes.submit(square, 3).result(), __file__
+
+        __file__ = "/only/on/the/laptop.py"
+        with rayfleet.connect().executor(1, code=".") as pool:
+            print(*pool.submit(work).result())
+    """
+    files = {"app/run.py": textwrap.dedent(script), "app/maths.py": "def square(number): return number**2"}
+    command = [sys.executable, "-m", "app.run"]
+    options = {"cwd": write_files(tmp_path, files), "env": os.environ | rig.environment}
+
+    process = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+
+    assert process.stdout == "9 /only/on/the/laptop.py\n", process.stderr

@@ -10,6 +10,7 @@ import pickle
 import sys
 import weakref
 from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
 from types import CodeType
 from typing import Any, Literal
 
@@ -106,9 +107,18 @@ def class_numbered(number: int) -> type:
 
 def namespace(name: str, package: str | None) -> dict[str, Any]:
     """Give the globals that all functions share which the client has sent by value from one module."""
-    if name == "__main__":  # the real one, where pickle and multiprocessing look a script's names up
-        return vars(sys.modules[name])
-    return _namespaces.setdefault(name, {"__name__": name, "__package__": package})
+    if name not in _namespaces:
+        _namespaces[name] = _real_main(package) if name == "__main__" else {"__name__": name}
+        _namespaces[name]["__package__"] = package
+    return _namespaces[name]
+
+
+def _real_main(package: str | None) -> dict[str, Any]:
+    """Give the globals in which pickle looks a script's functions and classes up."""
+    main = sys.modules["__main__"]
+    # With such a name, a process that multiprocessing spawns does not try to run the client's `__file__`.
+    main.__spec__ = ModuleSpec(f"{package}.__main__" if package else "__main__", None)
+    return vars(main)
 
 
 def cache(parameters: dict[str, Any]) -> Any:
@@ -117,7 +127,7 @@ def cache(parameters: dict[str, Any]) -> Any:
 
 def load_from_client(parts: Sequence[Part]) -> Any:
     value, new_classes, definitions = load(parts)
-    namespace("__main__", None).update(definitions)
+    vars(sys.modules["__main__"]).update(definitions)
     for number, sent_class in new_classes.items():
         classes[number] = sent_class
         _sent_classes[id(sent_class)] = number, sent_class
