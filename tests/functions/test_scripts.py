@@ -126,3 +126,19 @@ def test_a_script_in_a_package_imports_relatively_and_is_not_run_again_by_spawn(
     process = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
 
     assert process.stdout == "9 /only/on/the/laptop.py\n", process.stderr
+
+
+def test_a_cached_function_that_is_the_initializer_keeps_its_cache(program):
+    process = program("""
+        import functools
+
+        @functools.cache
+        def model():
+            print("loading")
+            return 3
+
+        with fleet.executor(1, initializer=model) as pool:
+            print(*list(pool.map(lambda number: model() * number, [1, 2])))
+    """)
+
+    assert output_of(process).splitlines() == ["loading", "3 6"]

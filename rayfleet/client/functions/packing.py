@@ -35,7 +35,8 @@ class Packer:
         if initializer is not None:
             pickler = _CallPickler(set(), set(), is_initializer=True)
             self.initializer = self._parts((initializer, initargs, {}), pickler)
-            self._workers_globals = pickler.stateful_globals
+            caches = (name for name, value in pickler.definitions.items() if type(value) is _CACHED_FUNCTION)
+            self._workers_globals = pickler.stateful_globals | {("__main__", name) for name in caches}
             self._workers_classes = set(pickler.classes)
 
     def pack(self, value: object) -> list[Part]:
