@@ -196,7 +196,7 @@ def _warn_of_line_ends(field: str, words: list[str], folder: Path) -> None:
     """Point out a script that Git or an editor has given Windows' line ends, which Linux takes for text."""
     is_for_shell = words[0] in ("bash", "sh")
     names = words[1:2] if is_for_shell else words[:1]
-    if not names or not os.path.isfile(folder / names[0]):
+    if not names or posixpath.isabs(names[0]) or not os.path.isfile(folder / names[0]):
         return
     with (folder / names[0]).open("rb") as file:
         first_line = file.readline(_LONGEST_FIRST_LINE)

@@ -10,6 +10,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from rigs.other_systems import SYSTEMS, run_as
+from rigs.repository import write_files
 
 pytestmark = pytest.mark.slow
 
@@ -173,3 +174,11 @@ def test_a_script_with_the_line_ends_of_windows_is_pointed_out(fleet, tmp_path, 
 
     with pytest.warns(UserWarning, match="run.sh has Windows' line ends"):
         fleet.dry_run([{"command": command, "code": tmp_path}])
+
+
+def test_a_program_outside_the_code_is_not_judged_by_this_machines_file(fleet, tmp_path, recwarn):
+    write_files(tmp_path, {"code/train.py": "", "start.sh": "#!/bin/sh\r\n"})
+
+    fleet.dry_run([{"command": [str(tmp_path / "start.sh")], "code": tmp_path / "code"}])
+
+    assert not [warning for warning in recwarn if "line ends" in str(warning.message)]
