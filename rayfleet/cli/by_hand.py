@@ -22,8 +22,10 @@ def as_a_shell(fields: dict[str, Any]) -> dict[str, Any]:
     shell: dict[str, Any] = {"name": "shell", "timeout": SHELL_TIMEOUT, "on_node_loss": "fail"}
     if not fields.keys() & {"command", "script"}:
         shell["command"] = USERS_SHELL
-        if "image" in fields:
-            shell["entrypoint"] = ""  # or the shell would be the arguments of the image's own program
+    if "image" in fields:
+        shell["entrypoint"] = ""  # or the shell would be the arguments of the image's own program
+    if "kind" in fields:  # which may be that of a server, and start it again
+        shell |= {"keep_running": False, "retries": 0}
     return shell | fields | {"tty": True}
 
 

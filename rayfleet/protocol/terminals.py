@@ -3,17 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from rayfleet.protocol.shell_script import BECOME_SHELL
+
 MOST_CELLS = 10_000  # in a row, or in a column
 DEFAULT_TERM = "xterm-256color"
 SIZE_VARIABLES = ("COLUMNS", "LINES")  # in the `env` of an action with `tty`, they give its first size
-
-# Not a login shell, whose profile would replace the PATH that leads to the action's environment.
-USERS_SHELL = [
-    "/bin/sh",
-    "-c",
-    'case "$SHELL" in *sh) [ -x "$SHELL" ] && exec "$SHELL";; esac; '
-    "command -v bash >/dev/null && exec bash; exec sh",
-]
+USERS_SHELL = ["/bin/sh", "-c", BECOME_SHELL]
 
 
 class Size(NamedTuple):

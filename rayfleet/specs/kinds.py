@@ -196,6 +196,8 @@ def _without_rivals(under: dict[str, Any], over: dict[str, Any]) -> dict[str, An
     dropped: set[str] = set()
     if "gpu_memory" in over or "gpus" in over:
         dropped.update(_GPU_REQUEST)
+    if over.get("tty") and over.keys() & {"command", "script"}:  # a shell is not the kind's server
+        dropped.add("health_check")
     if over.get("gpus") == 0:
         dropped.add("gpu_model")
     kept = {name: value for name, value in under.items() if name not in dropped}

@@ -177,7 +177,9 @@ class Runtime:
 
     def agent_of(self, action: str) -> tuple[Agent, AttemptKey]:
         view = self.scheduler.action(action)
-        if view["state"] != "running" or view["lease"]:
+        if view["lease"]:
+            raise Conflict(f"{view['id']} is a lease, which cannot be entered; use `rayfleet shell` instead.")
+        if view["state"] != "running":
             raise Conflict(f"Action {view['id']} has no running command; its state is {view['state']}.")
         link = self._links.get(view["node"] or "")
         if link is None or link.agent is None:

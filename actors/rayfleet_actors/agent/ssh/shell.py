@@ -2,17 +2,11 @@
 
 from collections.abc import Mapping
 
+from rayfleet.protocol.shell_script import BECOME_SHELL
 from rayfleet.protocol.terminals import Terminal
 from rayfleet_actors.agent.ssh.inside import Inside, Program
 
-# Its first line of output is its process's id, for signals.
-# It is no login shell, whose profile would replace the PATH that leads to the action's environment.
-_BECOME_SHELL = """
-echo $$
-case "$SHELL" in *sh) [ -x "$SHELL" ] ;; *) false ;; esac || SHELL=$(command -v bash) || SHELL=/bin/sh
-export SHELL
-exec "$SHELL" "$@"
-"""
+_ANNOUNCED_SHELL = f"echo $$\n{BECOME_SHELL}"  # its first line of output is its id, for signals
 
 
 async def start_shell(
@@ -22,7 +16,7 @@ async def start_shell(
     env: Mapping[str, str] | None = None,
 ) -> Program:
     """Without a command, the shell reads commands from its input."""
-    words = ["/bin/sh", "-c", _BECOME_SHELL, "sh"]
+    words = ["/bin/sh", "-c", _ANNOUNCED_SHELL, "sh"]
     if command is not None:
         words += ["-c", command]
     if terminal is None:
