@@ -1,8 +1,12 @@
 """A failure that is kept is saved twice, and the second save must cost nothing of the first."""
 
+import shutil
+
 import pytest
 
+from rayfleet_actors.agent.launchers.containers import copying
 from rayfleet_actors.agent.saving import unasked
+from rayfleet_actors.agent.teardown import teardown
 from rigs.waiting import until
 
 OUT = '"$RAYFLEET_OUTPUT_DIR"'
@@ -67,3 +71,37 @@ def test_a_wait_for_room_is_over_once_the_failure_is_saved(node):
     node.start_agent()
 
     assert node.wait(key, lambda status: status.kept_until).unsaved_until is None
+
+
+def test_a_node_that_comes_back_without_the_folders_leaves_what_the_failure_saved(node):
+    key = kept_after(node, f"echo result > {OUT}/out")
+    workspace = node.agent._attempts[key].job.workspace
+    node.close_agent()
+    teardown(node.state)
+    for folder in (workspace.outputs, workspace.work):
+        shutil.rmtree(folder, ignore_errors=True)
+    node.start_agent()
+
+    node.ended(key)
+    assert node.head.files_of(key.action) == {"out": b"result\n"}
+
+
+@pytest.mark.slow
+def test_what_was_rescued_from_a_container_is_saved_with_its_changes_if_they_fit(containers, monkeypatch):
+    monkeypatch.setattr(copying, "_MOST_RESCUED_BYTES", 20_000)
+    monkeypatch.setattr(copying, "_PART_BYTES", 1000)
+    key = kept_after(containers, "mkdir runs; echo a > runs/a; echo trained > model.bin")
+    run_in(containers, key, f"echo mended again > model.bin; {WEIGHTS} > runs/large")
+
+    assert sizes_after_stop(containers, key) == {"model.bin": 13, "runs/a": 2}
+
+
+@pytest.mark.slow
+def test_what_was_rescued_from_a_container_is_known_to_the_next_agent(containers):
+    key = kept_after(containers, "echo trained > model.bin")
+    containers.close_agent()
+    containers.start_agent()
+    containers.wait(key, lambda status: status.kept_until)
+    run_in(containers, key, f"echo why > {OUT}/note")
+
+    assert sizes_after_stop(containers, key) == {"note": 4, "rayfleet-interrupted/model.bin": 8}

@@ -193,10 +193,10 @@ class Attempt(Account):
     async def _keep(self, reopen: Callable[[], Awaitable[Running]]) -> None:
         """Keep it open after its failure, and then save what was changed in it meanwhile."""
         assert self.job and self._keeper.kept
-        await self._keeper.hold(reopen, self._saving.look_before_signal)
+        end = await self._keeper.hold(reopen, self._saving.look_before_signal)
         await self._node.launchers.end_children(self.job.known_as)
         if self._keeper.kept.may_save_again:
-            await self._save_outputs(Exit(None, at=time.time()), None)
+            await self._save_outputs(end, None)
 
     async def _finish(self, end: Exit) -> None:
         assert self.job

@@ -63,24 +63,25 @@ class Keeper:
             wanted_mib=end.wanted_mib,
             may_save_again=may_save_again,
         )
-        add_to_record(self._attempt.folder, kept=vars(self.kept))
+        add_to_record(self._attempt.folder, kept=vars(self.kept), facts=job.facts)  # its end adds to them
 
     @property
     def failure(self) -> Exit:
         assert self.kept
         return Exit(self.kept.code, self.kept.outcome, self.kept.reason, wanted_mib=self.kept.wanted_mib)
 
-    async def hold(self, reopen: Callable[[], Awaitable[Running]], last_look: _Look) -> None:
+    async def hold(self, reopen: Callable[[], Awaitable[Running]], last_look: _Look) -> Exit:
         """Return once the time is up or it is released, and all that was started in it is gone."""
         assert self.kept
         try:
-            await self._hold(await reopen(), self.kept, last_look)
+            return await self._hold(await reopen(), self.kept, last_look)
         except Exception as error:  # whatever it is, the failure must still be told
             if not isinstance(error, FleetError | OSError):
                 _log.exception("An attempt could not be kept open")
             self._attempt.notice(f"it could not be kept open: {error}")
+            return Exit(None)  # at no known time, so its folders may be gone
 
-    async def _hold(self, idle: Running, kept: Kept, last_look: _Look) -> None:
+    async def _hold(self, idle: Running, kept: Kept, last_look: _Look) -> Exit:
         self._attempt.running = idle
         self._attempt.update(
             kept_until=kept.until,
@@ -100,7 +101,7 @@ class Keeper:
             else:
                 await last_look(idle)
                 idle.end(0)
-            await ending
+            return Exit(None, at=(await ending).at)
         finally:
             self._attempt.running = None
             self._attempt.update(kept_until=None)

@@ -72,8 +72,10 @@ async def rescue_new_files(engine: Engine, job: Job, container: dict[str, Any]) 
     """Bring what an ended container added to its image's working folder to the node, if it kept no outputs.
 
     The copies become the job's working folder, from which they are saved as any that were not asked for.
+    A failure that was kept open ends twice, and its copies are then renewed.
     """
-    if job.owns_working_folder or job.launch.replica or "workdir" not in job.facts:
+    is_on_the_node = job.owns_working_folder and "has_copies" not in job.facts
+    if is_on_the_node or job.launch.replica or "workdir" not in job.facts:
         return
     with suppress(EngineError):  # the container is gone
         if any(files for _, _, files in os.walk(job.workspace.outputs)):
@@ -82,7 +84,7 @@ async def rescue_new_files(engine: Engine, job: Job, container: dict[str, Any]) 
         added = {change["Path"] for change in changes if change["Kind"] == _ADDED}
         mounts = [mount["Destination"] for mount in container["Mounts"]]
         if paths := _own_additions(added, job.facts["workdir"], mounts):
-            job.facts["working_folder"] = layout.PRIVATE
+            job.facts |= {"working_folder": layout.PRIVATE, "has_copies": True}
             left = await on_own_thread(partial(_copy_additions, engine, job, container["Id"], paths))
             if left:
                 job.notice(
@@ -112,15 +114,19 @@ def _copy_additions(
 ) -> list[str]:
     """Copy these paths of the working folder, and give those that had to be left. Blocks."""
     assert job.working_folder
+    work = job.workspace.work
     room = _MOST_RESCUED_BYTES
     left = []
     for path in paths[:_MOST_RESCUED_PATHS]:
         inside = f"{layout.PRIVATE}/{path}"
         source = posixpath.join(job.facts["workdir"], path)
         try:
-            folder = os.path.dirname(layout.clear_way(job.workspace.work, inside, within=job.workspace.work))
-            # An archive's times are in whole seconds, and could seem to be from before the start.
-            room -= copy_out(engine, container, source, folder, room, cancelled, keep_times=False)
+            # An earlier copy gives way only to a whole one.
+            with tempfile.TemporaryDirectory(prefix=".", dir=work, ignore_cleanup_errors=True) as folder:
+                # An archive's times are in whole seconds, and could seem to be from before the start.
+                room -= copy_out(engine, container, source, folder, room, cancelled, keep_times=False)
+                for name in os.listdir(folder):  # its own, unless it is absent
+                    os.rename(f"{folder}/{name}", layout.clear_way(work, inside, within=work))
         except (TooLarge, archives.BadArchive, OSError):
             left.append(path)
     return left + paths[_MOST_RESCUED_PATHS:]
