@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from rayfleet.protocol.terminals import Terminal
@@ -28,6 +29,7 @@ from rayfleet_actors.agent.launchers.ports import LOOPBACK
 from rayfleet_actors.agent.launchers.reserved import keeps_work, reserved_by
 from rayfleet_actors.agent.launchers.streams import CommandStream
 from rayfleet_actors.agent.launchers.terminals import TerminalCommand
+from rayfleet_actors.agent.launchers.visitors import Visitors
 from rayfleet_actors.agent.supervisor import protocol
 from rayfleet_actors.agent.supervisor.clocks import Stamp
 from rayfleet_actors.agent.supervisor.family import signal_all
@@ -180,6 +182,7 @@ class _Process:
         self.terminal = OwnTerminal(supervision, job.name) if job.launch.spec.tty else None
         self._supervision = supervision
         self.tag: int | None = supervision.tag_of(job.name)
+        self._visitors = Visitors(job.launch.key.action, supervision.tag_of(job.name))
         self.watch: Watch | None = None
         self.started_at: float | None = None
 
@@ -190,8 +193,10 @@ class _Process:
             facts = self.watch.exit
         if not facts:  # it may have ended while no agent listened
             facts = read_record(self._supervision.folder.attempt(self._name)).get("exit")
-        if not facts:
+        had_visitors = await self._visitors.close()
+        if not facts or (had_visitors and not facts.get("stuck")):
             await self.kill()
+        if not facts:
             return Exit(None, "lost", "the node restarted, or its supervisor was killed")
         if "failure" in facts:
             failure = facts["failure"]
@@ -246,11 +251,14 @@ class _Process:
         if terminal is None:
             return await self.run(command, variables, workdir)
         variables["TERM"] = terminal.term
-        return await TerminalCommand.start(self.joining(command), variables, _or_root(workdir), terminal.size)
+        argv = self.joining(command)
+        start = partial(TerminalCommand.start, argv, variables, _or_root(workdir), terminal.size)
+        return await self._visitors.admit(start)
 
     async def run(self, command: list[str], env: dict[str, str], workdir: str) -> Command:
         """Start a command that bears the attempt's tag, so that it is measured and ended with it."""
-        return await CommandStream.start(self.joining(command), env, _or_root(workdir))
+        start = partial(CommandStream.start, self.joining(command), env, _or_root(workdir))
+        return await self._visitors.admit(start)
 
     def joining(self, command: list[str]) -> list[str]:
         return joining(command, self.tag, self._job.facts.get("cgroup", ""))

@@ -61,6 +61,7 @@ class CommandStream:
 
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         self._process = process
+        self.pid = process.pid
         self._pieces: asyncio.Queue[StreamData] = asyncio.Queue(4)
         self._pump = asyncio.create_task(self._pump_all())
 

@@ -19,7 +19,7 @@ class TerminalCommand:
     """Implements `Command`. It ends with its first process, whatever else still has the terminal open."""
 
     def __init__(self, process: asyncio.subprocess.Process, pty: int) -> None:
-        self._process = process
+        self.pid = process.pid
         self._pty: int | None = pty
         self._loop = asyncio.get_running_loop()
         self._readable = asyncio.Event()
@@ -92,7 +92,7 @@ class TerminalCommand:
         await asyncio.wait([self._exit], timeout=HANG_UP_SECONDS)
         if not self._exit.done():
             with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+                os.killpg(self.pid, signal.SIGKILL)
             await asyncio.wait([self._exit], timeout=HANG_UP_SECONDS)
             await cancel_all([self._exit])
 

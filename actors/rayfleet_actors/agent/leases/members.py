@@ -5,7 +5,6 @@ the lease's tag, it is measured and ended like any other attempt's, and so is al
 """
 
 import os
-import resource
 import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -14,7 +13,8 @@ from typing import NamedTuple
 
 import psutil
 
-from rayfleet_actors.agent.supervisor.family import TAG_LIMIT, birth_of
+from rayfleet_actors.agent.launchers.visitors import give_tag
+from rayfleet_actors.agent.supervisor.family import birth_of
 
 _YOUNG_SECONDS = 60.0  # a worker of Ray's gets its variables by an `exec`, some time after its start
 # Only CUDA opens these: on most machines, on a Jetson, and in WSL. NVML does without them.
@@ -73,9 +73,7 @@ def enlist(pid: int, tag: int, cgroup: str | None, taken: Collection[int]) -> No
 
 
 def _enlist_one(pid: int, tag: int, cgroup: str | None) -> None:
-    with suppress(OSError, ValueError):
-        _, most = resource.prlimit(pid, TAG_LIMIT)
-        resource.prlimit(pid, TAG_LIMIT, (tag, most))
+    give_tag(pid, tag)
     if cgroup:
         move(pid, Path(cgroup))
 
