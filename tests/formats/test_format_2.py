@@ -12,7 +12,7 @@ from rayfleet.protocol.views import EndingCode
 from rayfleet_actors.head.scheduler.nodes.transitions import sentence_for
 from rayfleet_actors.head.store.database import STORE_FILE
 from rayfleet_actors.head.store.migrations import step_2_reason_codes
-from rayfleet_actors.head.store.records import NodeRecord
+from rayfleet_actors.head.store.node_records import NodeRecord
 from rigs.world import World
 
 FORMAT_1 = (Path(__file__).parent / "store-1.sql").read_text()

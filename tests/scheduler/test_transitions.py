@@ -14,7 +14,7 @@ from rayfleet.protocol.views import ENDED_STATES, State
 from rayfleet_actors.head.scheduler.actions import transitions as action_table
 from rayfleet_actors.head.scheduler.errors import IllegalTransition
 from rayfleet_actors.head.scheduler.nodes import transitions as node_table
-from rayfleet_actors.head.store.records import Phase
+from rayfleet_actors.head.store.node_records import Phase
 from rigs.simulation import Simulation
 
 HEAD = Path(rayfleet_actors.head.__file__).parent

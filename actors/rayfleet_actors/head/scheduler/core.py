@@ -25,7 +25,7 @@ from rayfleet_actors.head.scheduler.parts import Parts
 from rayfleet_actors.head.scheduler.reading import Reading
 from rayfleet_actors.head.store import billing, retention
 from rayfleet_actors.head.store.database import Store
-from rayfleet_actors.head.store.records import Leaving, NodeRecord
+from rayfleet_actors.head.store.node_records import Leaving, NodeRecord
 from rayfleet_actors.protocol.messages import AttemptKey, Orders, Report, StaleSession, Submitter
 from rayfleet_actors.protocol.workers import WorkerStatus, WorkersWish
 

@@ -1,16 +1,14 @@
-"""What is stored of an action, an attempt and a node.
+"""What is stored of an action and an attempt.
 
 The records are frozen: each kind has one owner in the scheduler, which alone changes it. Unknown keys are
 ignored when a record is loaded, so a new field with a default needs no migration.
 """
 
 import json
-from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
-from pydantic import TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
 from rayfleet.planning.model import ALL_CARDS, Need
@@ -29,26 +27,21 @@ from rayfleet.protocol.views import (
 )
 from rayfleet.specs.action import ActionSpec
 from rayfleet_actors.head.store.ray_records import Crew, Worker
+from rayfleet_actors.head.store.record_fields import checked, fields_of
 from rayfleet_actors.head.store.rows import ActionRow, AttemptRow
 from rayfleet_actors.protocol.messages import AttemptKey
 
 # What the scheduler means to do with an action once the attempt that it has interrupted is over.
 Intent = Literal["stop", "fail", "requeue", "restart"]
-Phase = Literal["claiming", "joining", "ready", "draining", "stopping", "stopped", "terminating"]
-Leaving = Literal["drain", "stop", "restart", "delete"]
 
-IN_SERVICE: tuple[Phase, ...] = ("joining", "ready", "draining")  # it has a claim, and an agent in it
 _UNREADABLE = "its stored record cannot be read"
 
 # These are only shown, so a bad value in one of them is dropped and costs no attempt.
 _FOR_DISPLAY = {
     *("reason", "reason_code", "peak", "ports", "progress", "notices", "lost", "gpu_limit", "placement_note"),
-    *("cause", "detail"),  # of a node
 }
 _LONGEST_COMPLAINT = 300
 _OF_PARTS = ("parent", "worker", "rank")  # few actions have these, so they are stored only if set
-
-_Record = TypeVar("_Record")
 
 
 class Kept(TypedDict):
@@ -107,8 +100,8 @@ class Attempt:
         return self.kept["until"] if self.kept and self.intent is None else None
 
     def dump(self) -> str:
-        fields = _fields(self, but=("usage", "used_by_card", "samples"))
-        fields["need"] = _fields(self.need)
+        fields = fields_of(self, but=("usage", "used_by_card", "samples"))
+        fields["need"] = fields_of(self.need)
         fields["crew"] = self.crew and asdict(self.crew)
         if self.need.gpus == ALL_CARDS:
             fields["need"]["gpus"] = "all"  # the planner's number for it is no part of the format
@@ -121,7 +114,7 @@ class Attempt:
         need = stored.get("need")
         if isinstance(need, dict) and need.get("gpus") == "all":
             need["gpus"] = ALL_CARDS
-        return _checked(cls, stored)
+        return checked(cls, stored, _FOR_DISPLAY)
 
     @classmethod
     def stand_in(cls, row: AttemptRow) -> "Attempt":
@@ -215,19 +208,20 @@ class Action:
         return self.attempt if self.state in ("starting", "running") else None
 
     def dump(self) -> str:
-        fields = _fields(self, but=("seq", "spec_json", "attempt", "setbacks", *_OF_PARTS))
+        fields = fields_of(self, but=("seq", "spec_json", "attempt", "setbacks", *_OF_PARTS))
         fields |= {name: getattr(self, name) for name in _OF_PARTS if getattr(self, name) is not None}
         if self.worker:
             fields["worker"] = asdict(self.worker)
         if self.setbacks != NO_SETBACKS:
-            fields["setbacks"] = _fields(self.setbacks)
+            fields["setbacks"] = fields_of(self.setbacks)
         return json.dumps(fields)
 
     @classmethod
     def load(cls, seq: int, spec_json: str, record: str, attempt: str | None) -> "Action":
         """Read a stored action with its present attempt. Raises ValueError if either cannot be read."""
         present = Attempt.load(attempt) if attempt is not None else None
-        return _checked(cls, _object(record) | {"seq": seq, "spec_json": spec_json, "attempt": present})
+        stored = _object(record) | {"seq": seq, "spec_json": spec_json, "attempt": present}
+        return checked(cls, stored, _FOR_DISPLAY)
 
     @classmethod
     def stand_in(cls, row: ActionRow, latest: Attempt | None) -> "Action":
@@ -260,57 +254,6 @@ class Action:
         )
 
 
-@dataclass(frozen=True, slots=True)
-class NodeRecord:
-    """One node of the fleet, from its claim until it is given back."""
-
-    key: str
-    type: str
-    claim: str
-    since: float  # when it entered its phase; the phases in service count as one
-    phase: Phase = "claiming"
-    cause: str | None = None  # the trigger, in the table of transitions, that explains its phase
-    detail: str | None = None  # fills the gap in that trigger's sentence, as with the cloud's own words
-    claimed_at: float = 0.0
-    machine: str | None = None
-    hardware: str | None = None  # what its type offered when it was bound
-    ip: str | None = None
-    name: str | None = None
-    kept: bool = False  # added by a user, so not released when empty
-    keep_until: float | None = None
-    keep_idle: float | None = None
-    warm_until: float | None = None  # it is not given back as idle before then
-    warm_for: str | None = None  # the action whose `keep_warm` that is
-    leaving: Leaving | None = None  # what happens once it is empty
-    overdue: bool = False  # the cloud has not confirmed its stop or its end in time
-
-    @property
-    def in_service(self) -> bool:
-        return self.phase in IN_SERVICE
-
-    def dump(self) -> dict[str, Any]:
-        return _fields(self)
-
-    @classmethod
-    def load(cls, stored: object) -> "NodeRecord":
-        """Read a stored node. Raises ValueError if it cannot be read."""
-        node = _checked(cls, stored)
-        if node.in_service and node.machine is None:
-            raise ValueError(f"it is {node.phase}, but has no machine")
-        if node.phase == "draining" and node.leaving is None:
-            raise ValueError("it is draining, but does not say what follows")
-        if node.phase in ("claiming", "joining", "ready") and node.leaving:
-            raise ValueError(f"it is {node.phase}, but also about to {node.leaving}")
-        return node
-
-
-_ADAPTERS: dict[type, TypeAdapter[Any]] = {kind: TypeAdapter(kind) for kind in (Attempt, Action, NodeRecord)}
-
-
-def _fields(record: Any, but: Collection[str] = ()) -> dict[str, Any]:
-    return {name: getattr(record, name) for name in record.__slots__ if name not in but}
-
-
 def _as_text(column: str | bytes) -> str:
     return column if isinstance(column, str) else repr(column)
 
@@ -320,20 +263,6 @@ def _object(text: str) -> dict[str, Any]:
     if not isinstance(stored, dict):
         raise ValueError("it is not a JSON object")
     return stored
-
-
-def _checked(kind: type[_Record], stored: Any) -> _Record:
-    """Build a record whose every field has the type that the scheduler relies on."""
-    record: _Record
-    try:
-        record = _ADAPTERS[kind].validate_python(stored)
-    except ValidationError as error:
-        bad_fields = {detail["loc"][0] if detail["loc"] else None for detail in error.errors()}
-        if not bad_fields <= _FOR_DISPLAY:
-            raise
-        rest = {name: value for name, value in stored.items() if name not in bad_fields}
-        record = _ADAPTERS[kind].validate_python(rest)
-    return record
 
 
 @lru_cache(maxsize=512)

@@ -13,8 +13,9 @@ from rayfleet_actors.head.scheduler.actions.owner import Actions
 from rayfleet_actors.head.scheduler.actions.queue import Queue
 from rayfleet_actors.head.scheduler.actions.reasons import Reason
 from rayfleet_actors.head.scheduler.books import Books
+from rayfleet_actors.head.store.node_records import NodeRecord
 from rayfleet_actors.head.store.ray_records import Crew
-from rayfleet_actors.head.store.records import Action, Attempt, NodeRecord
+from rayfleet_actors.head.store.records import Action, Attempt
 
 _FIRST_GROUP_PORT = 30100
 

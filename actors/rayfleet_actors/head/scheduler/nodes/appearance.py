@@ -5,7 +5,7 @@ from rayfleet_actors.head.scheduler.books import Contact
 from rayfleet_actors.head.scheduler.nodes.owner import Nodes
 from rayfleet_actors.head.scheduler.nodes.sightings import Sightings
 from rayfleet_actors.head.scheduler.nodes.transitions import OVERDUE, sentence_for
-from rayfleet_actors.head.store.records import NodeRecord
+from rayfleet_actors.head.store.node_records import NodeRecord
 
 _SILENT_SECONDS = 25  # an agent reports at least every 10
 

@@ -12,7 +12,8 @@ from rayfleet_actors.head.scheduler.cluster import CLAIM_PREFIX
 from rayfleet_actors.head.scheduler.nodes import standing, telling
 from rayfleet_actors.head.scheduler.nodes.picture import Picture
 from rayfleet_actors.head.scheduler.nodes.transitions import OVERDUE, Trigger, sentence_for, transition_for
-from rayfleet_actors.head.store.records import IN_SERVICE, Action, Leaving, NodeRecord
+from rayfleet_actors.head.store.node_records import IN_SERVICE, Leaving, NodeRecord
+from rayfleet_actors.head.store.records import Action
 from rayfleet_actors.protocol.messages import NodeStatus
 
 _ASKED: Mapping[Leaving, Trigger] = {

@@ -9,7 +9,7 @@ from rayfleet.planning.model import Capacity, Card, Claim, Node
 from rayfleet_actors.head.scheduler.books import Books, Contact
 from rayfleet_actors.head.scheduler.nodes import standing
 from rayfleet_actors.head.scheduler.unmeasured import is_unmeasured
-from rayfleet_actors.head.store.records import NodeRecord
+from rayfleet_actors.head.store.node_records import NodeRecord
 from rayfleet_actors.protocol.messages import NodeStatus
 
 _CAPACITY = TypeAdapter(Capacity)

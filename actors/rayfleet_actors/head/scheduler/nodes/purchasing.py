@@ -12,7 +12,7 @@ from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.scheduler.nodes import standing
 from rayfleet_actors.head.scheduler.nodes.owner import Nodes
 from rayfleet_actors.head.scheduler.nodes.sightings import Sightings
-from rayfleet_actors.head.store.records import NodeRecord
+from rayfleet_actors.head.store.node_records import NodeRecord
 
 _RECONNECT_SECONDS = 30
 _MOST_EXPLAINED = 50  # of the queued actions, to name some that a rental is for

@@ -14,7 +14,7 @@ from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.scheduler.nodes import standing
 from rayfleet_actors.head.scheduler.nodes.owner import Nodes
 from rayfleet_actors.head.scheduler.nodes.sightings import Sightings
-from rayfleet_actors.head.store.records import Leaving, NodeRecord
+from rayfleet_actors.head.store.node_records import Leaving, NodeRecord
 
 _OPERATIONS: tuple[Leaving, ...] = ("stop", "restart", "drain", "delete")
 _RAISE_THE_LIMIT = "Delete a node, or raise it in the cluster file."

@@ -7,7 +7,7 @@ from rayfleet_actors.head.scheduler.books import Books, Contact
 from rayfleet_actors.head.scheduler.nodes import overdue, standing
 from rayfleet_actors.head.scheduler.nodes.owner import Nodes
 from rayfleet_actors.head.scheduler.nodes.sightings import Sightings
-from rayfleet_actors.head.store.records import NodeRecord
+from rayfleet_actors.head.store.node_records import NodeRecord
 from rayfleet_actors.protocol.messages import AttemptKey
 
 _PROBLEM_SECONDS = 300  # for which an empty node may be closed by a problem that could pass

@@ -7,7 +7,7 @@ from rayfleet.planning.pricing.faults import pause_after
 from rayfleet.protocol.exchange import CloudReport, Machine, Shortage
 from rayfleet_actors.head.scheduler.clock import Clock
 from rayfleet_actors.head.scheduler.cluster import ClusterView, PlacedClaim, RayNode
-from rayfleet_actors.head.store.records import NodeRecord
+from rayfleet_actors.head.store.node_records import NodeRecord
 
 
 class Sightings:

@@ -7,7 +7,7 @@ from rayfleet.protocol.catalog import CardOffer
 from rayfleet_actors.head.config import FleetConfig
 from rayfleet_actors.head.scheduler.books import Contact
 from rayfleet_actors.head.scheduler.nodes.transitions import OUTDATED_TYPE, sentence_for
-from rayfleet_actors.head.store.records import NodeRecord
+from rayfleet_actors.head.store.node_records import NodeRecord
 from rayfleet_actors.protocol.versions import missing_abilities
 
 

@@ -11,7 +11,7 @@ from rayfleet_actors.head.scheduler.nodes import standing
 from rayfleet_actors.head.scheduler.nodes.owner import Nodes
 from rayfleet_actors.head.scheduler.nodes.service import Service
 from rayfleet_actors.head.scheduler.nodes.sightings import Sightings
-from rayfleet_actors.head.store.records import NodeRecord
+from rayfleet_actors.head.store.node_records import NodeRecord
 
 _DEAD_GRACE = 10  # `ray up` restarts Ray on a node in less
 _STALL_SECONDS = 60

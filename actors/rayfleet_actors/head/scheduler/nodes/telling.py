@@ -2,7 +2,7 @@
 
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.scheduler.nodes.transitions import Trigger, sentence_for
-from rayfleet_actors.head.store.records import NodeRecord
+from rayfleet_actors.head.store.node_records import NodeRecord
 
 
 def announce(books: Books, node: NodeRecord, event: str, reason: str | None) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Literal, cast
 
 from rayfleet_actors.head.scheduler.errors import IllegalTransition
-from rayfleet_actors.head.store.records import IN_SERVICE, NodeRecord, Phase
+from rayfleet_actors.head.store.node_records import IN_SERVICE, NodeRecord, Phase
 
 Trigger = Literal[
     "needed",

@@ -6,7 +6,7 @@ from rayfleet_actors.head.config import FleetConfig
 from rayfleet_actors.head.scheduler.cluster import AgentWish, ClaimWish
 from rayfleet_actors.head.scheduler.nodes.owner import Nodes
 from rayfleet_actors.head.scheduler.nodes.sightings import Sightings
-from rayfleet_actors.head.store.records import IN_SERVICE, Phase
+from rayfleet_actors.head.store.node_records import IN_SERVICE, Phase
 from rayfleet_actors.protocol.messages import AgentConfig
 
 

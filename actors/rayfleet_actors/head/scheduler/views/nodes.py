@@ -10,7 +10,8 @@ from rayfleet_actors.head.scheduler.books import Books, Contact
 from rayfleet_actors.head.scheduler.nodes.appearance import state_of
 from rayfleet_actors.head.scheduler.nodes.owner import Nodes
 from rayfleet_actors.head.scheduler.nodes.sightings import Sightings
-from rayfleet_actors.head.store.records import Action, NodeRecord
+from rayfleet_actors.head.store.node_records import NodeRecord
+from rayfleet_actors.head.store.records import Action
 from rayfleet_actors.protocol.messages import NodeStatus
 
 
