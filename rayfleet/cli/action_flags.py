@@ -93,8 +93,18 @@ class FieldsCommand(click.Command):
         own: list[str] = []
         rest = list(args)
         while rest and rest[0] != "--" and (ctx.allow_interspersed_args or rest[0].startswith("-")):
+            _refuse_terminal_as_input(rest, options)
             own += _take_flag(rest, options)
         return super().parse_args(ctx, own + rest)
+
+
+def _refuse_terminal_as_input(rest: list[str], options: Mapping[str, click.Option]) -> None:
+    """Here `-i` is `--input`, so Docker's ways to ask for a terminal would name the input `t` or `-t`."""
+    if rest[:2] == ["-i", "-t"] or (rest[0] == "-it" and "-it" not in options):
+        raise InvalidInput(
+            "-i is --input. For a terminal use `rayfleet run -it`, "
+            "or submit with --tty and then use `rayfleet attach`."
+        )
 
 
 def _take_flag(rest: list[str], options: Mapping[str, click.Option]) -> list[str]:

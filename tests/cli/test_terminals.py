@@ -348,6 +348,11 @@ def test_without_a_terminal_each_says_what_to_do_instead_and_nothing_is_submitte
     assert "add -it for a shell" in cli.error("exec", "train")
 
 
+@pytest.mark.parametrize("words", [["submit", "-it"], ["run", "-i", "-t"]])
+def test_dockers_way_to_ask_for_a_terminal_is_not_taken_for_an_input(cli, words):
+    assert "rayfleet run -it" in cli.error(*words, "--", "python")
+
+
 @pytest.mark.slow
 def test_tty_without_a_local_terminal_follows_the_log(rig, cli, monkeypatch):
     monkeypatch.setattr("os.isatty", lambda descriptor: False)
