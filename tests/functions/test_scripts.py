@@ -9,12 +9,14 @@ import pytest
 
 from rigs.functions import output_of
 from rigs.repository import write_files
+from rigs.waiting import until
 
 pytestmark = pytest.mark.slow
 
 
-def test_a_call_can_pickle_what_the_script_defines_and_give_it_to_processes(program):
-    process = program("""
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_call_can_pickle_what_the_script_defines_and_give_it_to_processes(program, method):
+    process = program(f"""
         import dataclasses, functools, multiprocessing, pickle
 
         @dataclasses.dataclass
@@ -29,7 +31,7 @@ def test_a_call_can_pickle_what_the_script_defines_and_give_it_to_processes(prog
             return number**3
 
         def in_processes(function):
-            with multiprocessing.get_context("fork").Pool(1) as processes:
+            with multiprocessing.get_context("{method}").Pool(1) as processes:
                 return processes.map(function, [2, 3])
 
         with fleet.executor(1) as pool:
@@ -39,6 +41,56 @@ def test_a_call_can_pickle_what_the_script_defines_and_give_it_to_processes(prog
     """)
 
     assert output_of(process).splitlines() == ["Settings(rate=0.1)", "[4, 9]", "[4, 9] [8, 27]"]
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_fresh_process_finds_what_the_script_defines(program, method):
+    process = program(f"""
+        import dataclasses, multiprocessing, sys, threading
+        from concurrent.futures import ProcessPoolExecutor
+
+        FACTOR = 2
+        offset = 0
+
+        def processes(**options):
+            return ProcessPoolExecutor(1, multiprocessing.get_context("{method}"), **options)
+
+        @dataclasses.dataclass
+        class Score:
+            value: int
+
+        def set_offset():
+            global offset
+            offset = 100
+
+        def prepare():
+            global kept, unpicklable
+            unpicklable = threading.Lock()
+            kept = processes(initializer=set_offset)
+            kept.submit(Score, 0).result()
+
+        def scale(score):
+            return Score(score.value * FACTOR + offset)
+
+        def in_a_new_one(function, *arguments):
+            with processes() as new:
+                return new.submit(function, *arguments).result()
+
+        def folder():
+            return sys.path[0]
+
+        with fleet.executor(1, initializer=prepare) as pool:
+            print(pool.submit(lambda: kept.submit(scale, Score(1)).result()).result())
+            FACTOR = 3
+            print(*pool.map(lambda score: in_a_new_one(scale, score), [Score(1)]))
+            print(pool.submit(in_a_new_one, in_a_new_one, scale, Score(2)).result())
+            print(pool.submit(in_a_new_one, folder).result())
+    """)
+
+    *scores, folder = output_of(process).splitlines()
+
+    assert scores == ["Score(value=102)", "Score(value=3)", "Score(value=6)"]
+    until(lambda: not os.path.exists(folder))
 
 
 def test_a_name_stays_with_its_latest_definition_or_with_the_initializer(program):

@@ -82,10 +82,10 @@ class Modules:
     """Imports the modules that the client has sent, before any of the same names."""
 
     def __init__(self, sources: "dict[str, str]") -> None:
-        self._sources = sources
+        self.sources = sources
 
     def find_spec(self, name: str, *_: Any) -> Any:
-        if name not in self._sources:
+        if name not in self.sources:
             return None
         loader: Any = self
         return importlib.util.spec_from_loader(name, loader, is_package="." not in name)
@@ -95,7 +95,7 @@ class Modules:
 
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
-        exec(compile(self._sources[name], f"<{name}>", "exec"), vars(module))
+        exec(compile(self.sources[name], f"<{name}>", "exec"), vars(module))
 
 
 def receive_modules(door: Door) -> "tuple[socket.socket, dict[str, str]]":

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -10,6 +11,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from .runner import CANCELLED_NUMBER, Runner
+from .spawning import Definitions, new_folder
 from .wire import Kind, Message, Part, Wire
 
 assert not TYPE_CHECKING or sys.platform != "win32"  # tells mypy that this runs only on nodes
@@ -24,13 +26,15 @@ class Child:
         self.wire = Wire(resumable=False)
         self._cancelled = mmap.mmap(-1, CANCELLED_NUMBER.size)
         self._function: Sequence[Part] = ()
+        self._folder = new_folder()
         ours, theirs = socket.socketpair()
         self._pid = os.fork()
         if not self._pid:
             ours.close()
             os.setpgid(0, 0)
             leave_front()
-            sys.exit(Runner(theirs, self._cancelled, most_bytes).serve(initializer))
+            runner = Runner(theirs, self._cancelled, most_bytes, Definitions(self._folder))
+            sys.exit(runner.serve(initializer))
         theirs.close()
         with suppress(OSError):  # here too, so that the group exists before it is first signalled
             os.setpgid(self._pid, self._pid)
@@ -70,4 +74,5 @@ class Child:
         if pid:
             code = os.waitstatus_to_exitcode(status)
             self.exit_code = code if code >= 0 else 128 - code
+            shutil.rmtree(self._folder, ignore_errors=True)
         return bool(pid)

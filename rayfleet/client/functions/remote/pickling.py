@@ -116,7 +116,7 @@ def namespace(name: str, package: str | None) -> dict[str, Any]:
 def _real_main(package: str | None) -> dict[str, Any]:
     """Give the globals in which pickle looks a script's functions and classes up."""
     main = sys.modules["__main__"]
-    # With such a name, a process that multiprocessing spawns does not try to run the client's `__file__`.
+    # With such a name, a process that a library spawns does not try to run the client's `__file__`.
     main.__spec__ = ModuleSpec(f"{package}.__main__" if package else "__main__", None)
     return vars(main)
 
@@ -125,13 +125,14 @@ def cache(parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)
 
 
-def load_from_client(parts: Sequence[Part]) -> Any:
+def load_from_client(parts: Sequence[Part]) -> tuple[Any, list[str]]:
+    """Give the value, and the names of the script's functions and classes that came with it."""
     value, new_classes, definitions = load(parts)
     vars(sys.modules["__main__"]).update(definitions)
     for number, sent_class in new_classes.items():
         classes[number] = sent_class
         _sent_classes[id(sent_class)] = number, sent_class
-    return value
+    return value, list(definitions)
 
 
 class ResultPickler(Pickler):

@@ -11,11 +11,11 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
-from .pickling import ResultPickler, TooLarge, load_from_client
+from .pickling import ResultPickler, TooLarge
 from .raised import describe
+from .spawning import Definitions
 from .wire import Kind, Message, Part, Wire
 
 CANCELLED_NUMBER = struct.Struct("Q")
@@ -25,7 +25,10 @@ _MIB = 2**20
 class Runner:
     """`cancelled` is shared memory that names the call which a SIGINT is meant for."""
 
-    def __init__(self, connection: socket.socket, cancelled: mmap.mmap, most_bytes: int) -> None:
+    def __init__(
+        self, connection: socket.socket, cancelled: mmap.mmap, most_bytes: int, definitions: Definitions
+    ) -> None:
+        self._definitions = definitions
         self._wire = Wire(resumable=False)
         self._wire.attach(connection)
         self._cancelled = cancelled
@@ -39,7 +42,7 @@ class Runner:
         faulthandler.enable()  # so that a crash in C code says where it was
         try:
             if initializer:
-                _call(initializer)
+                self._call(initializer, is_initializer=True)
         except BaseException as error:
             self._exit_if_forked(error)
             traceback.print_exc()
@@ -70,7 +73,7 @@ class Runner:
                 self._wire.flush()
 
     def _answer(self, call: Message) -> Message:
-        work = _call if call.kind == Kind.CALL else partial(_call_each, self._function)
+        work = self._call if call.kind == Kind.CALL else self._call_each
         began = time.perf_counter()
         try:
             kind = Kind.RESULT
@@ -81,6 +84,7 @@ class Runner:
             parts = describe(error)
         self._exit_if_forked()
         self._take_interrupts()
+        self._definitions.end_call()
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):  # a call may have put anything there
                 stream.flush()
@@ -120,24 +124,21 @@ class Runner:
             error.add_note("The function returned, but its result cannot be pickled. Return plain values.")
             raise
 
+    def _call(self, parts: Sequence[Part], is_initializer: bool = False) -> Any:
+        function, arguments, keywords = self._loaded(parts, is_initializer)
+        return function(*arguments, **keywords)
 
-def _call(parts: Sequence[Part]) -> Any:
-    function, arguments, keywords = _loaded(parts)
-    return function(*arguments, **keywords)
+    def _call_each(self, parts: Sequence[Part]) -> list[Any]:
+        # Loaded anew from a copy, so that what one chunk changes in it never reaches the next.
+        function = self._loaded([self._function[0], *map(bytearray, self._function[1:])])
+        return [function(*arguments) for arguments in self._loaded(parts)]
 
-
-def _call_each(function_parts: Sequence[Part], parts: Sequence[Part]) -> list[Any]:
-    # Loaded anew from a copy, so that what one chunk changes in it never reaches the next.
-    function = _loaded([function_parts[0], *map(bytearray, function_parts[1:])])
-    return [function(*arguments) for arguments in _loaded(parts)]
-
-
-def _loaded(parts: Sequence[Part]) -> Any:
-    try:
-        return load_from_client(parts)
-    except ModuleNotFoundError as error:
-        error.add_note(
-            f"The worker needs the module {error.name!r} to load the call. "
-            "Give the executor its folder as `code`, or its package in `requirements`."
-        )
-        raise
+    def _loaded(self, parts: Sequence[Part], is_initializer: bool = False) -> Any:
+        try:
+            return self._definitions.load(parts, is_initializer)
+        except ModuleNotFoundError as error:
+            error.add_note(
+                f"The worker needs the module {error.name!r} to load the call. "
+                "Give the executor its folder as `code`, or its package in `requirements`."
+            )
+            raise
