@@ -8,6 +8,7 @@ from typing import Any
 
 from rayfleet.cli.output import UNKNOWN, dollars, duration, moment, size, state, table
 from rayfleet.cli.parts import summary_of
+from rayfleet.protocol.function_workers import RUN_PROGRAM
 from rayfleet.protocol.terminals import USERS_SHELL
 from rayfleet.protocol.views import ENDED_STATES, ActionView, LossView, SavedView
 from rayfleet.specs.units import counted, format_bytes, format_seconds, parse_seconds
@@ -73,6 +74,8 @@ def command_of(view: ActionView) -> str | None:
     command = view["spec"].get("command") or view["spec"].get("script")
     if command == USERS_SHELL:
         return "(a shell)"
+    if isinstance(command, list) and RUN_PROGRAM in command:
+        return "(an executor's worker)"
     return shlex.join(command) if isinstance(command, list) else command
 
 

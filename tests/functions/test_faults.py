@@ -133,9 +133,7 @@ def test_a_worker_that_cannot_start_breaks_the_pool_with_the_cause(fleet, fields
 
 def test_a_worker_with_another_python_breaks_the_pool_and_names_both(fleet, monkeypatch):
     real = launching.OWN_PYTHON
-    monkeypatch.setattr(
-        launching, "_RUN_PROGRAM", f"import sys; sys.argv[1] = '3.9'; {launching._RUN_PROGRAM}"
-    )
+    monkeypatch.setattr(launching, "RUN_PROGRAM", f"import sys; sys.argv[1] = '3.9'; {launching.RUN_PROGRAM}")
     with fleet.executor(1) as pool:
         error = pool.submit(abs, 1).exception()
     assert f"The worker has Python {real}, and the client has 3.9" in str(error)
@@ -143,7 +141,7 @@ def test_a_worker_with_another_python_breaks_the_pool_and_names_both(fleet, monk
 
 def test_a_worker_that_cannot_be_reached_breaks_the_pool(fleet, monkeypatch):
     monkeypatch.setattr(dialing, "FIRST_PATIENCE", 0.2)
-    monkeypatch.setattr(launching, "_RUN_PROGRAM", "import time; time.sleep(600)")
+    monkeypatch.setattr(launching, "RUN_PROGRAM", "import time; time.sleep(600)")
     with fleet.executor(1) as pool, pytest.raises(rayfleet.BrokenPool, match="head cannot reach its port"):
         pool.submit(abs, 1).result()
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 import rayfleet
+from rayfleet.cli.wording import command_of
 from rayfleet.client.functions.remote import bootstrap
 from rayfleet_actors.head.artifacts.serving import tunnels
 from rigs.functions import Gate
@@ -39,6 +40,12 @@ def tunnel(rig, path):
 
 def ticket_for(rig, pool):
     return rig.http.post(f"/v1/function-workers/{pool.workers[0].id}/tunnel").json()["url"]
+
+
+def test_a_listing_names_a_worker_without_its_bootstrap(rig, anns):
+    view = rig.http.get(f"/v1/actions/{anns.workers[0].id}").json()
+
+    assert command_of(view) == "(an executor's worker)"
 
 
 def test_only_its_owner_may_keep_a_worker_or_ask_for_a_tunnel(rig, anns):

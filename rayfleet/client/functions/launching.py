@@ -15,13 +15,12 @@ from rayfleet.client.session import Deadline, Session
 from rayfleet.client.submission import Draft, plan, submitter
 from rayfleet.client.transfers import OnTransfer
 from rayfleet.errors import InvalidInput
+from rayfleet.protocol.function_workers import PROGRAM_VARIABLE, RUN_PROGRAM
 from rayfleet.specs.python_ranges import as_range, can_be_met, check_python, is_a_range
 from rayfleet.specs.spelling import is_remote, respelt
 
 OWN_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 LABEL = "executor"
-_PROGRAM_VARIABLE = "RAYFLEET_WORKER_PROGRAM"
-_RUN_PROGRAM = f'import os; exec(os.environ.pop("{_PROGRAM_VARIABLE}"), dict(__name__="rayfleet_bootstrap"))'
 # As in python:3.12-slim, uv:python3.12-bookworm, ray:2.9.0-py310 and pytorch:rocm6.2_ubuntu22.04_py3.10.
 _PYTHON_OF_IMAGE = re.compile(r"(?:(?:^|/)python:|:(?:.*[-_.])?py(?:thon)?[-_]?)3\.?(\d\d?)(?!\d)[^/]*$")
 _REFUSED = {
@@ -82,7 +81,7 @@ class Launcher:
         return fields | {
             "id": id,
             "command": [*fields["command"], hashlib.sha256(key).hexdigest()],
-            "env": {**fields.get("env", {}), _PROGRAM_VARIABLE: self._program},
+            "env": {**fields.get("env", {}), PROGRAM_VARIABLE: self._program},
             "labels": _labels(fields.get("labels", {})) | {LABEL: self.name},
             # These two are meant for each call.
             "retries": 0,
@@ -98,7 +97,7 @@ class Launcher:
         code = fields.get("code")
         if code and isinstance(code, str | os.PathLike) and not is_remote(os.fspath(code)):
             fields["code"] = os.path.abspath(os.path.expanduser(code))
-        return defaults | fields | {"command": [python, "-u", "-c", _RUN_PROGRAM, OWN_PYTHON]}
+        return defaults | fields | {"command": [python, "-u", "-c", RUN_PROGRAM, OWN_PYTHON]}
 
 
 def python_of_image(image: str) -> str | None:
