@@ -55,10 +55,12 @@ class Disk:
 
 def _folds(folder: Path) -> bool:
     existing = next(place for place in (folder, *folder.absolute().parents) if place.exists())
+    # A disk that folds reads names as UTF-8, whatever the locale can encode.
+    ending, *variants = (os.fsdecode(text.encode()) for text in ("a\u00e9", "A\u00e9", "ae\u0301"))
     try:
-        with tempfile.NamedTemporaryFile(dir=existing, prefix=".rayfleet-", suffix="-a\u00e9") as probe:
-            stem = probe.name.removesuffix("a\u00e9")
-            return os.path.exists(f"{stem}A\u00e9") or os.path.exists(f"{stem}ae\u0301")
+        with tempfile.NamedTemporaryFile(dir=existing, prefix=".rayfleet-", suffix=f"-{ending}") as probe:
+            stem = probe.name.removesuffix(ending)
+            return any(os.path.exists(stem + variant) for variant in variants)
     except (OSError, UnicodeError):
         return True  # to assume so loses nothing
 

@@ -1,5 +1,8 @@
+import os
 import random
 import re
+import subprocess
+import sys
 import unicodedata
 
 import pytest
@@ -34,6 +37,15 @@ def paths_of(manifest, folder, disk):
 def test_this_machines_disk_holds_every_name_and_the_trial_leaves_nothing(tmp_path):
     assert Disk.of(tmp_path / "not/yet/there") == Disk()
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_locale_without_accents_does_not_change_what_a_disk_holds(tmp_path):
+    program = "import pathlib, rayfleet.storage.names as names; print(names.Disk.of(pathlib.Path()).folds)"
+    in_ascii = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+
+    folds = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, env=in_ascii, text=True)
+
+    assert folds.strip() == str(Disk.of(tmp_path).folds)
 
 
 @pytest.mark.parametrize(
