@@ -8,6 +8,8 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+import psutil
+
 from rayfleet.errors import Conflict, FleetError, LimitExceeded, NotFound
 from rayfleet.protocol.terminals import Size
 from rayfleet_actors.agent.launchers.launcher import Command, Running, Stream
@@ -109,8 +111,11 @@ class CommandStream:
         if self._pump.done():
             return
         self._pump.cancel()
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        # The id of a leader that has exited is given out again only once its group is empty.
+        is_reused = self._process.returncode is not None and psutil.pid_exists(self.pid)
+        if not is_reused:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
         await asyncio.wait([self._pump])
         with suppress(TimeoutError):
             async with asyncio.timeout(1):
