@@ -57,6 +57,15 @@ print(idna.VERSION, records.version("psutil"), psutil.__file__)"""
     assert not any(path.startswith("psutil-") for path in index.asked)
 
 
+@pytest.mark.parametrize("variable", ["PIP_CONSTRAINT", "UV_CONSTRAINT"])
+def test_an_edit_of_the_constraints_that_a_variable_names_installs_again(node, index, variable):
+    index.add("tiny", "2.0")
+
+    for pin in ("1.0", "2.0"):
+        code = node.head.upload({"pins.txt": f"tiny=={pin}"})
+        assert output(node, "tiny", ["tiny"], code=code, env={variable: "pins.txt"}) == [pin]
+
+
 def test_commands_pip_and_a_launcher_of_the_base_all_find_the_packages(node):
     script = f"tiny; {sys.executable} -c 'import tiny; tiny.main()'; python -m pip show tiny | grep Version"
 

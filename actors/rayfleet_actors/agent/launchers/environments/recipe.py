@@ -39,6 +39,11 @@ _LOOSE_BOUND = re.compile(r"((?:[<>]=?|~=)\s*[0-9][\w.]*?)(?:\.\*|\+[\w.]+)")
 _OF_BUILDS = re.compile(
     r"(PIP|UV|CMAKE|SKBUILD|FLASH_ATTENTION|DS_BUILD)_.*|.*FLAGS|CC|CXX|.*CUDA_(ARCH.*|HOME)"
 )
+# These name lists, whose content counts as that of a `-c` line's file does.
+_NAMING_LISTS = (
+    *("PIP_CONSTRAINT", "PIP_BUILD_CONSTRAINT", "PIP_REQUIREMENT"),
+    *("UV_CONSTRAINT", "UV_BUILD_CONSTRAINT", "UV_OVERRIDE", "UV_EXCLUDE"),
+)
 
 
 @dataclass
@@ -67,6 +72,8 @@ async def read_recipe(job: Job, env: Mapping[str, str], folder: str) -> Recipe:
     try:
         for entry in spec.requirements:
             await reader.read_list(entry, folder)
+        if spec.requirements:
+            reader.note_lists_of_variables()
         if reader.local_paths or reader.recipe.project:
             await on_own_thread(lambda _: reader.look_at_files())
     except InvalidInput as error:
@@ -99,6 +106,10 @@ class _Reader:
                 await self._include(_place(line, beside))
             else:
                 await self._read_line(line, beside)
+
+    def note_lists_of_variables(self) -> None:
+        places = [place for name in _NAMING_LISTS for place in self._env.get(name, "").split()]
+        self.local_paths += [(path, "constraint") for place in places if (path := path_of(place))]
 
     def _without_secret(self, variable: re.Match[str]) -> str:
         name = variable[1]
