@@ -7,7 +7,8 @@ from rayfleet.errors import NoRoom
 from rayfleet.specs.units import MIB
 from rayfleet_actors.head.artifacts.environments import KEPT_SECONDS
 from rayfleet_actors.head.artifacts.layout import object_name
-from rayfleet_actors.head.store import packing
+from rayfleet_actors.head.store import backup, packing
+from rayfleet_actors.head.store.database import HEAD_FOLDER
 from rayfleet_actors.protocol.environments import CLAIM_SECONDS, EnvironmentClaim, EnvironmentOffer
 from rigs.fleet import InProcessFleet
 from rigs.library import HOUR, LibraryWorld, Upload
@@ -39,8 +40,13 @@ def send(world, upload):
     return upload
 
 
+def commit(world, upload):
+    world.wait(world.library.commit_tree(send(world, upload).manifest, is_environment=True))
+    return upload
+
+
 def share(world, upload, key="torch"):
-    world.wait(world.library.commit_tree(send(world, upload).manifest))
+    commit(world, upload)
     world.library.environments.keep(EnvironmentClaim(key, "a", "small"), upload.tree, for_its_type=False)
     return upload
 
@@ -82,7 +88,7 @@ def test_of_two_builds_the_first_stays(world):
     assert claim(world).tree == first.tree and world.stored() == first.sizes.keys()
 
 
-@pytest.mark.parametrize("store", [share, send])
+@pytest.mark.parametrize("store", [share, commit, send])
 def test_an_environment_goes_before_any_result_even_while_it_is_uploaded(small, store):
     old = small.ended("old", of_size(1, "o"))
     small.now += 2 * HOUR
@@ -92,6 +98,25 @@ def test_an_environment_goes_before_any_result_even_while_it_is_uploaded(small, 
 
     assert small.has(old) and small.has(new) and not small.has(environment)
     assert claim(small) == BUILD
+
+
+def test_a_committed_environment_waits_to_be_kept_while_there_is_room(world):
+    world.now += 2 * HOUR  # as no real clock is within an hour of zero
+    environment = commit(world, Upload(torch=b"torch"))
+
+    world.collect(after=60)
+
+    assert world.find(environment.tree)
+
+
+def test_an_upload_keeps_its_hour_when_an_environment_has_the_same_tree(small):
+    awaited = small.commit(of_size(1.4, "a"))
+    commit(small, awaited)
+
+    with pytest.raises(NoRoom):
+        small.put(of_size(2, "n"))
+
+    assert small.has(awaited)
 
 
 def test_no_result_goes_for_an_environment_and_no_environment_in_vain(small):
@@ -138,6 +163,18 @@ def test_a_backup_leaves_out_what_only_environments_have_and_nobody_misses_it(wo
     world.objects.delete([object_name(name) for name in world.stored() - packed])
     world.wait(world.library.take_stock())
     assert "missing" not in caplog.text and world.find(stored.tree) is None
+
+
+def test_just_after_a_restore_an_upload_sends_what_the_backup_left_out(tmp_path):
+    with LibraryWorld(tmp_path / "old") as old:
+        share(old, Upload(torch=b"common"))
+        backup.save(old.folder, tmp_path / backup.RESTORE_FILE, final=False)
+    backup.restore(tmp_path)
+
+    with LibraryWorld(tmp_path / HEAD_FOLDER) as new:
+        result = new.ended("train", Upload(model=b"common"))
+
+        assert new.has(result)
 
 
 @pytest.mark.slow

@@ -181,6 +181,7 @@ class MemoryHead:
         self._check_up()
 
     offer_environment_objects = offer_objects
+    commit_environment_tree = commit_tree
 
     async def keep_environment(self, claim, tree, for_its_type):
         await self.release_environment(claim, for_all=False)

@@ -288,6 +288,9 @@ class Head(Protocol):
     async def offer_environment_objects(self, sizes: dict[str, int]) -> dict[str, str]:
         """As `offer_objects`, but they take only free room, and give it up to any other upload."""
 
+    async def commit_environment_tree(self, manifest: str) -> None:
+        """As `commit_tree`, but the tree too gives its room up to any other upload."""
+
     async def keep_environment(self, claim: EnvironmentClaim, tree: str, for_its_type: bool) -> None:
         """Make a committed tree the environment, for all nodes or for those of the builder's type."""
 

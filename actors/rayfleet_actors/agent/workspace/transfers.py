@@ -74,7 +74,8 @@ class _Desk:
         return self._ask(partial(self._head.locate_objects, list(objects)))
 
     def commit_tree(self, manifest: str) -> None:
-        self._ask(partial(self._head.commit_tree, manifest))
+        commit = self._head.commit_environment_tree if self._is_environment else self._head.commit_tree
+        self._ask(partial(commit, manifest))
 
     def _ask(self, call: Callable[[], Awaitable[_T]]) -> _T:
         asking = patiently(call, None if self._waits_for_scheduler else 0)

@@ -21,9 +21,9 @@ class Commits:
         self._collector = collector
         self._reading = asyncio.Semaphore(_READ_AT_ONCE)
 
-    async def commit(self, manifest: str) -> None:
+    async def commit(self, manifest: str, is_environment: bool) -> None:
         async with self.verified(manifest) as summary:
-            await go_through(self._inventory.commit(manifest, summary))
+            await go_through(self._inventory.commit(manifest, summary, is_environment))
 
     @asynccontextmanager
     async def verified(self, manifest: str) -> AsyncIterator[Summary]:

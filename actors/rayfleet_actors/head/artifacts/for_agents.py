@@ -52,6 +52,9 @@ class ForAgents:
     async def offer_environment_objects(self, sizes: dict[str, int]) -> dict[str, str]:
         return await self._library.offer_objects(sizes, absolute=True, is_environment=True)
 
+    async def commit_environment_tree(self, manifest: str) -> None:
+        await self._library.commit_tree(manifest, is_environment=True)
+
     async def keep_environment(self, claim: EnvironmentClaim, tree: str, for_its_type: bool) -> None:
         self._library.environments.keep(claim, tree, for_its_type)
 

@@ -110,7 +110,7 @@ class Inventory:
             now = self.now()
             self.catalog.mark_present(sizes, now + TRANSFER_KEPT, now + wanted)
 
-    def commit(self, manifest: str, summary: Summary) -> Iterator[None]:
+    def commit(self, manifest: str, summary: Summary, is_environment: bool = False) -> Iterator[None]:
         """Make a tree of objects that are present. The caller pins them and the tree meanwhile.
 
         The same content may come with another manifest. The tree then keeps the objects of both, as each
@@ -120,9 +120,12 @@ class Inventory:
         yield from self.link(summary.tree, objects)
         earlier = self.catalog.tree(summary.tree)
         used_at = earlier.used_at if earlier else 0.0
+        committed_at = self.now()
+        if is_environment:  # it is dated back, so that it goes as soon as room is short
+            committed_at = max(committed_at - UPLOAD_KEPT, earlier.committed_at if earlier else 0.0)
         with self.store.transaction():
             self.catalog.put_tree(
-                TreeRow(summary.tree, manifest, summary.size, summary.files, used_at, self.now())
+                TreeRow(summary.tree, manifest, summary.size, summary.files, used_at, committed_at)
             )
         for lost in pages(partial(self.catalog.doubted, summary.tree)):
             self.catalog.remove_contents(summary.tree, [row.name for row in lost])

@@ -135,9 +135,9 @@ class Library:
         await self.mover.bring_in([row.name for row in rows.values() if row.origin])
         return await self._urls("GET", {name: row.size for name, row in rows.items()}, absolute)
 
-    async def commit_tree(self, manifest: str) -> None:
+    async def commit_tree(self, manifest: str, *, is_environment: bool = False) -> None:
         _check_names([manifest])
-        await self._commits.commit(manifest)
+        await self._commits.commit(manifest, is_environment)
         await self._copied()  # an action that a restored head adopts may name it
 
     async def _notice_loss_of(self, name: str) -> None:

@@ -18,6 +18,7 @@ from rayfleet.protocol.notices import NOTE
 from rayfleet.storage.files import private_folder
 from rayfleet_actors.head.store import packing, upgrade
 from rayfleet_actors.head.store.database import HEAD_FOLDER, SEAL_FILE, STORE_FILE, Store
+from rayfleet_actors.head.store.environments import doubt_cached_objects_in
 from rayfleet_actors.head.store.packing import ARCHIVE, JOURNAL_FILE, MANIFEST
 from rayfleet_actors.head.store.shutdown import record_shutdown
 
@@ -99,6 +100,7 @@ def receive(
             saved_at = _unpack(stream, private_folder(scratch), digest)
         _settle(scratch, shown_as, saved_at if final else None)
         with damage_named(shown_as):
+            doubt_cached_objects_in(scratch / STORE_FILE)
             dropped = 0 if keep_tokens else _drop_tokens(scratch)
         (scratch / _JUST_RECEIVED).touch()
         shutil.rmtree(state / HEAD_FOLDER, ignore_errors=True)

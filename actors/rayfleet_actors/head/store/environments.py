@@ -1,5 +1,6 @@
 """Which stored trees are the environments that nodes share. They are a cache, and no action names them."""
 
+import json
 import sqlite3
 from contextlib import closing, suppress
 from pathlib import Path
@@ -32,3 +33,14 @@ def cached_objects_in(file: Path) -> set[str]:
             with closing(upgrade.connect(file)) as db:
                 return {name for (name,) in db.execute(_OBJECTS_OF_NOTHING_ELSE)}
     return set()
+
+
+def doubt_cached_objects_in(file: Path) -> None:
+    """Take back that the objects which a backup leaves out are present, or an upload would not send them."""
+    if names := cached_objects_in(file):
+        with closing(upgrade.connect(file)) as db:
+            db.execute(
+                "UPDATE objects SET state = 'offered' "
+                "WHERE state = 'present' AND name IN (SELECT value FROM json_each(?))",
+                (json.dumps(sorted(names)),),
+            )
