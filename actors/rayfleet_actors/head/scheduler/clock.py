@@ -3,6 +3,7 @@
 Wall time is stored and shown. Deadlines use steady time, which nobody can set.
 """
 
+import math
 import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -55,20 +56,32 @@ class Clock:
         self._started.pop(condition, None)
         self._read_this_tick.pop(condition, None)
 
-    def step(self) -> int:
-        """Say by how many seconds the wall clock has been set since the last tick."""
-        return self._shift() - self._known_shift
+    def take_step(self) -> int:
+        """Say by how many seconds the wall clock has been set since a tick last took its step."""
+        shift = self._shift()
+        step = shift - self._known_shift
+        self._known_shift = shift
+        return step
+
+    def before_step(self) -> float:
+        """Give the wall time without the step that is yet to be taken, for times that it will move."""
+        return self._wall() - (self._shift() - self._known_shift)
+
+    def resume_from(self, wall: float) -> None:
+        """Go on from a time that an earlier clock gave. If that is still to come, it makes a step back."""
+        self._known_shift += max(math.ceil(wall - self.before_step()), 0)
 
     @contextmanager
     def ticking(self) -> Iterator[None]:
         """Surround one tick. While ticks fail no agent is spoken to, so the stopwatches stand still."""
+        known_shift = self._known_shift
         try:
             yield
         except BaseException:
+            self._known_shift = known_shift  # as what was done about a step is rolled back
             self._put_off(self.steady() - self._ticked_at)
             raise
         else:
-            self._known_shift = self._shift()
             self._started = self._read_this_tick
         finally:
             self._read_this_tick = {}

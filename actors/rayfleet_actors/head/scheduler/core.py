@@ -19,7 +19,7 @@ from rayfleet_actors.head.scheduler.actions.reasons import Reason
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.scheduler.clock import Clock
 from rayfleet_actors.head.scheduler.cluster import AgentWish, ClaimWish, ClusterView
-from rayfleet_actors.head.scheduler.nodes import wishes
+from rayfleet_actors.head.scheduler.nodes import timekeeping, wishes
 from rayfleet_actors.head.scheduler.nodes.holders import holders
 from rayfleet_actors.head.scheduler.parts import Parts
 from rayfleet_actors.head.scheduler.reading import Reading
@@ -59,6 +59,7 @@ class Scheduler(Reading):
         self._nodes_set_aside: set[NodeRecord] = set()  # kept here, as a rollback rebuilds the parts
         self._shutting_down_until: float | None = None
         super().__init__(config, store, clock or Clock())
+        timekeeping.resume(store, self._clock)
 
     def _build(self, earlier: Parts | None) -> Parts:
         books = Books(self.config, self.store, self._clock)

@@ -17,6 +17,7 @@ from rayfleet_actors.head.scheduler.actions.sweeps import SweepNotes, Sweeps
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.store.records import Action
 
+LONGEST_PAUSE = 60  # seconds, before an action is tried again
 _MOST_NAMED = 3
 
 
@@ -61,7 +62,9 @@ class Queue:
         if ruined := self._dependencies.follow(action):
             return ruined
         if action.not_before > self._books.now():
-            self.notes.resting[action.id] = self._books.clock.steady_at(action.not_before)
+            # It is further off only if the clock has been set back.
+            until = min(action.not_before, self._books.now() + LONGEST_PAUSE)
+            self.notes.resting[action.id] = self._books.clock.steady_at(until)
         if action.lease or action.of_executor:
             self.notes.leases.add(action.id)
         self.notes.admitted.add(action.id)

@@ -9,14 +9,13 @@ from rayfleet.planning.placement import sizing
 from rayfleet.specs.units import format_mib
 from rayfleet_actors.head.scheduler.actions.losses import Losses
 from rayfleet_actors.head.scheduler.actions.owner import Actions
-from rayfleet_actors.head.scheduler.actions.queue import Queue
+from rayfleet_actors.head.scheduler.actions.queue import LONGEST_PAUSE, Queue
 from rayfleet_actors.head.scheduler.actions.reasons import LOSSES, Reason
 from rayfleet_actors.head.scheduler.actions.transitions import Trigger
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.store.records import Action, Attempt
 
 _STEADY_SECONDS = 60  # an attempt that lasted this long is followed by the next without a pause
-_LONGEST_PAUSE = 60
 # Long enough for a bad node to show its faults on other actions too, and short enough to delay nobody.
 _PAUSE_AFTER_FAULT = 1
 
@@ -136,5 +135,5 @@ class Sequels:
         quick_ends = action.quick_ends + 1 if ended_quickly else 0
         not_before = 0.0
         if quick_ends > 1:
-            not_before = now + min(2 ** min(quick_ends - 2, 10), _LONGEST_PAUSE)
+            not_before = now + min(2 ** min(quick_ends - 2, 10), LONGEST_PAUSE)
         self._actions.pause(action, quick_ends, not_before)

@@ -9,7 +9,7 @@ from rayfleet_actors.head.scheduler.actions.lifecycle import Lifecycle
 from rayfleet_actors.head.scheduler.actions.reasons import Reason
 from rayfleet_actors.head.scheduler.books import Books, Contact
 from rayfleet_actors.head.scheduler.cluster import CLAIM_PREFIX
-from rayfleet_actors.head.scheduler.nodes import standing, telling
+from rayfleet_actors.head.scheduler.nodes import standing, telling, timekeeping
 from rayfleet_actors.head.scheduler.nodes.picture import Picture
 from rayfleet_actors.head.scheduler.nodes.transitions import OVERDUE, Trigger, sentence_for, transition_for
 from rayfleet_actors.head.store.node_records import IN_SERVICE, Leaving, NodeRecord
@@ -180,7 +180,7 @@ class Nodes:
     def resume(self, node: NodeRecord) -> None:
         """Claim a stopped node's machine again."""
         node = replace(self._records[node.key], leaving=None, claim=self._claim_name())
-        if not node.kept or (node.keep_until or math.inf) <= self._books.now():
+        if not node.kept or (node.keep_until or math.inf) <= self._books.clock.before_step():
             # It must come back, even if no action waits for it.
             node = replace(node, kept=True, keep_until=None, keep_idle=node.keep_idle or 0)
         self._apply(node, "resumed")
@@ -233,8 +233,8 @@ class Nodes:
         node = self.on(machine)
         if node is None or node.phase != "ready" or standing.is_head(self._books.config, node):
             return
-        until = self._books.now() + (ended.spec.keep_warm or 0)
-        if until > (node.warm_until or 0):
+        until = self._books.clock.before_step() + (ended.spec.keep_warm or 0)
+        if node.warm_until is None or until > node.warm_until:
             self._save(replace(node, warm_until=until, warm_for=ended.parent or ended.id))
 
     def let_cool(self, node: NodeRecord) -> None:
@@ -301,6 +301,8 @@ class Nodes:
 
     def _save(self, node: NodeRecord) -> NodeRecord:
         self._shelf.put(node.key, node.dump())
+        if timekeeping.is_timed(node):
+            timekeeping.note_time(self._books.store, self._books.clock)
         self._remember(node)
         return node
 

@@ -37,7 +37,7 @@ class NodeRequests:
             self._check_name(name)
         self._check_limits(type)
         draft = self._nodes.draft(type)
-        keep_until = None if keep_for is None else self._books.now() + keep_for
+        keep_until = None if keep_for is None else self._books.clock.before_step() + keep_for
         return replace(draft, name=name or draft.key, kept=True, keep_until=keep_until, keep_idle=idle)
 
     def _check_type(self, type: str) -> None:

@@ -7,7 +7,7 @@ from rayfleet_actors.head.scheduler.actions.lifecycle import Lifecycle
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.scheduler.cluster import RayNode
 from rayfleet_actors.head.scheduler.errors import IllegalTransition
-from rayfleet_actors.head.scheduler.nodes import standing
+from rayfleet_actors.head.scheduler.nodes import standing, timekeeping
 from rayfleet_actors.head.scheduler.nodes.owner import Nodes
 from rayfleet_actors.head.scheduler.nodes.service import Service
 from rayfleet_actors.head.scheduler.nodes.sightings import Sightings
@@ -25,6 +25,7 @@ class Supply:
         self._seen = seen
         self._lifecycle = lifecycle
         self._service = Service(books, nodes, seen, lifecycle)
+        self._time_noted_at = -math.inf
 
     def follow(self, set_aside: set[NodeRecord]) -> None:
         """Bring every node up to date with the latest sightings.
@@ -36,8 +37,7 @@ class Supply:
             self._recover_nodes()
         if self._config.head_takes_actions:
             self._adopt_the_head()
-        if step := self._books.clock.step():
-            self._nodes.shift_times(step)
+        self._follow_clock()
         for node in [node for node in self._nodes if node not in set_aside]:
             try:
                 self._follow(node.key)
@@ -47,6 +47,15 @@ class Supply:
                 raise
         self._give_up_on_vanished_nodes()
         self._lifecycle.judge_held_endings()
+
+    def _follow_clock(self) -> None:
+        clock = self._books.clock
+        if step := clock.take_step():
+            self._nodes.shift_times(step)
+        has_timed_nodes = any(map(timekeeping.is_timed, self._nodes))
+        if has_timed_nodes and clock.steady() - self._time_noted_at >= timekeeping.NOTED_EVERY:
+            timekeeping.note_time(self._books.store, clock)
+            self._time_noted_at = clock.steady()
 
     def _follow(self, key: str) -> None:
         # Following one node may change another, so each is looked up afresh.
