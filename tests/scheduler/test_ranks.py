@@ -157,6 +157,20 @@ def test_ranks_in_containers_are_on_their_nodes_network_unless_told_otherwise():
         assert {world.launch_of(id).spec.network for id in ids} == {network}
 
 
+def test_ranks_can_be_restarted_without_their_image_and_with_one_again():
+    world, ids = started(image="trainer")
+
+    for image, network in ((None, "bridge"), ("trainer", "host")):
+        world.scheduler.restart("train", {"image": image})
+        world.run(1)
+        for vm, key in world.processes():
+            world.exit(vm, key, 143)
+        world.run()
+
+        specs = [world.launch_of(id).spec for id in ids]
+        assert {(spec.image, spec.network) for spec in specs} == {(image, network)}
+
+
 def test_a_word_may_name_the_rank():
     world, ids = started(command=["train", "--rank", "$(RAYFLEET_GROUP_RANK)"])
 

@@ -24,7 +24,13 @@ from rayfleet_actors.head.scheduler.actions.links import Entry, Namesakes, link,
 from rayfleet_actors.head.scheduler.actions.owner import Actions
 from rayfleet_actors.head.scheduler.actions.part_names import rank_id
 from rayfleet_actors.head.scheduler.actions.queue import Queue
-from rayfleet_actors.head.scheduler.actions.ranks import ranks_of, reachable, spec_of_rank, stored_form
+from rayfleet_actors.head.scheduler.actions.ranks import (
+    ranks_of,
+    reachable,
+    spec_of_rank,
+    stored_form,
+    without_idle_network,
+)
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.store import removal
 from rayfleet_actors.head.store.records import Action
@@ -207,7 +213,8 @@ class Intake:
             return stored
 
     def _changed(self, action: Action, changes: Mapping[str, Any]) -> ActionSpec:
-        given = ActionSpec.parse(without_other_program(action.spec.dump(), changes) | dict(changes))
+        fields = without_other_program(action.spec.dump(), changes) | dict(changes)
+        given = ActionSpec.parse(fields if "network" in changes else without_idle_network(fields))
         for name in _FIXED_FIELDS:
             if getattr(given, name) != getattr(action.spec, name):
                 raise InvalidInput(f"{name}: cannot change in a restart; submit a new action instead")

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from typing import Any
 
 from rayfleet.specs.action import ActionSpec
 from rayfleet_actors.head.scheduler.actions.links import Entry
@@ -18,6 +19,13 @@ def reachable(spec: ActionSpec) -> ActionSpec:
     if spec.nodes > 1 and spec.image and not spec.ports and "network" not in spec.model_fields_set:
         return spec.model_copy(update={"network": "host"})
     return spec
+
+
+def without_idle_network(fields: dict[str, Any]) -> dict[str, Any]:
+    """Take back what `reachable` gave, from ranks that are no longer in containers."""
+    if fields.get("nodes", 1) != 1 and not fields.get("image") and fields.get("network") == "host":
+        return {name: value for name, value in fields.items() if name != "network"}
+    return fields
 
 
 def spec_of_rank(first: str, spec: ActionSpec, rank: int) -> ActionSpec:
