@@ -5,6 +5,7 @@ import pytest
 from rayfleet.errors import ActionTooLarge, InvalidInput, LimitExceeded
 from rayfleet.storage.snapshots import Snapshot
 from rayfleet_actors.head.store.references import References
+from rigs.catalog import HEAD, worker_type
 from rigs.world import World
 
 TRAIN = {"id": "train", "name": "ddp", "nodes": 3, "gpu_memory": "2GiB"}
@@ -186,3 +187,19 @@ def test_a_group_that_could_never_start_is_refused():
     with pytest.raises(LimitExceeded, match="each of `nodes` is one"):
         world.submit(*[{"nodes": 256}] * 500)
     assert world.scheduler.actions() == []
+
+
+def test_ranks_that_the_cap_leaves_only_a_bad_type_wait_say_why_and_start_once_it_is_mended():
+    types = (HEAD, worker_type("small", [16], 0.5), worker_type("big", [24], 2.0))
+    world = World(types, fleet={"max_hourly_cost": 2.7})
+    world.bad_types["small"] = "its disk is read-only"
+    world.submit({"id": "train", "nodes": 2, "gpus": "all"})
+
+    world.wait(800)
+    view = world.scheduler.action("train")
+    assert (view["state"], world.workers()) == ("pending", [])
+    assert "type small cannot be launched" in view["reason"]
+
+    world.bad_types.clear()
+    world.wait(2000)
+    assert world.states(*ranks(world)) == ["running"] * 2

@@ -32,6 +32,7 @@ DISK_MIB = {"head": 12, "small": 12, "spot": 20, "big": 40}  # a tree has 1 to 1
 STEPS = 250
 _CALM = [4] * 40 + [30] * 30 + [60] * 500  # the seconds of each round after the steps
 _ROUNDS_WITH_TROUBLES = 20
+_PATIENCE = 4 * 3600  # with a bad type: long enough to see that it is not rented without bound
 
 
 class BrokenPromise(AssertionError):
@@ -149,9 +150,9 @@ class Simulation:
                 self._collect_everything()
         except Exception as error:
             kind = BrokenPromise if isinstance(error, AssertionError) else RuntimeError
-            raise kind(
-                f"seed {self.seed}: {error!r}. Repeat it with: scripts/simulate-faults --seed {self.seed}"
-            ) from error
+            often = f" --often {self._often}" if self._often else ""
+            command = f"scripts/simulate-faults --seed {self.seed}{often}"
+            raise kind(f"seed {self.seed}: {error!r}. Repeat it with: {command}") from error
 
     def _choose(self, weights, count):
         shares = [weight * (10 if step.__name__ == self._often else 1) for step, weight in weights.items()]
@@ -217,8 +218,11 @@ class Simulation:
         # These do not disturb the scheduler itself, so its deadlines can be measured while they go on.
         rounds = _ROUNDS_WITH_TROUBLES if self._has_troubles else 0
         troubles = self._choose(self.troubles.weights() | {self.users.submit_pair: 0.3, _nothing: 4}, rounds)
+        patient_until = world.now + _PATIENCE
         for seconds, trouble in zip_longest(_CALM, troubles, fillvalue=_nothing):
             self._calm_round(seconds, trouble)
+            if world.now > patient_until:
+                self.users.give_up_on_what_needs_a_bad_type()
             counts = world.scheduler.counts()
             has_work = any(counts[state] for state in LIVE_STATES)
             if not (has_work or world.workers() or world.scheduler.is_taking_over):

@@ -1,15 +1,22 @@
 """What users do: upload, submit, stop, restart, remove, and begin a shutdown."""
 
+import math
 from contextlib import suppress
 from dataclasses import replace
+from itertools import accumulate
 
 from rayfleet.errors import Conflict, InvalidInput, NotFound
+from rayfleet.protocol.spending import hourly_cost
 from rayfleet.protocol.views import ENDED_STATES
 from rayfleet_actors.head.store.families import parts_of
 from rigs.simulation.record import KILLER
 from rigs.simulation.storage import some_tree
 
 _REFUSALS = (Conflict, InvalidInput, NotFound)
+_WAITING_FOR_WHOLE_NODES = """
+    SELECT id, spec ->> 'nodes' FROM actions
+    WHERE state = 'pending' AND parent IS NULL AND spec ->> 'gpus' = 'all' AND spec ->> 'nodes' > 1
+"""
 
 
 class Users:
@@ -132,6 +139,20 @@ class Users:
         for view in scheduler.nodes():
             if view["state"] == "stopped":
                 scheduler.operate_node("delete", view["id"])
+
+    def give_up_on_what_needs_a_bad_type(self):
+        """Stop ranks that take a node each, and are more than the sound nodes that the cap allows."""
+        world = self.world
+        config = world.config
+        sound = [type for type in config.catalog.values() if type.name not in world.bad_types]
+        costs = sorted(
+            hourly_cost(config.catalog, {type.name: 1}) for type in sound for _ in range(type.max_workers)
+        )
+        cap = config.settings.max_hourly_cost or math.inf
+        most_nodes = sum(total <= cap for total in accumulate(costs))
+        for id, nodes in world.store.rows(_WAITING_FOR_WHOLE_NODES):
+            if nodes > most_nodes and "cannot be launched" in world.scheduler.action(id)["reason"]:
+                world.scheduler.stop(id)
 
     def remove(self):
         """Ask to remove an action, which mostly is one that has ended."""
