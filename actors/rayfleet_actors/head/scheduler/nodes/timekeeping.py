@@ -7,7 +7,7 @@ import math
 
 from rayfleet_actors.head.scheduler.clock import Clock
 from rayfleet_actors.head.store.database import Store
-from rayfleet_actors.head.store.records import NodeRecord
+from rayfleet_actors.head.store.node_records import NodeRecord
 
 NOTED_EVERY = 60  # seconds, while any node is timed
 _KEY = "nodes_timed_at"
