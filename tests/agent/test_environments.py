@@ -264,7 +264,7 @@ def test_a_python_that_the_node_lacks_is_fetched_once_for_each_user(node, index,
 
     def prefix(user):
         return output(
-            node, ["python", "-c", program], ["tiny"], python=platform.python_version(), user=user, **fields
+            node, ["python", "-c", program], ["tiny"], python=platform.python_version(), owner=user, **fields
         )
 
     first, second, others = prefix("ann"), prefix("ann"), prefix("bob")

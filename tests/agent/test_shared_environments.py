@@ -109,11 +109,11 @@ def test_a_builder_that_is_stopped_hands_its_turn_on(first, second, index):
 
 
 def test_no_user_gets_what_was_installed_for_another(first, second, index):
-    first.output("tiny", user="ann", **TINY)
+    first.output("tiny", owner="ann", **TINY)
     shared(first)
     index.add("tiny", "2.0")
 
-    assert [node.output("tiny", user="bob", **TINY) for node in (first, second)] == ["2.0\n"] * 2
+    assert [node.output("tiny", owner="bob", **TINY) for node in (first, second)] == ["2.0\n"] * 2
 
 
 def test_what_was_compiled_is_shared_only_within_a_node_type(first, second, index, tmp_path):

@@ -46,7 +46,13 @@ def test_a_read_only_token_changes_nothing(rig):
         for method, path in changing
         if rig.http.request(method, path, headers=headers).status_code != 403
     }
-    assert allowed == {"/v1/wait", "/v1/dry-run", "/v1/dry-run/service", "/v1/objects/locate"}
+    assert allowed == {
+        "/v1/wait",
+        "/v1/dry-run",
+        "/v1/dry-run/service",
+        "/v1/objects/locate",
+        "/v1/actions/x/group-logs",
+    }
     assert rig.http.get("/v1/actions", headers=headers).status_code == 200
 
 

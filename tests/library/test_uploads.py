@@ -1,6 +1,7 @@
 """Offers, commits, snapshots and code."""
 
 import asyncio
+import gc
 import itertools
 import time
 
@@ -189,7 +190,9 @@ def test_code_that_does_not_match_its_digest_leaves_nothing_behind(world):
 
 
 @pytest.mark.slow
-def test_a_terabyte_is_committed_and_freed_in_small_steps(world, monkeypatch):
+def test_a_terabyte_is_committed_and_freed_in_small_steps(world, monkeypatch, request):
+    gc.disable()  # or one step would pay for collecting what all the earlier tests have left
+    request.addfinalizer(gc.enable)
     names = [digest_of(str(number).encode()) for number in range(65_536)]
     pieces = tuple(Piece(name, name, 0, PIECE_BYTES) for name in names)
     data = Manifest((Entry(".", "file", pieces=pieces),), dict.fromkeys(names, PIECE_BYTES)).dump()

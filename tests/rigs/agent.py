@@ -54,7 +54,6 @@ _LAUNCH_FIELDS = (
     "lease",
     "snapshot",
     "keepsake",
-    "user",
 )
 
 
@@ -281,6 +280,7 @@ class Node:
         `inputs` is a list of Input.
         """
         own = {"slices": []} | {name: fields.pop(name) for name in _LAUNCH_FIELDS if name in fields}
+        own["user"] = fields.pop("owner", None)  # the field `user` is a container's
         if isinstance(fields.get("inputs"), list):
             own["inputs"] = fields["inputs"]
             fields["inputs"] = {
