@@ -84,10 +84,15 @@ def move(source: CommentedMap, key: Any, target: CommentedMap, new_key: Any) -> 
     target.ca.items[new_key] = source.ca.items.pop(key, [None] * 4)
 
 
+def tokens(text: str) -> Iterator[Any]:
+    """Give PyYAML's tokens. Its types allow one without a place, which its scanner never makes."""
+    return yaml.scan(text)
+
+
 def entries(text: str) -> Iterator[Any]:
     """Yield the token that begins each field or list item that is not between brackets."""
     depth = 0
-    for token in yaml.scan(text):
+    for token in tokens(text):
         depth += isinstance(token, yaml.FlowMappingStartToken | yaml.FlowSequenceStartToken)
         depth -= isinstance(token, yaml.FlowMappingEndToken | yaml.FlowSequenceEndToken)
         if depth == 0 and isinstance(token, yaml.KeyToken | yaml.BlockEntryToken):
@@ -101,7 +106,7 @@ class _Comment(NamedTuple):
 
 def _comments_in(text: str) -> Iterator[_Comment]:
     """Yield the comments, which lie between the tokens, or on the first line of a `|` or `>` block."""
-    for before, token in itertools.pairwise(yaml.scan(text)):
+    for before, token in itertools.pairwise(tokens(text)):
         end = token.start_mark.index
         if isinstance(token, yaml.ScalarToken) and token.style in ("|", ">"):
             end = text.index("\n", end)

@@ -176,13 +176,15 @@ def _made_readable(text: str) -> str:
     One is a comment between a `:` or `-` and its value. The other is a `|` or `>` block whose first line
     has nothing but spaces.
     """
-    for sign, value in reversed(list(itertools.pairwise(yaml.scan(text)))):
+    for sign, value in reversed(list(itertools.pairwise(comments.tokens(text)))):
+        sign_end = sign.end_mark.index
+        value_start = value.start_mark.index
         if not isinstance(value, yaml.ScalarToken):
             continue
-        before = text[: value.start_mark.index]
-        rest = text[value.start_mark.index :]
+        before = text[:value_start]
+        rest = text[value_start:]
         if isinstance(sign, yaml.ValueToken | yaml.BlockEntryToken):
-            before = text[: sign.end_mark.index] + " "
+            before = text[:sign_end] + " "
         text = before + _SPACES_THAT_OPEN_A_BLOCK.sub(r"\1\n", rest, count=1)
     return text
 
