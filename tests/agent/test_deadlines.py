@@ -173,8 +173,8 @@ def test_a_clock_that_is_set_back_delays_no_timeout_grace_or_health_check(set_cl
     assert [node.ended(key).outcome for key in (timed, checked, deaf)] == ["timeout", "unhealthy", "stopped"]
 
 
-def test_a_clock_that_is_set_forward_cuts_none_short(set_clock, node):
-    gate = "echo ready; until [ -e go ]; do sleep 0.02; done"
+def test_a_clock_that_is_set_forward_cuts_none_short(set_clock, node, tmp_path):
+    gate = f"echo ready; until [ -e {tmp_path}/go ]; do sleep 0.02; done"
     check = {"port": free_port(), "start_period": 600, "interval": 0.1, "failures": 1}
     timed = node.launch(gate, timeout=600, health_check=check)
     saving = node.launch(f"trap '' TERM; {gate}", stop_grace=600)
@@ -184,8 +184,7 @@ def test_a_clock_that_is_set_forward_cuts_none_short(set_clock, node):
     restart(node, lambda: set_clock(HOUR))
 
     node.output("sleep 0.4")  # in which a deadline that had passed would strike
-    for key in (timed, saving):
-        node.talk(key, command=["touch", "go"])
+    (tmp_path / "go").touch()  # from outside, as a command inside a stopping attempt gets TERM too
     assert [(node.ended(key).outcome, node.ended(key).exit_code) for key in (timed, saving)] == [
         ("exited", 0),
         ("stopped", 0),
