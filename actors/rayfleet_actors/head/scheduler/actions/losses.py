@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from rayfleet.specs.units import counted
 from rayfleet_actors.head.scheduler.actions.owner import Actions
+from rayfleet_actors.head.scheduler.actions.queue import LONGEST_STANDING_BACK
 from rayfleet_actors.head.scheduler.actions.reasons import Reason
 from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.scheduler.health import MOST_FAULTS, Role, Victim, roles_of
@@ -18,7 +19,6 @@ _FORGOTTEN_AFTER = 86400
 _LENIENCY = 10  # times `max_losses`, for an action that gets on or that cannot be told from its neighbours
 _MOST_FAULTS_OF_ACTION = 5 * MOST_FAULTS  # so it takes five bad nodes
 _ONE_ACCIDENT_SECONDS = 600  # the attempts of one node may be reported apart, as each saves its outputs
-_LONGEST_STANDING_BACK = 3600
 
 
 class Losses:
@@ -66,7 +66,7 @@ class Losses:
             return _too_many(after.all_losses, reason)
         if role == "stands_back":
             # In twice the time that the last round took, the others get a node and lose it, if they do.
-            pause = min(2 * (now - before.lost_at), _LONGEST_STANDING_BACK)
+            pause = min(2 * (now - before.lost_at), LONGEST_STANDING_BACK)
             self._actions.pause(action, action.quick_ends, until=now + pause)
         return None
 

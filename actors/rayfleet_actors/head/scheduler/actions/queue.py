@@ -18,6 +18,7 @@ from rayfleet_actors.head.scheduler.books import Books
 from rayfleet_actors.head.store.records import Action
 
 LONGEST_PAUSE = 60  # seconds, before an action is tried again
+LONGEST_STANDING_BACK = 3600  # the same for one that was lost, while its neighbours are tried alone
 _MOST_NAMED = 3
 
 
@@ -62,8 +63,9 @@ class Queue:
         if ruined := self._dependencies.follow(action):
             return ruined
         if action.not_before > self._books.now():
+            longest = LONGEST_STANDING_BACK if action.setbacks.losses else LONGEST_PAUSE
             # It is further off only if the clock has been set back.
-            until = min(action.not_before, self._books.now() + LONGEST_PAUSE)
+            until = min(action.not_before, self._books.now() + longest)
             self.notes.resting[action.id] = self._books.clock.steady_at(until)
         if action.lease or action.of_executor:
             self.notes.leases.add(action.id)
