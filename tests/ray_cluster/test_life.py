@@ -4,7 +4,10 @@ import glob
 import ipaddress
 import json
 import os
+import socket
 import sys
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import httpx
 import psutil
@@ -53,6 +56,8 @@ print("saved by", ray.get(kept["last"].variable.remote("RAYFLEET_ACTION_ID")))
 sys.exit(7)
 """
 IDLE_SECONDS = 2
+# The kernel may hand these out as any port. So they are taken first, and Ray must not complain of that.
+RAYS_DEFAULT_PORTS = (44217, 44227, 52365)
 
 
 class Cluster:
@@ -98,11 +103,21 @@ class Cluster:
         ]
 
 
+@contextmanager
+def taken(ports):
+    with ExitStack() as stack:
+        for port in ports:
+            with suppress(OSError):  # something else has it
+                stack.enter_context(socket.create_server(("127.0.0.1", port)))
+        yield
+
+
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("life")
     (folder / "fleet").mkdir()
     with (
+        taken(RAYS_DEFAULT_PORTS),
         FakeCuda(folder, [FakeCard(), FakeCard()], context_mib=100) as cuda,
         fleet_with_two_cards(folder / "fleet", simulated=False) as rig,
     ):
@@ -157,7 +172,10 @@ def test_it_listens_only_on_loopback_and_on_no_port_that_another_ray_would_want(
 
     assert [each for each in listening if not is_loopback(each.ip)] == []
     assert {each.port for each in listening if each.port < first_free} == given
-    assert not {each.port for each in listening} & {44217, 44227, 52365}
+    folder = cluster.ask("ray._private.worker._global_node.get_logs_dir_path()")
+    logs = {file.name: file.read_text().lower() for file in Path(folder).glob("*.log")}
+    assert {"monitor.log", "dashboard.log", "dashboard_agent.log"} <= logs.keys()
+    assert [name for name, text in logs.items() if "address already in use" in text] == []
 
 
 def test_a_lost_worker_is_replaced_also_after_restarts_of_the_agent_and_the_scheduler(cluster):
